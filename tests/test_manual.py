@@ -15,7 +15,7 @@ from vocabularies import SMOLLM, tiny_model, tokenizer
 
 from trl_ext import SFTConfig
 from trl_ext.cli import main
-from trl_ext.report import CAUSES, EVENTS
+from trl_ext.report.report import CAUSES, EVENTS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)

@@ -4,16 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trl_ext.collator import DataCollatorForCompletionOnlyLM
     from trl_ext.config import SFTConfig
-    from trl_ext.data.load import load_data
     from trl_ext.errors import DataError, MaskedDataError
-    from trl_ext.labels.encoder import count_tokens
-    from trl_ext.packing.dataset import pack_dataset
-    from trl_ext.packing.plan import plan_packs
-    from trl_ext.prepare import prepare_dataset
-    from trl_ext.trainer import SFTTrainer
+    from trl_ext.packing import pack_dataset, plan_packs
+    from trl_ext.pipeline import load_data, prepare_dataset
+    from trl_ext.tokens import count_tokens
+    from trl_ext.training import DataCollatorForCompletionOnlyLM, SFTTrainer
 
+_HOMES = {
+    "DataCollatorForCompletionOnlyLM": "training",
+    "DataError": "errors",
+    "MaskedDataError": "errors",
+    "SFTConfig": "config",
+    "SFTTrainer": "training",
+    "count_tokens": "tokens",
+    "load_data": "pipeline",
+    "pack_dataset": "packing",
+    "plan_packs": "packing",
+    "prepare_dataset": "pipeline",
+}
 __all__ = [
     "DataCollatorForCompletionOnlyLM",
     "DataError",
@@ -26,19 +35,6 @@ __all__ = [
     "plan_packs",
     "prepare_dataset",
 ]
-
-_HOMES = {
-    "DataCollatorForCompletionOnlyLM": "collator",
-    "DataError": "errors",
-    "MaskedDataError": "errors",
-    "SFTConfig": "config",
-    "SFTTrainer": "trainer",
-    "count_tokens": "labels.encoder",
-    "load_data": "data.load",
-    "pack_dataset": "packing.dataset",
-    "plan_packs": "packing.plan",
-    "prepare_dataset": "prepare",
-}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from released.freeze import DATA, Recording, sources, surface
 from transformers import AutoTokenizer
 
-from released.freeze import DATA, Recording, sources, surface
 from trl_ext import DataError, SFTConfig, load_data, prepare_dataset
-from trl_ext.report import Report
+from trl_ext.report.report import Report
 
 RELEASES = [path.parent for path in Path(__file__).parent.glob("*/surface.txt")]
 CHECKPOINT = "checkpoint-2"

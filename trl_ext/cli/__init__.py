@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1]).command
 
-    from trl_ext.views.content import printable
+    from trl_ext.report import printable
 
     with warnings.catch_warnings():
         show_other = warnings.showwarning

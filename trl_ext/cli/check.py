@@ -16,13 +16,9 @@ from trl_ext.cli.options import Options, parse
 from trl_ext.cli.sources import jobs_without_model
 from trl_ext.cli.status import DATA_FAILURE, PASSED, UsageError, usage_errors
 from trl_ext.errors import DataError, DataWarning
-from trl_ext.prepare import count_steps
-from trl_ext.report import Report, report_document
-from trl_ext.storage import write_text
-from trl_ext.streams import PreparedStream
-from trl_ext.views import terminal
-from trl_ext.views.content import printable
-from trl_ext.views.page import html_page
+from trl_ext.pipeline import PreparedStream, count_steps
+from trl_ext.report import Report, html_page, print_report, printable, report_document
+from trl_ext.support import write_text
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "--rows": {"nargs": "+", "metavar": "ROW", "help": "Show these rows in full, counted from 0: 3 7, 3,7 or 10-12."},
@@ -46,7 +42,7 @@ def run(arguments: list[str]) -> int:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # for terminals that aren't UTF-8
         for report in reports.values():
-            terminal.show(report, Console(), whole=bool(rows))
+            print_report(report, Console(), whole=bool(rows))
     for failure in failures:
         print(printable(failure), file=sys.stderr)
     return DATA_FAILURE if failures else PASSED

@@ -10,10 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from trl_ext.cli.status import UsageError
-from trl_ext.data.load import Loader
-from trl_ext.data.paths import find_files, format_of, not_read
-from trl_ext.data.prepared_folder import is_saved_dataset, read_saved
-from trl_ext.data.shapes import IMAGE_COLUMNS
+from trl_ext.files import find_files, format_of, is_saved_dataset, not_read
+from trl_ext.pipeline import Loader, read_saved
+from trl_ext.rows import IMAGE_COLUMNS
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -11,10 +11,8 @@ from trl import get_dataset
 
 from trl_ext.cli.local import OTHER_FORMAT, is_ours_to_read, is_wanted, load_local, require_splits
 from trl_ext.cli.status import UsageError
-from trl_ext.data.load import Loader, dataset_records, join
-from trl_ext.data.origin import select_rows
-from trl_ext.data.paths import FORMATS
-from trl_ext.data.prepared_folder import is_saved_dataset, read_saved
+from trl_ext.files import FORMATS, is_saved_dataset, select_rows
+from trl_ext.pipeline import Loader, dataset_records, join, read_saved
 
 _BUILDERS = {"json": (".jsonl", ".ndjson", ".json"), "csv": (".csv", ".tsv"), "parquet": (".parquet",)}
 

@@ -8,8 +8,8 @@ from rich.console import Console
 from trl_ext.cli.options import parse
 from trl_ext.cli.sources import jobs_without_model
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
-from trl_ext.data.prepared_folder import require_unused, write_prepared
-from trl_ext.views import terminal
+from trl_ext.pipeline import require_unused, write_prepared
+from trl_ext.report import print_report
 
 
 def run(arguments: list[str]) -> int:
@@ -31,6 +31,6 @@ def run(arguments: list[str]) -> int:
             {name: split._identity() for name, split in prepared.items()},
         )
     for split in prepared.values():
-        terminal.show(split.report, Console())
+        print_report(split.report, Console())
     print(f"Wrote {folder}. Train on it with --dataset_name {folder} and another --output_dir.")
     return PASSED

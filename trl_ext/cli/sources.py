@@ -7,17 +7,17 @@ import numpy as np
 from datasets import Dataset
 from transformers import AutoTokenizer
 
-from trl_ext import ranks
 from trl_ext.cli.local import is_ours_to_read, load_local, require_splits
 from trl_ext.cli.mixture import load_mixture
 from trl_ext.cli.options import Options
 from trl_ext.cli.status import UsageError, usage_errors
-from trl_ext.data.load import Loader
-from trl_ext.data.origin import origin_of, select_rows
-from trl_ext.data.shapes import IMAGE_COLUMNS
 from trl_ext.errors import DataError, warn
-from trl_ext.prepare import Job, configured_tokenizer
+from trl_ext.files import origin_of, select_rows
+from trl_ext.pipeline import Job, Loader
+from trl_ext.rows import IMAGE_COLUMNS
 from trl_ext.settings import Settings
+from trl_ext.support import failing_together
+from trl_ext.tokenizer import configured_tokenizer
 
 
 def load_splits(options: Options) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def load_splits(options: Options) -> dict[str, Any]:
         warn("Both `datasets` and `dataset_name` are set. As in TRL, `datasets` is used.")
     streams = mixture.streaming if mixture.datasets else script.dataset_streaming
 
-    with usage_errors(), ranks.failing_together():
+    with usage_errors(), failing_together():
         found = _load(options, set(wanted.values()))
     splits = {role: found[name] for role, name in wanted.items()}
     if held_out and origin_of(splits["train"]).prepared:

@@ -4,26 +4,25 @@ from pathlib import Path
 
 from trl import get_peft_config, get_quantization_config
 
-from trl_ext import ranks
 from trl_ext.cli.local import is_local
 from trl_ext.cli.options import Options, parse
 from trl_ext.cli.sources import load_splits
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
-from trl_ext.resume import TRAINER_STATE_FILE, last_complete_checkpoint
-from trl_ext.trainer import SFTTrainer
-from trl_ext.views.content import facts, headline
+from trl_ext.report import facts, headline
+from trl_ext.support import failing_together, group_kept_alive
+from trl_ext.training import TRAINER_STATE_FILE, SFTTrainer, last_complete_checkpoint
 
 
 def run(arguments: list[str]) -> int:
     options = parse("train", arguments)
-    with ranks.group_kept_alive():
+    with group_kept_alive():
         _train(options)
     return PASSED
 
 
 def _train(options: Options) -> None:
     config, model = options.config, options.model
-    with usage_errors(), ranks.failing_together():
+    with usage_errors(), failing_together():
         checkpoint = _checkpoint(config.resume_from_checkpoint, config.output_dir)
     splits = load_splits(options)
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}

@@ -1,1 +1,6 @@
 """Lengths to a plan, and a plan to Arrow tables."""
+
+from trl_ext.packing.dataset import pack_dataset
+from trl_ext.packing.plan import plan_packs
+from trl_ext.packing.stream import pack_stream
+from trl_ext.packing.tables import gather, packed_schema, row_lengths

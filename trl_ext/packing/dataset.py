@@ -8,13 +8,12 @@ import numpy as np
 import pyarrow as pa
 from datasets import Features, IterableDataset
 
-from trl_ext.data.batches import BATCH_ROWS, stream_of
 from trl_ext.errors import require_choice, require_positive, warn
-from trl_ext.packing.gather import gather, packed_schema, row_lengths
 from trl_ext.packing.plan import plan_packs
 from trl_ext.packing.stream import pack_stream
+from trl_ext.packing.tables import gather, packed_schema, row_lengths
 from trl_ext.settings import PACKING_STRATEGIES
-from trl_ext.storage import collect
+from trl_ext.support import BATCH_ROWS, collect, stream_of
 
 
 def pack_dataset(dataset: Any, seq_length: int, strategy: str = "bfd", map_kwargs: dict[str, Any] | None = None) -> Any:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trl_ext.errors import require_choice, require_positive
-from trl_ext.ragged import cut_into_pieces, offsets_of, ranges
 from trl_ext.settings import PACKING_STRATEGIES
+from trl_ext.support import cut_into_pieces, offsets_of, ranges
 
 Strategy = Literal["bfd", "binpack", "bfd_split", "sequential", "wrapped"]
 

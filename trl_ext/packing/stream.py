@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from trl_ext.packing.gather import gather, row_lengths
 from trl_ext.packing.plan import PackPlan, pack_sizes, plan_packs, select_packs
+from trl_ext.packing.tables import gather, row_lengths
 
 BUFFER_ROWS = 1000
 # Short rows and long packs: with fewer packs than this in the buffer, there is little to choose from.

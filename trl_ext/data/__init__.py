@@ -1,1 +1,0 @@
-"""Files to rows, and the shapes users bring to one canonical row."""

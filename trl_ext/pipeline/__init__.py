@@ -1,0 +1,7 @@
+"""The order of the stages, and the ways into them: files, datasets, streams, the cache and prepared folders."""
+
+from trl_ext.pipeline.identity import DataDigest, Identity, differences
+from trl_ext.pipeline.load import Loader, dataset_records, join, load_data
+from trl_ext.pipeline.prepare import Job, Prepared, count_steps, prepare_dataset
+from trl_ext.pipeline.prepared_folder import read_saved, require_unused, write_prepared
+from trl_ext.pipeline.streams import PreparedStream, Stream, StreamRows

@@ -1,0 +1,111 @@
+"""What every view says, apart from how it looks."""
+
+import re
+import unicodedata
+from typing import NamedTuple
+
+from trl_ext.report.report import CAUSES, EVENTS, Report, Sample
+
+BRACKETS = {"trained": ("⟦", "⟧"), "cut": ("⟪", "⟫"), "masked": ("", "")}
+_RUN_CHARACTERS = 600
+_BARS = 12
+# Spaces between words are plain to see. Those at an edge or beside other whitespace are not.
+_HIDDEN_SPACE = re.compile(r"(?<!\S) | (?!\S)")
+
+
+class Bar(NamedTuple):
+    low: int
+    high: int
+    examples: int
+    is_overlong: bool
+
+    @property
+    def label(self) -> str:
+        return f"{self.low:,}" + f"-{self.high:,}" * (self.high > self.low)
+
+
+def printable(text: str) -> str:
+    r"""Spell out whatever could act on a terminal or reorder the text around it.
+
+    >>> printable("a\x1b[2J\u202e")
+    'a\\x1b[2J\\u202e'
+    """
+    return "".join(ascii(char)[1:-1] if _is_invisible(char) else char for char in text)
+
+
+def _is_invisible(char: str) -> bool:
+    return char not in "\n \u200c\u200d" and (unicodedata.category(char)[0] in "CZ" or char in "⟦⟧⟪⟫")
+
+
+def visible_runs(sample: Sample, *, whole: bool) -> list[tuple[str, str]]:
+    runs = []
+    for text, kind in sample.runs:
+        if not whole and (hidden := len(text) - _RUN_CHARACTERS) > 100:
+            text = f"{text[: _RUN_CHARACTERS // 2]}[… {hidden:,} characters …]{text[-_RUN_CHARACTERS // 2 :]}"
+        text = _HIDDEN_SPACE.sub("·", text).replace("\t", "→").replace("\n", "↵\n")
+        runs.append((printable(text), kind))
+    return runs
+
+
+def sample_title(sample: Sample) -> str:
+    return printable(
+        f"row {sample.row}" + f" ({sample.place})" * bool(sample.place) + f": {sample.remark}" * bool(sample.remark)
+    )
+
+
+def headline(report: Report) -> str:
+    scope = {"stream": " (on the rows read so far)", "sample": " (on a sample)"}.get(report.scope, "")
+    return printable(f"{report.split}: {'FAILS' if report.failure else 'passes'}{scope}")
+
+
+def facts(report: Report) -> list[tuple[str, str]]:
+    lines = [("Rows", f"{report.rows_in:,} in = {report.rows_kept:,} kept + {report.rows_dropped:,} dropped")]
+    for label, tallies, words in (("  dropped", report.dropped, CAUSES), ("  noted", report.events, EVENTS)):
+        for key, tally in tallies.items():
+            lines.append((label, f"{tally.count:,}  {words[key]}: {tally.where()}"))
+            lines += [("", f"the first: {tally.detail}")] * bool(tally.detail)
+    if report.loss_on:
+        lines.append(("Loss on", report.loss_on))
+    if report.tokens:
+        trained = f"{report.trained_tokens:,} trained ({report.trained_tokens / report.tokens:.0%})"
+        lines.append(("Tokens", f"{report.tokens:,} in {report.examples:,} examples, {trained}"))
+    if report.max_length:
+        # Splitting can lose a label and no token, as a fragment's first token is only context.
+        lost = f"{report.tokens_lost:,} tokens and {report.trained_tokens_lost:,} labels"
+        lost += f", {report.stop_tokens_lost:,} of them on stop tokens"
+        is_lossy = report.tokens_lost or report.trained_tokens_lost
+        lines.append((f"Lost to max_length={report.max_length}", lost if is_lossy else "nothing"))
+    if report.fragments_dropped:
+        lines.append(("  fragments", f"{report.fragments_dropped:,} dropped, with nothing to train"))
+    if report.lengths:
+        keeping = [
+            f"{report.length_keeping(percent):,} for {name}"
+            for percent, name in ((95, "95%"), (99, "99%"), (100, "all"))
+        ]
+        lines.append(("max_length to keep whole", ", ".join(keeping)))
+    if report.fill is not None:
+        packs = f"{report.packs:,} ({report.packing}), {report.fill:.1%} full, lower bound {report.packs_lower_bound:,}"
+        lines.append(("Packs", packs))
+    if report.steps_per_epoch is not None:
+        lines.append(("Optimizer steps per epoch", f"{report.steps_per_epoch:,}"))
+    if report.engine:
+        lines.append(("Tokenized by", report.engine))
+    return [(label, printable(value)) for label, value in lines + [("Note", note) for note in report.notes]]
+
+
+def length_bars(report: Report) -> list[Bar]:
+    """A histogram with an edge at `max_length`. A last, wider bar takes the longest 1% if they lie far out."""
+    if not report.lengths:
+        return []
+    low, longest = min(report.lengths), max(report.lengths)
+    common = report.length_keeping(99)
+    high = common if longest > 2 * common else longest
+    width = -(-(high - low + 1) // _BARS)
+    limit = report.max_length or longest
+    anchor = limit if low <= limit < longest else low - 1
+    edges = list(range(low - 1 - (low - 1 - anchor) % width, high + width, width))
+    edges = sorted({*edges, *(edge for edge in (limit, longest) if edges[-1] < edge <= longest)})
+    return [
+        Bar(max(a + 1, 0), b, sum(count for length, count in report.lengths.items() if a < length <= b), a >= limit)
+        for a, b in zip(edges, edges[1:], strict=False)
+    ]

@@ -1,0 +1,108 @@
+"""A report to a verdict, and the words for it."""
+
+from trl_ext.errors import DataError, MaskedDataError, warn
+from trl_ext.report.report import CAUSES, EVENTS, MASKED_CAUSES, Report
+from trl_ext.settings import Settings
+
+# Asked for and lossless, so they are counted without a warning.
+_QUIET_EVENTS = ("split", "split_between_turns", "unrolled")
+_EVENT_ADVICE = {
+    "answer_cut_from_prompt": "For chats, overlong_strategy='split_turns' cuts between exchanges.",
+    "quotes_control_token": "sanitize_control_tokens=True tokenizes such quotes as plain text.",
+    "no_stop_token": "The model is not taught to stop there.",
+    "reasoning_not_rendered": "Use a template that renders it, with assistant_only_loss and unroll_reasoning on.",
+}
+
+
+def enforce(report: Report, settings: Settings, *, more_to_come: bool = False) -> None:
+    """Raise if the run shouldn't go on. A stream with `more_to_come` may yet bring a row to train."""
+    if error := _verdict(report, settings, more_to_come):
+        report.failure = str(error)
+        raise error
+
+
+def _verdict(report: Report, settings: Settings, more_to_come: bool) -> DataError | None:
+    masked, total, split = report.rows_masked, report.rows_in, report.split
+    if settings.overlong == "error" and (overlong := report.dropped.get("overlong")):
+        return DataError(
+            f"{overlong.count:,} of {total:,} {split} examples are longer than max_length={settings.max_length}, and "
+            f"overlong_strategy is 'error': {overlong.where()}. max_length={report.length_keeping(100)} keeps all of "
+            "them whole; or choose overlong_strategy 'truncate', 'drop', 'split' or 'split_turns'."
+        )
+    if masked and masked / total > settings.max_masked_fraction:
+        seen = {"stream": " read so far", "sample": " sampled"}.get(report.scope, "")
+        headline = (
+            f"{masked:,} of {total:,} {split} examples{seen} ({_percent(masked, total)}) have no token to train on; "
+            f"max_masked_fraction is {settings.max_masked_fraction}."
+        )
+    elif report.rows_kept or more_to_come:
+        return None
+    elif not total:
+        return MaskedDataError(f"The {split} dataset is empty, so there is nothing to train on.", report)
+    else:
+        headline = f"None of the {total:,} {split} examples is left to train on."
+    lines = [headline, *_dropped_lines(report, settings)]
+    if rows := [tally.rows[0] for cause, tally in report.dropped.items() if cause in MASKED_CAUSES and tally.rows]:
+        lines.append(f"To see the tokens: trl-ext check <your options> --rows {min(rows)}")
+    return MaskedDataError("\n".join(lines), report)
+
+
+def warn_of_losses(report: Report, settings: Settings) -> None:
+    """One warning for all that a split lost."""
+    lines = []
+    if report.rows_dropped:
+        lines += [f"Dropped {report.rows_dropped:,} of {report.rows_in:,} {report.split} rows:"]
+        lines += _dropped_lines(report, settings)
+    if events := {event: tally for event, tally in report.events.items() if event not in _QUIET_EVENTS}:
+        lines += [f"Of {report.rows_in:,} {report.split} rows:"]
+    for event, tally in events.items():
+        lines.append(f"  {tally.count:,}  {EVENTS[event]}   {tally.where()}")
+        if event == "truncated":
+            lines.append(
+                f"       That costs {report.trained_tokens_lost:,} trained tokens, {report.stop_tokens_lost:,} of them "
+                f"stop tokens. max_length={report.length_keeping(100)} keeps all examples whole."
+            )
+        elif event in _EVENT_ADVICE:
+            lines.append(f"       {_EVENT_ADVICE[event]}")
+    if lines:
+        warn("\n".join(lines))
+
+
+def _dropped_lines(report: Report, settings: Settings) -> list[str]:
+    lines = []
+    for cause, tally in sorted(report.dropped.items(), key=lambda item: -item[1].count):
+        suffix = f"={settings.max_length}" if CAUSES[cause].endswith("max_length") else ""
+        lines += [
+            f"  {tally.count:,}  {CAUSES[cause]}{suffix}   {tally.where()}",
+            f"       {_fix(cause, report, settings)}",
+        ]
+    return lines
+
+
+def _fix(cause: str, report: Report, settings: Settings) -> str:
+    markers = f"response_template={settings.response_template!r}"
+    if settings.instruction_template:
+        markers += f" or instruction_template={settings.instruction_template!r}"
+    return {
+        "answer_beyond_max_length": (
+            f"max_length={report.length_to_reach_answers} keeps a part of every answer; "
+            f"{report.length_to_keep_answers} keeps all of them whole."
+        ),
+        "marker_not_found": (
+            f"{markers} is not in the text. Copy it from a rendered example, or for chats use "
+            "assistant_only_loss=True instead."
+        ),
+        "no_assistant_turn": "Give each conversation an answer with the role 'assistant', or remove it.",
+        "zero_weights": "Give a turn weight 1, or remove the row.",
+        "labels_masked": "Every label after position 0 is -100. Check the code that made the labels or masks.",
+        "empty": "Fill or remove the row. min_tokens=2 filters such rows out.",
+        "masked_in_batch": "Check how the collator makes its labels, and that max_length leaves room for the answer.",
+        "bad_row": f"The first: {report.dropped[cause].detail}.",
+        "below_min_tokens": f"min_tokens is {settings.min_tokens}.",
+        "above_max_tokens": f"max_tokens is {settings.max_tokens}.",
+        "overlong": f"max_length={report.length_keeping(100)} keeps all of them.",
+    }[cause]
+
+
+def _percent(part: int, whole: int) -> str:
+    return f"{100 * part / whole:.1f}".removesuffix(".0") + "%"

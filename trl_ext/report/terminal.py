@@ -1,0 +1,43 @@
+"""The report as text. Brackets carry the meaning, and colour only repeats it."""
+
+from rich.console import Console
+from rich.text import Text
+
+from trl_ext.report.content import BRACKETS, facts, headline, length_bars, printable, sample_title, visible_runs
+from trl_ext.report.report import Report
+
+_STYLES = {"trained": "black on green", "cut": "red", "masked": "dim"}
+_BAR_WIDTH = 40
+
+
+def _styled(report: Report, whole: bool) -> Text:
+    # `Text.append` takes its argument literally, so no markup in the data takes effect.
+    text = Text().append(headline(report) + "\n", "bold red" if report.failure else "bold green")
+    lines = facts(report)
+    width = max(len(label) for label, _ in lines)
+    for label, value in lines:
+        text.append(f"  {label:<{width}}  ", "bold").append(value + "\n")
+    if bars := length_bars(report):
+        text.append("\nTokens per example\n", "bold")
+        most = max(bar.examples for bar in bars)
+        for bar in bars:
+            blocks = "█" * -(-bar.examples * _BAR_WIDTH // most)
+            text.append(f"  {bar.label:>15} ").append(blocks, "red" if bar.is_overlong else "blue")
+            text.append(f" {bar.examples:,}{'  over max_length' * bool(bar.is_overlong and bar.examples)}\n")
+    if report.samples:
+        text.append("\nExamples: ⟦trained⟧ ⟪beyond max_length⟫ ↵ newline · space\n", "bold")
+    for sample in report.samples:
+        text.append(f"\n-- {sample_title(sample)}\n", "bold yellow" if sample.remark else "bold")
+        for run, kind in visible_runs(sample, whole=whole):
+            opening, closing = BRACKETS[kind]
+            text.append(opening + run + closing, _STYLES[kind])
+        text.append("" if text.plain.endswith("\n") else "\n")
+    return text
+
+
+def print_report(report: Report, console: Console, *, whole: bool = False) -> None:
+    console.print(_styled(report, whole), soft_wrap=True)
+
+
+def plain_text(report: Report) -> str:
+    return _styled(report, whole=False).plain + (f"\n{printable(report.failure)}\n" if report.failure else "")

@@ -1,0 +1,16 @@
+"""Each dialect to one canonical row: a `Chat` or a `Text`."""
+
+from trl_ext.rows.messages import REASONING_KEYS, Message
+from trl_ext.rows.names import ColumnNames, unknown_columns
+from trl_ext.rows.shapes import (
+    EXPECTED_COLUMNS,
+    IMAGE_COLUMNS,
+    TOKEN_COLUMNS,
+    Chat,
+    Shape,
+    Text,
+    known_shapes,
+    matching,
+    parse,
+    shape_of,
+)

@@ -1,0 +1,127 @@
+"""Rows of any shape to text and the spans to train."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import Any
+
+from trl_ext.errors import BadRow, DataError
+from trl_ext.files import as_utf8
+from trl_ext.rows import Chat, Shape, Text, parse, shape_of
+from trl_ext.settings import Settings
+from trl_ext.spans.chat import ChatRenderer, answers_in
+from trl_ext.spans.markers import Markers
+from trl_ext.spans.rendered import Rendered
+from trl_ext.spans.split_turns import split_turns
+from trl_ext.support import Batch, Row, python_rows
+from trl_ext.templates import ChatTemplate, Grammar, Units
+from trl_ext.tokenizer import tokenizer_of
+
+# The examples of one row, or what is wrong with it.
+Outcome = list[Rendered] | str
+
+
+class Renderer:
+    def __init__(self, processing_class: Any, settings: Settings) -> None:
+        self.processing_class, self.tokenizer, self.settings = (
+            processing_class,
+            tokenizer_of(processing_class),
+            settings,
+        )
+        self._chat_renderer = lru_cache(256)(self._new_chat_renderer)
+        self._eos = self.tokenizer.eos_token or ""
+
+    @cached_property
+    def _units(self) -> Units:
+        return Units(token.content for token in getattr(self.tokenizer, "added_tokens_decoder", {}).values())
+
+    def _new_chat_renderer(self, with_tools: bool, kwargs_as_json: str) -> ChatRenderer:
+        template = ChatTemplate(self.processing_class, with_tools, json.loads(kwargs_as_json))
+        return ChatRenderer(Grammar(template, self._units, with_tools), self.settings)
+
+    @cached_property
+    def stops(self) -> list[str]:
+        """The texts that end a turn: EOS, and the chat template's own if there is one."""
+        with suppress(DataError, BadRow):
+            return self._chat_renderer(False, "{}").grammar.final_stops
+        return [self._eos] if self._eos else []
+
+    @cached_property
+    def _markers(self) -> Markers:
+        response, instruction = self.settings.response_template, self.settings.instruction_template
+        return Markers([response or ""], [instruction] if instruction else [], self.stops)
+
+    def render_batch(self, batch: Batch, shapes: list[Shape]) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        for row in python_rows(batch):
+            try:
+                examples = self.render(parse_row(row, shapes))
+                for example in examples:
+                    if not example.text.isascii():
+                        as_utf8(example.text)
+                outcomes.append(examples)
+            except BadRow as problem:
+                outcomes.append(str(problem))
+        return outcomes
+
+    def render(self, row: Chat | Text) -> list[Rendered]:
+        if isinstance(row, Text):
+            return [self._text(row)]
+        renderer = self._renderer_for(row)
+        return renderer.render(renderer.grammar.template.with_known_roles(row.messages), row.tools, self._trained(row))
+
+    def render_split(self, chat: Chat, fits: Callable[[list[Rendered]], bool]) -> list[Rendered]:
+        renderer = self._renderer_for(chat)
+        messages = renderer.grammar.template.with_known_roles(chat.messages)
+        return split_turns(
+            messages, self._trained(chat), lambda own, trained: renderer.render(own, chat.tools, trained), fits
+        )
+
+    def _renderer_for(self, chat: Chat) -> ChatRenderer:
+        kwargs = json.dumps(chat.template_kwargs, default=str) if chat.template_kwargs else "{}"
+        return self._chat_renderer(bool(chat.tools), kwargs)
+
+    def loss_on(self, row: Chat | Text) -> str:
+        if self.settings.response_template:
+            return "what follows the response marker"
+        if row.prompt_length is not None and self.settings.completion_only_loss is not False:
+            return "the completion"
+        return "the assistant's turns" if self.settings.wants_answers_only else "every token"
+
+    def _trained(self, chat: Chat) -> list[int] | None:
+        settings, messages = self.settings, chat.messages
+        first = chat.prompt_length if settings.completion_only_loss is not False else None
+        if first is None and not (settings.wants_answers_only or settings.response_template):
+            return None
+        answers = answers_in(messages)
+        if first:
+            answers = [index for index in answers if index >= first]
+        if settings.train_on_turns == "last" or (settings.response_template and not settings.instruction_template):
+            answers = answers[-1:]
+        return [index for index in answers if messages[index].get("weight") != 0]
+
+    def _text(self, row: Text) -> Rendered:
+        settings, text = self.settings, row.text
+        if not text.rstrip().endswith(self._eos):
+            text += self._eos
+        if settings.response_template:
+            turns = self._markers.find(text)[-1 if settings.train_on_turns == "last" else 0 :]
+            first = (row.prompt_length or 0) if settings.completion_only_loss is not False else 0
+            turns = [turn for turn in turns if turn.end > first]
+            spans, stops = [(max(turn.start, first), turn.end) for turn in turns], [turn.stop for turn in turns]
+            return Rendered(text, spans, stops, cause="empty" if turns else "marker_not_found", is_chat=False)
+        if self.loss_on(row) == "every token":
+            return Rendered(text, None, [self._eos or None], is_chat=False)
+        if row.prompt_length is None:
+            raise DataError(
+                "assistant_only_loss, completion_only_loss and train_on_turns need to know where the answer is, and "
+                f"the {settings.dataset_text_field!r} column is plain text. Set response_template to the text before "
+                "each answer, or bring 'messages' or 'prompt' and 'completion' columns."
+            )
+        end = len(text.rstrip()) if self._eos else len(text)
+        return Rendered(text, [(row.prompt_length, end)], [self._eos or None], is_chat=False)
+
+
+def parse_row(row: Row, shapes: list[Shape]) -> Chat | Text:
+    return parse(shape_of(row, shapes).convert(row))

@@ -1,0 +1,55 @@
+"""Cut a long chat between exchanges."""
+
+from collections.abc import Callable
+from itertools import takewhile
+
+from trl_ext.rows import Message
+from trl_ext.spans.rendered import Rendered
+
+
+def split_turns(
+    messages: list[Message],
+    trained: list[int] | None,
+    render: Callable[[list[Message], list[int] | None], list[Rendered]],
+    fits: Callable[[list[Rendered]], bool],
+) -> list[Rendered]:
+    """Examples of as many whole exchanges as fit, each behind the system prompt.
+
+    An exchange runs from one user message to the next, so a tool call stays with its result. One that can't fit alone
+    is returned overlong.
+    """
+    system = len(list(takewhile(lambda message: message["role"] in ("system", "developer"), messages)))
+    edges = [
+        system,
+        *(i for i in range(system + 1, len(messages)) if messages[i]["role"] == "user" != messages[i - 1]["role"]),
+        len(messages),
+    ]
+    exchanges, chosen = len(edges) - 1, set(trained or ())
+
+    def part(first: int, last: int) -> list[Rendered]:
+        indices = [*range(system), *range(edges[first], edges[last])]
+        own = None if trained is None else [new for new, old in enumerate(indices) if old in chosen]
+        return render([messages[index] for index in indices], own)
+
+    if trained and trained[0] >= edges[-2]:  # the last answer alone gets as much of its history as fits
+        count = _most_that_fit(exchanges, lambda n: fits(part(exchanges - n, exchanges)))
+        return part(exchanges - count, exchanges)
+    examples, done = [], 0
+    while done < exchanges:
+        count = _most_that_fit(exchanges - done, lambda n, done=done: fits(part(done, done + n)))  # type: ignore[misc]
+        if trained is None or not chosen.isdisjoint(range(edges[done], edges[done + count])):
+            examples += part(done, done + count)
+        done += count
+    return examples
+
+
+def _most_that_fit(available: int, fit: Callable[[int], bool]) -> int:
+    """At least 1. Doubling first keeps the cost tied to the answer's size, not to the conversation's."""
+    low, high = 1, 2
+    while high <= available and fit(high):
+        low, high = high, 2 * high
+    high = min(high, available + 1)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fit(middle) else (low, middle)
+    return low

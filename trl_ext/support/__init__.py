@@ -1,0 +1,32 @@
+"""What isn't about fine-tuning: batches, ragged arrays, safe writes, and failing on all ranks together."""
+
+from trl_ext.support.batches import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    Batch,
+    Row,
+    column_names,
+    python_rows,
+    read_batches,
+    stream_of,
+    table_rows,
+)
+from trl_ext.support.ragged import cut_into_pieces, join_slices, list_array, offsets_of, ranges
+from trl_ext.support.ranks import (
+    failing_together,
+    from_every_rank,
+    group_kept_alive,
+    is_distributed,
+    main_first,
+    on_any_rank,
+)
+from trl_ext.support.storage import (
+    collect,
+    discard,
+    new_folder,
+    open_arrow,
+    read_versioned,
+    write_arrow,
+    write_json,
+    write_text,
+)

@@ -1,0 +1,114 @@
+"""Batches of rows out of datasets and streams, free of what Arrow added to them."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset, DatasetInfo, Features, IterableDataset
+from datasets.iterable_dataset import ExamplesIterable
+
+BATCH_ROWS = 1000
+# Rows may be whole books, so a batch is bounded in size too.
+BATCH_BYTES = 16 << 20
+
+Json: TypeAlias = Any  # a value in the user's data
+Row: TypeAlias = dict[str, Json]
+Batch: TypeAlias = pa.Table | list[Row]
+
+
+def read_batches(dataset: Dataset | IterableDataset, columns: list[str]) -> Iterator[Batch]:
+    if not dataset.features:
+        rows = (_without_nulls({name: row.get(name) for name in columns}) for row in _formatted(dataset, None))
+        while batch := list(islice(rows, BATCH_ROWS)):
+            yield batch
+        return
+    for table in _formatted(dataset, "arrow").iter(BATCH_ROWS):
+        table = table.select(columns)
+        step = max(1, len(table) * BATCH_BYTES // max(table.nbytes, BATCH_BYTES))
+        for start in range(0, len(table), step):
+            yield table.slice(start, step)
+
+
+def _formatted(dataset: Any, kind: str | None) -> Any:
+    copy = dataset.with_format(kind)
+    if isinstance(dataset, IterableDataset):
+        copy.set_epoch(dataset.epoch)  # a copy starts again at 0, and would never be reshuffled
+    return copy
+
+
+def column_names(dataset: Dataset | IterableDataset) -> list[str]:
+    if (
+        isinstance(dataset, Dataset)
+        and "input_ids" not in dataset.features
+        and not dataset.format["output_all_columns"]
+    ):
+        return list(dataset.format["columns"])  # as in TRL, a format can hide `messages` to have `text` trained
+    if dataset.features:
+        return list(dataset.features)
+    return list(next(iter(dataset), {}))
+
+
+def python_rows(batch: Batch) -> list[Row]:
+    if isinstance(batch, list):
+        return batch
+    columns = [[value for chunk in column.chunks for value in _values(chunk)] for column in batch.columns]
+    names = batch.column_names
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def _values(array: pa.Array) -> list[Any]:
+    """Like `to_pylist`, but a column at a time, with JSON read exactly and without a struct's null fields.
+
+    Arrow gives each struct in a column every field that any of them has, so such a null is not the user's.
+    """
+    kind = array.type
+    if isinstance(kind, pa.JsonType):
+        texts = array.storage.fill_null("null").to_numpy(zero_copy_only=False)
+        return json.loads(f"[{','.join(texts)}]")
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return array.to_numpy(zero_copy_only=False).tolist()
+    if pa.types.is_struct(kind) and kind.num_fields:
+        names, fields = [field.name for field in kind], array.flatten()
+        structs = zip(*map(_values, fields), strict=True)
+        if any(field.null_count for field in fields):
+            values: list[Any] = [{k: v for k, v in zip(names, own, strict=True) if v is not None} for own in structs]
+        elif names == ["role", "content"]:  # nearly all chat data, and a literal is three times as fast
+            values = [{"role": role, "content": content} for role, content in structs]
+        else:
+            values = [dict(zip(names, own, strict=True)) for own in structs]
+    elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        items = iter(_values(array.flatten()))
+        values = [list(islice(items, length)) for length in pc.list_value_length(array).fill_null(0).to_pylist()]
+    else:
+        return array.to_pylist()
+    if array.null_count:
+        return [value if valid else None for value, valid in zip(values, array.is_valid().to_pylist(), strict=True)]
+    return values
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+def stream_of(
+    tables: Callable[[], Iterable[pa.Table]], features: Features | None, kind: type[IterableDataset] = IterableDataset
+) -> Any:
+    # `from_generator` would pickle and hash the tokenizer, and leave a lock file in the cache.
+    return kind(ExamplesIterable(partial(_keyed_rows, tables), {}), DatasetInfo(features=features))
+
+
+def _keyed_rows(tables: Callable[[], Iterable[pa.Table]]) -> Iterator[tuple[int, Row]]:
+    return enumerate(row for table in tables() for row in table_rows(table))
+
+
+def table_rows(table: pa.Table) -> Iterator[Row]:
+    """Rows one at a time, so that few tokens are in Python lists at once."""
+    return (row for batch in table.to_batches(max_chunksize=16) for row in batch.to_pylist())

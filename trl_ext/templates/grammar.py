@@ -1,0 +1,175 @@
+"""How a template opens and closes the assistant's turn, learned by rendering a few short conversations."""
+
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache
+from typing import NamedTuple
+
+from trl_ext.errors import BadRow
+from trl_ext.rows import Message
+from trl_ext.templates.lexer import Units
+from trl_ext.templates.template import ChatTemplate, TemplateRefusal
+
+_HERE, _NEXT, _CALL_ID = "zHere", "zNext", "call00001"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key."}},
+    "required": ["key"],
+}
+_TOOLS = [{"type": "function", "function": {"name": "zTool", "description": "A tool.", "parameters": _PARAMETERS}}]
+
+
+class UnknownSpans(BadRow):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"the assistant's turns can't be located under this chat template: {reason}. Set response_template "
+            "(and instruction_template) to the text that opens each turn"
+        )
+
+
+class Stops(NamedTuple):
+    """The text that stops a turn, if any, when it ends the conversation and when more follows."""
+
+    last: str | None
+    earlier: str | None
+
+
+def _say(role: str, content: str, **more: object) -> Message:
+    return {"role": role, "content": content, **more}
+
+
+_QUESTION = _say("user", "zQuestion")
+
+
+class Grammar:
+    def __init__(self, template: ChatTemplate, units: Units, with_tools: bool) -> None:
+        self.template, self.units = template, units
+        self._tools = _TOOLS if with_tools else None
+        self.prompt_after = lru_cache(1024)(self._prompt_after)
+        self.check_generation_prompt = cache(self._check_generation_prompt)
+        self.required_after = lru_cache(1024)(self._required_after)
+
+    def _after(self, messages: list[Message], *, prompt: bool = False) -> str:
+        """What the template writes after the placeholder `_HERE`, up to `_NEXT`."""
+        _, found, rest = self.template.render(messages, self._tools, prompt=prompt).partition(_HERE)
+        if not found:
+            raise UnknownSpans("it doesn't write a short test conversation's messages as they are")
+        return rest.partition(_NEXT)[0]
+
+    def _call(self, value: str) -> Message:
+        """A tool call in the form that the template takes: most want arguments as an object, a few as text."""
+        for arguments in ({"key": value}, f'{{"key": "{value}"}}'):
+            call = {"type": "function", "id": _CALL_ID, "function": {"name": "zTool", "arguments": arguments}}
+            message = _say("assistant", "", tool_calls=[call])
+            with suppress(TemplateRefusal):
+                self.template.render([_QUESTION, message], self._tools)
+                break
+        return message
+
+    def _ending_with(self, role: str, content: str) -> list[Message]:
+        if role == "tool":
+            return [_QUESTION, self._call("zValue"), _say("tool", content, name="zTool", tool_call_id=_CALL_ID)]
+        return [_say(role, content)]
+
+    def _prompt_after(self, role: str, trail: str, system: str | None) -> str:
+        """From the last word of a message through the generation prompt. A system prompt may switch thinking off."""
+        context = [] if system is None else [_say("system", system)]
+        return self._after(context + self._ending_with(role, _HERE + trail), prompt=True)
+
+    def _required_after(self, role: str, trail: str) -> str:
+        """The start of `prompt_after` that every turn has. The rest is a pre-fill, such as an open think block."""
+        prompt, context = self.prompt_after(role, trail, None), self._ending_with(role, _HERE + trail)
+        answer = _say("assistant", _NEXT)
+        endings = [[answer], [answer | {"reasoning_content": "zThought"}], [answer, _QUESTION, _say("assistant", "z")]]
+        return prompt[: min(self.units.shared_length(prompt, self._after(context + ending)) for ending in endings)]
+
+    @cached_property
+    def prefill(self) -> str:
+        return self.prompt_after("user", "", None)[len(self.required_after("user", "")) :]
+
+    @cached_property
+    def header(self) -> str:
+        """What opens the assistant's turn, without the end of the message before it."""
+        required = self.required_after("user", "")
+        own = required[self.units.shared_length(required, self._after([_say("user", _HERE)])) :]
+        return own or required.removeprefix(self.text_stops.earlier or "").lstrip()
+
+    def _check_generation_prompt(self) -> None:
+        """Without one, nothing shows where the template's header ends and the model's own text starts."""
+        before_answer = self._after([_say("user", _HERE), _say("assistant", _NEXT)])
+        unexplained = before_answer[len(self.required_after("user", "")) :]
+        if (
+            unexplained.strip()
+            and not self.prefill
+            and self.prompt_after("user", "", None) == self._after([_say("user", _HERE)])
+        ):
+            raise UnknownSpans("it ignores add_generation_prompt, so nothing shows where the model takes over")
+
+    @cached_property
+    def text_endings(self) -> tuple[str, str]:
+        """What follows an answer at the end of the text, and before the next question."""
+        chat = [_QUESTION, _say("assistant", _HERE)]
+        last = self._after(chat)
+        if (prompt := self.prompt_after("user", "", None).strip()) and last.rstrip().endswith(prompt):
+            last = self.units.first_tag(last) or ""  # the template always appends the generation prompt
+        return last, self._after([*chat, _say("user", _NEXT), _say("assistant", "zAnswer")])
+
+    @cached_property
+    def text_stops(self) -> Stops:
+        last, earlier = self.text_endings
+        if shared := last[: self.units.shared_length(last, earlier)].strip():
+            stop = self._stop_in(shared) or shared
+            return Stops(stop, stop)
+        # The closer depends on what follows, or there is none and the next role's token stops the turn.
+        return Stops(self._stop_in(last), self.units.first_tag(earlier))
+
+    @cached_property
+    def call_stops(self) -> Stops:
+        chat = [_QUESTION, self._call(_HERE)]
+        last = self._after(chat)
+        earlier = self._after([*chat, _say("tool", _NEXT, name="zTool", tool_call_id=_CALL_ID), _say("assistant", "z")])
+        shared = self.units.shared_length(last, earlier)
+        text = self.text_stops
+        if text.last != text.earlier and (text.last is None or last[shared:].strip()):
+            return Stops(text.last and self._stop_in(last[shared:]), self.units.first_tag(earlier[shared:]))
+        stop = text.last if text.last and text.last in last[:shared] else self._stop_in(last[:shared])
+        return Stops(stop, stop) if stop else text
+
+    def _stop_in(self, closer: str) -> str | None:
+        eos = self.template.tokenizer.eos_token
+        return eos if eos and eos in closer else self.units.last_tag(closer)
+
+    @cached_property
+    def known_stops(self) -> list[Stops]:
+        """Those that could be learned: a template may have no tool calls, or be too odd to read."""
+        stops = []
+        with suppress(BadRow):
+            stops.append(self.text_stops)
+            stops.append(self.call_stops)
+        return stops
+
+    @cached_property
+    def final_stops(self) -> list[str]:
+        """What ends a turn for good. Where the template writes nothing, that is the next role's token."""
+        stops = {self.template.tokenizer.eos_token, *(stops.last or stops.earlier for stops in self.known_stops)}
+        return sorted(stop for stop in stops if stop)
+
+    @cached_property
+    def control_tokens(self) -> set[str]:
+        """Special tokens and those that frame a turn, but not those that an answer may hold, such as `<think>`."""
+        added = getattr(self.template.tokenizer, "added_tokens_decoder", {}).values()
+        tokens = {token.content for token in added if token.special and token.content.strip()}
+        with suppress(BadRow):
+            reasoned = _say("assistant", _NEXT, reasoning_content="zThought")
+            around_reasoning = self.units.tags(self._after([_say("user", _HERE), reasoned]) + self.prefill)
+            frame = {*self.units.tags(self.text_endings[1]), *self.units.tags(self.header)} - {
+                *self.units.tags(self.prefill)
+            }
+            tokens = tokens.difference(around_reasoning) | frame.intersection(token.content for token in added)
+        return tokens
+
+    @cached_property
+    def renders_tools(self) -> bool:
+        try:
+            return "zTool" in self.template.render([_QUESTION, _say("assistant", "zAnswer")], _TOOLS)
+        except TemplateRefusal:
+            return True  # no evidence either way

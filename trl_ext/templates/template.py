@@ -1,0 +1,134 @@
+"""The user's chat template, as a function from messages to text."""
+
+import json
+import re
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from trl_ext.errors import BadRow, DataError
+from trl_ext.rows import Message
+from trl_ext.tokenizer import chat_template_of, tokenizer_of
+
+_GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
+
+
+class TemplateRefusal(BadRow):
+    """The template raised an error on a conversation."""
+
+
+def replace_generation_tags(source: str, opening: str = "", closing: str = "") -> str:
+    """Write text in place of each generation tag, keeping the tag's effect on the whitespace around it."""
+    return _GENERATION_TAG.sub(
+        lambda tag: f"{{%{tag[1]} if true %}}{closing if tag[2] else opening}{{% endif {tag[3]}%}}", source
+    )
+
+
+class ChatTemplate:
+    """One variant of the template, with one set of `chat_template_kwargs`."""
+
+    def __init__(self, processing_class: Any, with_tools: bool, kwargs: dict[str, Any]) -> None:
+        self.tokenizer = tokenizer_of(processing_class)
+        self.kwargs = dict(kwargs)
+        self.source = _choose_source(processing_class, with_tools, self.kwargs.pop("chat_template", None))
+        self.has_generation_tags = bool(_GENERATION_TAG.search(self.source or ""))
+        self._wants_parts = self.tokenizer is not processing_class
+        if not self._wants_parts and not self._renders_text():
+            self._wants_parts = True
+            self._wants_parts = self._renders_text()
+
+    def _renders_text(self) -> bool:
+        try:
+            chat = [{"role": "user", "content": "zQuestion"}, {"role": "assistant", "content": "zAnswer"}]
+            return "zAnswer" in self.render(chat)
+        except TemplateRefusal:
+            return False
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        *,
+        prompt: bool = False,
+        source: str | None = None,
+    ) -> str:
+        if self._wants_parts:
+            messages = [_with_parts(message) for message in messages]
+        options = {"tools": tools, **self.kwargs, "add_generation_prompt": prompt, "tokenize": False}
+        try:
+            return self.tokenizer.apply_chat_template(messages, chat_template=source or self.source, **options)
+        except Exception as error:  # a template is a program, and can fail in any way
+            if isinstance(error, TemplateSyntaxError) and source is None:  # no row is at fault
+                raise DataError(
+                    f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message} Fix it, or "
+                    "set chat_template_path to another."
+                ) from error
+            roles = ", ".join(message["role"] for message in messages[:12]) + ", ..." * (len(messages) > 12)
+            raise TemplateRefusal(f"the chat template fails on it (roles: {roles}): {error}") from error
+
+    def with_known_roles(self, messages: list[Message]) -> list[Message]:
+        """`developer` is OpenAI's newer name for `system`, which most templates have never heard of."""
+        if self._knows_developer:
+            return messages
+        return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        return bool(re.search(r"""["']developer["']""", self.source or ""))
+
+    def render_quickly(self, messages: list[Message]) -> str | None:
+        """MiniJinja's rendering, or None. It is close to Jinja2 but not the same, so it only ever confirms a text."""
+        if (environment := self._minijinja) is None:
+            return None
+        try:
+            return environment.render_template("chat", messages=messages)
+        except Exception:
+            return None
+
+    def stop_rendering_quickly(self) -> None:
+        self._minijinja = None
+
+    @cached_property
+    def _minijinja(self) -> Any:
+        if self._wants_parts or not self.source:
+            return None
+        try:
+            import minijinja
+
+            names = {"tools": None, "documents": None, **self.tokenizer.special_tokens_map, **self.kwargs}
+            return minijinja.Environment(
+                templates={"chat": replace_generation_tags(self.source)},
+                filters={"tojson": lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})},
+                globals=names
+                | {"add_generation_prompt": False, "strftime_now": lambda form: datetime.now().strftime(form)},
+                trim_blocks=True,
+                lstrip_blocks=True,
+                debug=False,
+            )
+        except Exception:
+            return None
+
+
+def _choose_source(processing_class: Any, with_tools: bool, requested: str | None) -> str | None:
+    tokenizer = tokenizer_of(processing_class)
+    templates = chat_template_of(processing_class)
+    if isinstance(templates, dict):
+        name = requested or ("tool_use" if with_tools and "tool_use" in templates else "default")
+        if name not in templates and "{" not in name:
+            raise BadRow(f"the tokenizer has the chat templates {sorted(templates)} and none named {name!r}")
+        return templates.get(name, name)
+    # mistral-common's tokenizers render chats in code, and have no template to show.
+    if not (requested or templates) and "MistralCommon" not in type(tokenizer).__name__:
+        raise DataError(
+            "The data is conversational, but the tokenizer has no chat template. Use the model's instruct variant, "
+            "or set chat_template_path."
+        )
+    return requested or templates
+
+
+def _with_parts(message: Message) -> Message:
+    if isinstance(message.get("content"), str) and message["role"] != "tool":
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
+    return message

@@ -1,0 +1,60 @@
+"""What every stage may ask of a tokenizer or a processor."""
+
+import copy
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+
+def tokenizer_of(processing_class: Any) -> Any:
+    return processing_class.tokenizer if hasattr(processing_class, "get_attributes") else processing_class
+
+
+def chat_template_of(processing_class: Any) -> Any:
+    """The template's source, or a dict of named ones."""
+    own = getattr(processing_class, "chat_template", None)
+    return own or getattr(tokenizer_of(processing_class), "chat_template", None)
+
+
+def added_special_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before and after a plain text, such as BOS."""
+    bare, full = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
+    start = next(at for at in range(len(full) + 1) if full[at : at + len(bare)] == bare)
+    return full[:start], full[start + len(bare) :]
+
+
+def component(tokenizer: Any, name: str) -> Any:
+    """A part of a `tokenizers` pipeline as plain data, or None."""
+    part = getattr(getattr(tokenizer, "backend_tokenizer", None), name, None)
+    try:
+        return None if part is None else json.loads(part.__getstate__())
+    except Exception:  # one written in Python can't be serialized
+        return {"type": type(part).__name__}
+
+
+def configured_tokenizer(processing_class: Any, args: Any) -> Any:
+    """A copy with the config's tokens and `chat_template_path` applied, as TRL's trainer applies them to its own."""
+    eos, pad, path = (getattr(args, name, None) for name in ("eos_token", "pad_token", "chat_template_path"))
+    writes_pad = "pad_token" in str(chat_template_of(processing_class))
+    if eos is None and pad is None and path is None and not writes_pad:
+        return processing_class
+    processing_class = copy.deepcopy(processing_class)
+    tokenizer = tokenizer_of(processing_class)
+    for name, token in (("eos_token", eos), ("pad_token", pad)):
+        if token is not None:
+            if token not in tokenizer.get_vocab():
+                raise ValueError(f"{name}={token!r} is not in the tokenizer's vocabulary. Name one of its tokens.")
+            setattr(tokenizer, name, token)
+    if path is not None and os.path.isfile(path) and path.endswith((".jinja", ".j2")):
+        processing_class.chat_template = Path(path).read_text(encoding="utf-8")
+    elif path is not None:
+        donor, vocabulary = AutoTokenizer.from_pretrained(path), tokenizer.get_vocab()
+        tokenizer.add_tokens(
+            [token for token in donor.added_tokens_decoder.values() if token.content not in vocabulary]
+        )
+        processing_class.chat_template, tokenizer.eos_token = donor.get_chat_template(), donor.eos_token
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return processing_class

@@ -1,0 +1,60 @@
+"""A batch of tokenized examples, as flat arrays."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from trl_ext.support import join_slices, list_array, offsets_of
+
+IGNORE = -100
+SCHEMA = pa.schema([("input_ids", pa.list_(pa.int32())), ("labels", pa.list_(pa.int32()))])
+
+
+@dataclass
+class Examples:
+    ids: np.ndarray
+    labels: np.ndarray
+    offsets: np.ndarray
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        ids, labels = np.concatenate([part.ids for part in parts]), np.concatenate([part.labels for part in parts])
+        return cls(ids, labels, offsets_of(np.concatenate([part.lengths for part in parts])))
+
+    def pieces(self, starts: np.ndarray, lengths: np.ndarray) -> Self:
+        """Each piece of the flat arrays as an example of its own."""
+        offsets = offsets_of(lengths)
+        if offsets[-1] == len(self.ids) and np.array_equal(starts, offsets[:-1]):
+            return type(self)(self.ids, self.labels, offsets)
+        ids, labels = (join_slices(pa.array(flat), starts, lengths).to_numpy() for flat in (self.ids, self.labels))
+        return type(self)(ids, labels, offsets)
+
+    def take(self, indices: np.ndarray) -> Self:
+        return self.pieces(self.offsets[indices], self.lengths[indices])
+
+    def table(self) -> pa.Table:
+        return pa.Table.from_arrays([list_array(flat, self.offsets) for flat in (self.ids, self.labels)], schema=SCHEMA)
+
+
+def tokens_in_spans(starts: np.ndarray, ends: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """Whether each token has a character in a span. All positions ascend.
+
+    >>> tokens_in_spans(np.array([0, 3, 5, 8]), np.array([3, 5, 8, 9]), np.array([[4, 8]])).tolist()
+    [False, True, True, False]
+    """
+    spans = spans[spans[:, 0] < spans[:, 1]]
+    edges = np.zeros(2 * len(spans) + 2, np.int64)
+    edges[1:-1:2] = np.searchsorted(ends, spans[:, 0], side="right")
+    edges[2::2] = np.searchsorted(starts, spans[:, 1], side="left")
+    edges[-1] = len(ends)
+    return np.repeat(np.arange(len(edges) - 1) % 2 == 1, np.diff(np.maximum.accumulate(edges)))
+
+
+def labels_for(ids: np.ndarray, trained: np.ndarray) -> np.ndarray:
+    return np.where(trained, ids, np.int32(IGNORE))

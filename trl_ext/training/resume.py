@@ -1,0 +1,91 @@
+"""What a checkpoint must remember about its data for a resumed run to see the same batches."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+from trl_ext.errors import DataError, warn
+from trl_ext.pipeline import DataDigest, Identity, Stream, differences
+from trl_ext.rows import IMAGE_COLUMNS
+from trl_ext.support import read_batches, read_versioned, write_json
+
+FORMAT_VERSION = 1
+STATE_FILE = "trl_ext_state.json"
+TRAINER_STATE_FILE = "trainer_state.json"
+
+
+class SeededLengthSampler(LengthGroupedSampler):
+    """The stock one draws on the global random state, which a resumed run can't get back."""
+
+    def __init__(self, stock: LengthGroupedSampler, seed: int, epochs_done: Callable[[], float | None]) -> None:
+        super().__init__(stock.batch_size, lengths=stock.lengths, generator=torch.Generator())
+        self.seed, self.epoch, self.epochs_done = seed, 0, epochs_done
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        # On several ranks, `set_epoch` doesn't reach the sampler of a resumed loader.
+        self.generator.manual_seed(self.seed + max(self.epoch, int(self.epochs_done() or 0)))
+        return super().__iter__()
+
+
+def data_seed(args: Any) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
+
+
+def unprepared_identity(dataset: Any) -> Identity:
+    """For data that we didn't prepare. Images would take too long to read."""
+    if not isinstance(dataset, Dataset):
+        return {}
+    columns = [name for name in dataset.column_names if name not in IMAGE_COLUMNS]
+    return {"data": DataDigest(read_batches(dataset, columns)).hexdigest(), "size": len(dataset)}
+
+
+def run_identity(data: Identity, args: Any, is_stream: bool) -> Identity:
+    """The data's identity, and the options that decide which rows make up step k."""
+    batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    order: Identity = {"global_batch_size": batch, "streaming": is_stream}
+    if not is_stream:
+        order |= {name: getattr(args, name) for name in ("train_sampling_strategy", "dataloader_drop_last")}
+        if args.train_sampling_strategy != "sequential":
+            order["data_seed"] = data_seed(args)
+    return data | order
+
+
+def save_state(checkpoint: Path, identity: Identity, stream: Stream | None) -> None:
+    state = {"format_version": FORMAT_VERSION, "identity": identity, "stream_position": stream and stream.position}
+    write_json(checkpoint / STATE_FILE, state)
+
+
+def check_state(checkpoint: Path, identity: Identity, stream: Stream | None) -> None:
+    if not (checkpoint / STATE_FILE).exists():
+        if checkpoint.is_dir():
+            warn(f"{checkpoint} has no {STATE_FILE}, so it can't be checked that the data is still the same.")
+        return
+    state = read_versioned(checkpoint / STATE_FILE, FORMAT_VERSION)
+    if changes := differences(state["identity"], identity):
+        raise DataError(
+            f"Can't resume from {checkpoint}, as the run would not see the same batches: {'; '.join(changes)}. Undo "
+            "that, or set ignore_data_skip=True to go on regardless."
+        )
+    if stream and state["stream_position"]:
+        stream.position_to_verify = tuple(state["stream_position"])
+
+
+def last_complete_checkpoint(output_dir: str) -> str:
+    """`trainer_state.json` is written last, so a checkpoint without a whole one was cut short."""
+    folders = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    for folder in sorted(folders, key=lambda path: -int(path.name.rpartition("-")[2])):
+        try:
+            json.loads((folder / TRAINER_STATE_FILE).read_text(encoding="utf-8"))
+            return str(folder)
+        except (OSError, ValueError):
+            warn(f"Skipping {folder}, which was not written to the end.")
+    raise ValueError(f"There is no complete checkpoint in {output_dir} to resume from. Unset resume_from_checkpoint.")

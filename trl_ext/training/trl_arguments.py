@@ -1,0 +1,130 @@
+"""What TRL's constructor is shown, so that it sets up the model and the collator and leaves the data to us."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from typing import Any
+
+import trl
+from datasets import Dataset, IterableDataset
+from transformers import TrainingArguments
+
+from trl_ext.config import SFTConfig
+from trl_ext.files import origin_of
+from trl_ext.report import Report, enforce
+from trl_ext.rows import IMAGE_COLUMNS
+from trl_ext.settings import Settings
+from trl_ext.tokens import IGNORE
+from trl_ext.training.collator import DataCollatorForCompletionOnlyLM
+
+_CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
+_TEXT_ONLY_OPTIONS = ("response_template", "train_on_turns", "overlong_strategy", "min_tokens", "max_tokens")
+
+
+def as_sft_config(args: Any, model: Any) -> Any:
+    if args is None:
+        name = model if isinstance(model, str) else model.config.name_or_path
+        return SFTConfig(f"{name.rpartition('/')[2]}-SFT")
+    if isinstance(args, TrainingArguments) and not isinstance(args, trl.SFTConfig):
+        known = {spec.name for spec in fields(SFTConfig) if spec.init}
+        values = {name: value for name, value in args.to_dict().items() if name in known}
+        return SFTConfig(**values | {"hub_token": args.hub_token})  # `to_dict` blanks the token
+    return args
+
+
+class Handover:
+    def __init__(self, config: Any, train_dataset: Any, collator: Any) -> None:
+        self.config, self.settings = config, Settings.from_args(config)
+        self.train_dataset = self.original_train_dataset = train_dataset
+        self.collator = collator
+        self._shown: dict[str, Any] = {}
+
+        first_row = self._first_row(train_dataset)
+        self.has_images = not IMAGE_COLUMNS.isdisjoint(first_row)
+        self.skips_preparation = self.has_images or bool((config.dataset_kwargs or {}).get("skip_prepare_dataset"))
+        if isinstance(collator, DataCollatorForCompletionOnlyLM) and not self.skips_preparation:
+            self._take_markers(collator)
+        self.labels_come_late = self.skips_preparation or self.collator is not None
+        if self.skips_preparation:
+            self._refuse_options_of_preparation()
+        if prepared := origin_of(train_dataset).prepared:
+            stored = prepared["identity"]
+            if not self.settings.packing and self.settings.packing_strategy == "bfd":
+                self.settings = replace(
+                    self.settings, packing=stored["packing"], packing_strategy=stored["packing_strategy"]
+                )
+        if not self.has_images:
+            self._hide_what_we_do_ourselves(first_row)
+
+    def _first_row(self, dataset: Any) -> dict[str, Any]:
+        if not isinstance(dataset, Dataset | IterableDataset):
+            return {}  # TRL says what is wrong with it
+        if (row := next(iter(dataset), None)) is None:
+            enforce(Report(), self.settings)
+        return row or {}
+
+    def _take_markers(self, collator: DataCollatorForCompletionOnlyLM) -> None:
+        markers = (collator.response_template, collator.instruction_template)
+        if (
+            self.settings.response_template
+            and (self.settings.response_template, self.settings.instruction_template) != markers
+        ):
+            raise ValueError("The collator and the config have different markers. Set them in one place only.")
+        if collator.ignore_index != IGNORE:
+            raise ValueError(
+                f"The trainer's loss ignores only the label {IGNORE}. Leave the collator's ignore_index unset."
+            )
+        self.settings = replace(self.settings, response_template=markers[0], instruction_template=markers[1])
+        kind, ours = type(collator), DataCollatorForCompletionOnlyLM
+        if kind.torch_call is ours.torch_call and kind.__call__ is ours.__call__:  # else a subclass has more to do
+            self.collator = None
+            self._shown |= {
+                name: value for name in ("padding_free", "pad_to_multiple_of") if (value := getattr(collator, name))
+            }
+
+    def _refuse_options_of_preparation(self) -> None:
+        unusable = [name for name in _TEXT_ONLY_OPTIONS if getattr(self.settings, name) != getattr(Settings, name)]
+        if not self.has_images and self.collator is None and "response_template" in unusable:
+            unusable.remove("response_template")  # `late_collator` applies it
+        if unusable:
+            cause = "Vision data goes through TRL's own collator" if self.has_images else "skip_prepare_dataset is set"
+            raise ValueError(f"{cause}, so {', '.join(unusable)} would be ignored. Leave that unset.")
+
+    def _hide_what_we_do_ourselves(self, first_row: dict[str, Any]) -> None:
+        settings = self.settings
+        # TRL would swap the template for this, or fail on one that it doesn't know.
+        self._shown["assistant_only_loss"] = False
+        if settings.response_template:
+            self._shown["completion_only_loss"] = False  # TRL refuses it beside a formatting_func
+        # TRL isolates documents only under the names that it knows.
+        if "seq_lengths" in first_row and self.collator is None:
+            self._shown |= {"packing": True, "packing_strategy": "bfd"}
+        elif settings.keeps_order:
+            self._shown["packing_strategy"] = "bfd"
+        # TRL reads the first message of the first row, and would crash before we could name the bad row.
+        empty = [name for name in _CHAT_COLUMNS if isinstance(first_row.get(name), list) and not first_row[name]]
+        if empty and not self.skips_preparation:
+            stand_in = Dataset.from_list([{"text": ""}])
+            self.train_dataset = stand_in if isinstance(self.train_dataset, Dataset) else stand_in.to_iterable_dataset()
+
+    @contextmanager
+    def config_for_trl(self) -> Iterator[None]:
+        """The user's config stays the trainer's `args`, so it is changed for the constructor and then put back."""
+        originals = {name: getattr(self.config, name) for name in self._shown}
+        vars(self.config).update(self._shown)
+        try:
+            yield
+        finally:
+            vars(self.config).update(originals)
+
+    def late_collator(self, processing_class: Any) -> DataCollatorForCompletionOnlyLM | None:
+        """With preparation skipped, only a collator can apply the config's markers."""
+        if not self.settings.response_template:
+            return None
+        return DataCollatorForCompletionOnlyLM(
+            self.settings.response_template,
+            self.settings.instruction_template,
+            tokenizer=processing_class,
+            padding_free=self.config.padding_free,
+            pad_to_multiple_of=self.config.pad_to_multiple_of,
+        )
