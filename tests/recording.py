@@ -9,9 +9,9 @@ from trl_ext import SFTTrainer
 
 class Recording(SFTTrainer):
     def __init__(self, rows, eval_rows=None, callbacks=None, **options):
-        own = chatml_tokenizer()
-        model = tiny_model(own, "llama", initializer_range=0.2)
-        super().__init__(model, config(**options), None, dataset(rows), dataset(eval_rows), own, callbacks=callbacks)
+        tok = chatml_tokenizer()
+        model = tiny_model(tok, "llama", initializer_range=0.2)
+        super().__init__(model, config(**options), None, dataset(rows), dataset(eval_rows), tok, callbacks=callbacks)
         self.seen = []
 
     def training_step(self, model, inputs, *args, **kwargs):

@@ -15,7 +15,7 @@ from vocabularies import SMOLLM, tiny_model, tokenizer
 
 from trl_ext import SFTConfig
 from trl_ext.cli import main
-from trl_ext.report.report import CAUSES, EVENTS
+from trl_ext.report.counts import CAUSES, EVENTS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -23,9 +23,9 @@ BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
-    folder, own = tmp_path_factory.mktemp("smollm"), tokenizer("smollm2")
-    tiny_model(own, "llama", hidden_size=8).save_pretrained(folder)
-    own.save_pretrained(folder)
+    folder, tok = tmp_path_factory.mktemp("smollm"), tokenizer("smollm2")
+    tiny_model(tok, "llama", hidden_size=8).save_pretrained(folder)
+    tok.save_pretrained(folder)
     return str(folder)
 
 

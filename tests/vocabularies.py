@@ -66,19 +66,19 @@ def tokenizer(name="qwen2_5", family=None):
     """A tokenizer with the template `name`. It shares its vocabulary with others, so add no tokens to it."""
     families = {"llama": "llama", "mistr": "sentencepiece", "smoll": "smollm"}
     shared = _vocabulary(family or families.get(name[:5], "qwen"))
-    own = copy.copy(shared)
-    own._special_tokens_map = dict(shared._special_tokens_map)
-    own.chat_template = template(name)
-    return own
+    tok = copy.copy(shared)
+    tok._special_tokens_map = dict(shared._special_tokens_map)
+    tok.chat_template = template(name)
+    return tok
 
 
 def small_tokenizer(source):
     """GPT-2-style bytes and no merges to speak of, with each control token that `source` spells out as one token."""
-    own = copy.deepcopy(_byte_tokenizer())
+    tok = copy.deepcopy(_byte_tokenizer())
     spelled = re.findall(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|</assistant>|\[/?[A-Z_]{4,}\]", source)
-    own.add_tokens([AddedToken(token, normalized=False, special=True) for token in sorted(set(spelled))])
-    own.chat_template = source
-    return own
+    tok.add_tokens([AddedToken(token, normalized=False, special=True) for token in sorted(set(spelled))])
+    tok.chat_template = source
+    return tok
 
 
 @cache
@@ -95,20 +95,20 @@ def _byte_tokenizer():
 
 def chatml_tokenizer():
     """Qwen's template on the small vocabulary, for tests in which a 150,000-row output layer only costs time."""
-    own = small_tokenizer(template("qwen2_5").replace("You are Qwen, created by Alibaba Cloud. You are a helpful ", ""))
-    own.eos_token = "<|im_end|>"
-    return own
+    tok = small_tokenizer(template("qwen2_5").replace("You are Qwen, created by Alibaba Cloud. You are a helpful ", ""))
+    tok.eos_token = "<|im_end|>"
+    return tok
 
 
-def tiny_model(own_tokenizer, architecture="qwen2", **overrides):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": len(own_tokenizer)}
+def tiny_model(tokenizer, architecture="qwen2", **overrides):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": len(tokenizer)}
     if architecture != "mamba":
         sizes["num_attention_heads"] = 4
     if architecture not in ("gpt2", "bloom", "mpt", "mamba"):
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 64, "head_dim": 8, "tie_word_embeddings": True}
     if architecture == "qwen3_moe":
         sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    tokens = {name: getattr(own_tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(architecture, **sizes | tokens | overrides)
     return transformers.AutoModelForCausalLM.from_config(config)

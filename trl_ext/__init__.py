@@ -1,7 +1,7 @@
 """Supervised fine-tuning on TRL: the right tokens are trained, nothing is lost in silence, and it is faster."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trl_ext.config import SFTConfig
@@ -11,18 +11,6 @@ if TYPE_CHECKING:
     from trl_ext.tokens import count_tokens
     from trl_ext.training import DataCollatorForCompletionOnlyLM, SFTTrainer
 
-_HOMES = {
-    "DataCollatorForCompletionOnlyLM": "training",
-    "DataError": "errors",
-    "MaskedDataError": "errors",
-    "SFTConfig": "config",
-    "SFTTrainer": "training",
-    "count_tokens": "tokens",
-    "load_data": "pipeline",
-    "pack_dataset": "packing",
-    "plan_packs": "packing",
-    "prepare_dataset": "pipeline",
-}
 __all__ = [
     "DataCollatorForCompletionOnlyLM",
     "DataError",
@@ -37,11 +25,14 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, which `trl-ext --help` shouldn't pay.
-    if name not in _HOMES:
+def __getattr__(name: str) -> object:
+    # Importing torch takes seconds, which `trl-ext --help` shouldn't pay. So the lightest home is tried first.
+    if name not in __all__:
         raise AttributeError(f"module 'trl_ext' has no attribute {name!r}")
-    return getattr(import_module(f"trl_ext.{_HOMES[name]}"), name)
+    homes = (
+        import_module(f"trl_ext.{home}") for home in ("errors", "packing", "tokens", "pipeline", "config", "training")
+    )
+    return next(getattr(home, name) for home in homes if hasattr(home, name))
 
 
 def __dir__() -> list[str]:

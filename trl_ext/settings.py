@@ -1,13 +1,26 @@
 """The options that decide what a prepared dataset holds, checked and free of TRL."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from trl_ext.errors import require_choice, require_positive
 
-PACKING_STRATEGIES = ("bfd", "binpack", "bfd_split", "sequential", "wrapped")
+
+class PackingStrategy(NamedTuple):
+    isolates: bool = True  # a pack's documents can't see each other, and `seq_lengths` tells them apart
+    fills_in_order: bool = False
+    splits: bool = False  # an overlong row is spread over several packs
+
+
+PACKING_STRATEGIES = {
+    "bfd": PackingStrategy(),
+    "binpack": PackingStrategy(),
+    "bfd_split": PackingStrategy(splits=True),
+    "sequential": PackingStrategy(fills_in_order=True),
+    "wrapped": PackingStrategy(isolates=False, fills_in_order=True, splits=True),
+}
 CHOICES = {
-    "packing_strategy": PACKING_STRATEGIES,
+    "packing_strategy": tuple(PACKING_STRATEGIES),
     "overlong_strategy": ("truncate", "drop", "error", "split", "split_turns"),
     "truncation_mode": ("keep_start", "keep_end"),
     "train_on_turns": ("all", "last"),
@@ -20,7 +33,10 @@ NOT_IN_RESULT = ("max_masked_fraction", "tokenizer_engine", "dataset_num_proc")
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field mirrors the `SFTConfig` field of its name."""
+    """Each field mirrors the `SFTConfig` field of its name.
+
+    Checkpoints and prepared folders store these names. A new field's default must do what was done without it.
+    """
 
     max_length: int | None = 1024
     packing: bool = False
@@ -45,7 +61,7 @@ class Settings:
     dataset_num_proc: int | None = None
 
     @classmethod
-    def from_args(cls, args: Any) -> Self:
+    def from_args(cls, args: object) -> Self:
         """Read our config or TRL's, where our fields take their defaults."""
         values: dict[str, Any] = {spec.name: getattr(args, spec.name, spec.default) for spec in fields(cls)}
         if values["packing_strategy"] == "binpack":
@@ -95,14 +111,22 @@ class Settings:
         return self if eval_packing is None else replace(self, packing=eval_packing)
 
     @property
+    def strategy(self) -> PackingStrategy:
+        return PACKING_STRATEGIES[self.packing_strategy]
+
+    @property
     def keeps_order(self) -> bool:
-        return self.packing_strategy == "sequential"
+        return self.strategy.fills_in_order and self.strategy.isolates
+
+    @property
+    def joins_examples(self) -> bool:
+        return self.packing and not self.strategy.isolates
 
     @property
     def overlong(self) -> str:
-        """What happens to an overlong example. "keep" leaves it for `wrapped` to cut."""
-        if self.packing and self.overlong_strategy in ("truncate", "split"):
-            return {"bfd_split": "split", "wrapped": "keep"}.get(self.packing_strategy, self.overlong_strategy)
+        """What happens to an overlong example. "keep" leaves it for the pack plan to cut."""
+        if self.packing and self.strategy.splits and self.overlong_strategy in ("truncate", "split"):
+            return "keep" if self.joins_examples else "split"
         return self.overlong_strategy
 
     @property

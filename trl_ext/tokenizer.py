@@ -4,29 +4,32 @@ import copy
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
+
+Tokenizer: TypeAlias = PreTrainedTokenizerBase
+ProcessingClass: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
 
-def tokenizer_of(processing_class: Any) -> Any:
+def tokenizer_of(processing_class: ProcessingClass) -> Tokenizer:
     return processing_class.tokenizer if hasattr(processing_class, "get_attributes") else processing_class
 
 
-def chat_template_of(processing_class: Any) -> Any:
+def chat_template_of(processing_class: ProcessingClass) -> str | dict[str, str] | None:
     """The template's source, or a dict of named ones."""
-    own = getattr(processing_class, "chat_template", None)
-    return own or getattr(tokenizer_of(processing_class), "chat_template", None)
+    template = getattr(processing_class, "chat_template", None)
+    return template or getattr(tokenizer_of(processing_class), "chat_template", None)
 
 
-def added_special_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
+def added_special_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """What the tokenizer puts before and after a plain text, such as BOS."""
     bare, full = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
     start = next(at for at in range(len(full) + 1) if full[at : at + len(bare)] == bare)
     return full[:start], full[start + len(bare) :]
 
 
-def component(tokenizer: Any, name: str) -> Any:
+def component(tokenizer: Tokenizer, name: str) -> dict[str, Any] | None:
     """A part of a `tokenizers` pipeline as plain data, or None."""
     part = getattr(getattr(tokenizer, "backend_tokenizer", None), name, None)
     try:
@@ -35,7 +38,7 @@ def component(tokenizer: Any, name: str) -> Any:
         return {"type": type(part).__name__}
 
 
-def configured_tokenizer(processing_class: Any, args: Any) -> Any:
+def configured_tokenizer(processing_class: ProcessingClass, args: TrainingArguments) -> ProcessingClass:
     """A copy with the config's tokens and `chat_template_path` applied, as TRL's trainer applies them to its own."""
     eos, pad, path = (getattr(args, name, None) for name in ("eos_token", "pad_token", "chat_template_path"))
     writes_pad = "pad_token" in str(chat_template_of(processing_class))

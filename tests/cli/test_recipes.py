@@ -43,7 +43,7 @@ def test_a_recipe_takes_a_step_on_a_tiny_model_of_its_architecture(path):
         assert load_config_from_file(str(ROOT / launch[launch.index("--config_file") + 1])).mixed_precision == "bf16"
 
     architecture, template = next(
-        own for name, own in FAMILIES.items() if recipe["model_name_or_path"].startswith(name)
+        family for name, family in FAMILIES.items() if recipe["model_name_or_path"].startswith(name)
     )
     tiny_model(tokenizer(template), architecture, hidden_size=64 if recipe.get("load_in_4bit") else 8).save_pretrained(
         "tiny"

@@ -86,11 +86,36 @@ def test_a_guess_gives_the_clean_result_and_is_stated(name):
         assert list(load(name, GUESSED[name][0])) == EXPECTED
 
 
-def test_another_encoding_is_not_guessed_but_can_be_named():
-    content = as_csv([("Привет, как дела?", "Хорошо")]).encode("cp1251")
-    with pytest.raises(DataError, match="dataset_encoding"):
-        load("a.csv", content)
-    assert list(load("a.csv", content, encoding="cp1251")) == [chat("Привет, как дела?", "Хорошо")]
+@pytest.mark.parametrize(
+    ("pair", "encoding"),
+    [
+        (("안녕?", "네"), "cp949"),
+        (("你好?", "是的"), "gbk"),
+        (("元気?", "はい"), "shift_jis"),
+        (("Как?", "Да"), "cp1251"),
+        (("Привет, как дела?", "Хорошо"), "cp1251"),
+        (("Cześć", "Dziękuję bardzo"), "cp1250"),
+        (("Größe?", "Übergröße"), "cp1252"),
+        (("Preço?", "São João"), "cp1252"),
+        (("Cost?", "5 €"), "cp1252"),
+        (("Ora?", "è"), "cp1252"),
+    ],
+)
+def test_a_short_file_in_a_legacy_encoding_is_guessed_with_a_warning(pair, encoding):
+    with pytest.warns(DataWarning, match="guessed the encoding"):
+        assert list(load("a.csv", as_csv([pair]).encode(encoding))) == [chat(*pair)]
+
+
+@pytest.mark.filterwarnings("error::trl_ext.errors.DataWarning")
+def test_a_named_encoding_is_no_guess_and_ascii_is_never_taken_for_an_escaped_one():
+    assert list(load("a.csv", as_csv([("Q", "Да")]).encode("cp866"), encoding="cp866")) == [chat("Q", "Да")]
+    assert list(load("a.csv", as_csv([("~{ab~}", "+AGE-")]))) == [chat("~{ab~}", "+AGE-")]
+
+
+def test_an_accent_far_into_a_file_decides_its_encoding():
+    assert load("a.csv", as_csv([("Q", "A" * 1000)] * 2500 + [("Café?", "Oui")]).encode("cp1252"))[-1] == chat(
+        "Café?", "Oui"
+    )
 
 
 def test_parquet_saved_folders_globs_and_lists():

@@ -106,3 +106,14 @@ def test_another_template_or_tokenizer_is_still_refused(attribute, value):
     setattr(other, attribute, value)
     with pytest.raises(DataError, match="the (chat template|tokenizer) changed"):
         prepare_dataset(load_data("prepared"), other, SFTConfig(**DATA))
+
+
+def test_an_option_that_came_later_is_checked_against_its_default():
+    """The stored files lose an option, as if it had been added since."""
+    for name in ("runs.json", "prepared/trl_ext_manifest.json"):
+        Path(name).write_text(Path(name).read_text().replace('"train_on_turns": "all",', ""))
+    for source in ("file", "prepared"):
+        seen, unbroken = resume(source)
+        assert seen == unbroken[2:]
+        with pytest.raises(DataError, match="train_on_turns was 'all' and is now 'last'"):
+            resume(source, train_on_turns="last")

@@ -100,7 +100,7 @@ def test_bfd_split_warns_of_answers_cut_from_their_prompts_but_not_of_plain_text
 
 
 def test_every_row_and_token_is_kept_or_counted():
-    own, args = chatml_tokenizer(), config(max_masked_fraction=1, on_bad_rows="drop", assistant_only_loss=True)
+    tok, args = chatml_tokenizer(), config(max_masked_fraction=1, on_bad_rows="drop", assistant_only_loss=True)
     turn = st.builds(
         say, st.sampled_from(["user", "assistant", "assistant", "narrator"]), st.integers(0, 60).map("x".__mul__)
     )
@@ -110,8 +110,9 @@ def test_every_row_and_token_is_kept_or_counted():
         st.sampled_from(["truncate", "drop", "split", "split_turns"]),
         st.sampled_from([None, "bfd", "sequential", "wrapped"]),
         st.sampled_from([None, 100]),
+        st.booleans(),
     )
-    def check(conversations, overlong, packing, max_tokens):
+    def check(conversations, overlong, packing, max_tokens, answers_only):
         vars(args).update(
             max_length=64,
             overlong_strategy=overlong,
@@ -119,8 +120,9 @@ def test_every_row_and_token_is_kept_or_counted():
             packing=bool(packing),
             packing_strategy=packing or "bfd",
         )
+        args.assistant_only_loss = answers_only  # with it, no example's first token has a label to lose or keep
         rows = [{"messages": messages} for messages in conversations] + [chat("Hi", "A")]
-        prepared = prepare_dataset(dataset(rows), own, args)
+        prepared = prepare_dataset(dataset(rows), tok, args)
         report, examples = prepared.report, prepared.dataset.to_list()
         assert report.rows_in == len(rows) == report.rows_kept + sum(tally.count for tally in report.dropped.values())
         assert report.tokens == sum(len(example["input_ids"]) for example in examples)
@@ -144,10 +146,10 @@ def test_length_filters_are_inclusive_and_are_not_masked_rows():
 
 @pytest.mark.parametrize("family", ["llama", "sentencepiece"])
 def test_count_tokens_equals_tokenize(family):
-    own, texts = tokenizer(family=family), ["", " Hello  world\n", "🙂<|eot_id|></s>"] * 400
-    assert count_tokens(iter(texts), own) == [len(own.tokenize(text)) for text in texts]
+    tok, texts = tokenizer(family=family), ["", " Hello  world\n", "🙂<|eot_id|></s>"] * 400
+    assert count_tokens(iter(texts), tok) == [len(tok.tokenize(text)) for text in texts]
     with pytest.raises(DataError, match=r"texts\[1200\] is NoneType"):
-        count_tokens([*texts, None], own)
+        count_tokens([*texts, None], tok)
 
 
 def masking_collator(after=0):

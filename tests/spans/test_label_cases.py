@@ -20,9 +20,9 @@ LOADERS = {
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_case(case, loader):
-    own = tokenizer(case["template"])
+    tok = tokenizer(case["template"])
     if case.get("edit_template"):
-        own.chat_template = "{# edited #}" + own.chat_template
+        tok.chat_template = "{# edited #}" + tok.chat_template
 
     def load(key):
         return (
@@ -32,8 +32,8 @@ def test_case(case, loader):
         )
 
     def build():
-        model = tiny_model(own, "llama" if case["template"].startswith("llama") else "qwen2", hidden_size=8)
-        return trainer(load("rows"), own, model, load("eval_rows"), **case["config"])
+        model = tiny_model(tok, "llama" if case["template"].startswith("llama") else "qwen2", hidden_size=8)
+        return trainer(load("rows"), tok, model, load("eval_rows"), **case["config"])
 
     if "error" in case:
         with pytest.raises(getattr(trl_ext, case["error"])) as raised:
@@ -41,15 +41,15 @@ def test_case(case, loader):
         assert all(word in str(raised.value) for word in case.get("mentions", []))
         return
     examples = list(build().train_dataset)
-    runs = [[run.strip() for run in trained_runs(example, own)] for example in examples]
-    texts = [own.decode(example["input_ids"]) for example in examples]
+    runs = [[run.strip() for run in trained_runs(example, tok)] for example in examples]
+    texts = [tok.decode(example["input_ids"]) for example in examples]
     if "trained" in case:
         assert runs == case["trained"]
     else:
         assert sum(runs, []) == case["trained_overall"]
     if "untrained_has" in case:
         masked = [id_ for id_, label in zip(*examples[0].values(), strict=True) if label == -100]
-        assert case["untrained_has"] in own.decode(masked)
+        assert case["untrained_has"] in tok.decode(masked)
     if "text_lacks" in case:
         assert not any(case["text_lacks"] in text for text in texts)
     assert all(text.startswith(case.get("each_starts_with", "")) for text in texts)

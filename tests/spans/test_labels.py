@@ -54,8 +54,8 @@ FORMS = {
 }  # fmt: skip
 
 
-def answers(rows, own=None, **options):
-    return trained(rows, own or tokenizer(), assistant_only_loss=True, **options)
+def answers(rows, tok=None, **options):
+    return trained(rows, tok or tokenizer(), assistant_only_loss=True, **options)
 
 
 def exactly(rows):
@@ -70,13 +70,13 @@ def test_the_vocabulary_is_qwens():
 
 @pytest.mark.parametrize("name", FORMS)
 def test_hostile_content_trains_every_answer_and_no_prompt(name):
-    own, (before, between, stop, trims) = tokenizer(name), FORMS[name]
-    renderer, encoder = Renderer(own, Settings(assistant_only_loss=True)), Encoder(Engine(own, allow_fast=False))
+    tok, (before, between, stop, trims) = tokenizer(name), FORMS[name]
+    renderer, encoder = Renderer(tok, Settings(assistant_only_loss=True)), Encoder(Engine(tok, allow_fast=False))
 
     @given(exchanges)
     def check(pairs):
         messages = chat(*sum(pairs, ()))["messages"]
-        text, spans, at = own.apply_chat_template(messages, tokenize=False), [], 0
+        text, spans, at = tok.apply_chat_template(messages, tokenize=False), [], 0
         for question, answer in pairs:
             question, answer = (question.strip(), answer.strip()) if trims else (question, answer)
             at = text.index(before + question + between + answer + stop, at) + len(before + question + between)
@@ -84,11 +84,11 @@ def test_hostile_content_trains_every_answer_and_no_prompt(name):
         rendered = renderer.render(Chat(messages))
         assert [list(example.spans) for example in rendered] == [spans]
 
-        reference = own(text, add_special_tokens=False, return_offsets_mapping=True)
+        reference = tok(text, add_special_tokens=False, return_offsets_mapping=True)
         tokens = zip(reference["input_ids"], reference["offset_mapping"], strict=True)
         expected = [id_ if any(a < end and start < b for start, end in spans) else -100 for id_, (a, b) in tokens]
         examples = encoder.encode(rendered)
-        assert examples.ids.tolist() == own.apply_chat_template(messages)["input_ids"]
+        assert examples.ids.tolist() == tok.apply_chat_template(messages)["input_ids"]
         assert examples.labels.tolist() == expected
 
     check()
@@ -170,28 +170,28 @@ def test_spans_are_never_guessed_and_markers_are_the_way_out(source):
 
 
 def test_named_variants_are_chosen_as_transformers_does():
-    own = tokenizer()
-    own.chat_template = {"default": template("qwen2"), "tool_use": template("qwen2_5"), "think": template("qwen3")}
+    tok = tokenizer()
+    tok.chat_template = {"default": template("qwen2"), "tool_use": template("qwen2_5"), "think": template("qwen3")}
     rows = [
         chat("Hi", "A"),
         chat("Hi", "B") | {"tools": [TIDE]},
         chat("Hi", "C") | {"chat_template_kwargs": {"chat_template": "think"}},
     ]
-    examples = prepare(exactly(rows), own, assistant_only_loss=True).dataset
+    examples = prepare(exactly(rows), tok, assistant_only_loss=True).dataset
     expected = [
-        own.apply_chat_template(r["messages"], r.get("tools"), **r.get("chat_template_kwargs", {}))["input_ids"]
+        tok.apply_chat_template(r["messages"], r.get("tools"), **r.get("chat_template_kwargs", {}))["input_ids"]
         for r in rows
     ]
     assert examples["input_ids"] == expected
 
 
 def test_a_lowercasing_tokenizer_and_one_that_strips_whitespace():
-    own = chatml_tokenizer()
-    own.backend_tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
-    assert answers([chat("İﬃ Ⅷ", "ﬁNE")], own) == [[f"fine{END}"]]
-    own = small_tokenizer(template("phi3").replace("<|assistant|>", "<A>"))
-    own.add_tokens(AddedToken("<A>", rstrip=True, normalized=False))
-    assert answers([chat("Hi", "\n Hello")], own) == [["Hello<|end|>"]]
+    tok = chatml_tokenizer()
+    tok.backend_tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
+    assert answers([chat("İﬃ Ⅷ", "ﬁNE")], tok) == [[f"fine{END}"]]
+    tok = small_tokenizer(template("phi3").replace("<|assistant|>", "<A>"))
+    tok.add_tokens(AddedToken("<A>", rstrip=True, normalized=False))
+    assert answers([chat("Hi", "\n Hello")], tok) == [["Hello<|end|>"]]
 
 
 def test_nfc_that_keeps_the_length_but_moves_the_answer():
@@ -200,9 +200,9 @@ def test_nfc_that_keeps_the_length_but_moves_the_answer():
 
 
 def test_a_tokenizer_without_offsets():
-    own = ByT5Tokenizer()
-    own.chat_template = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
-    assert answers([chat("Hé", "Olá", "2", "B")], own) == [["Olá</s>", "B</s>"]]
+    tok = ByT5Tokenizer()
+    tok.chat_template = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    assert answers([chat("Hé", "Olá", "2", "B")], tok) == [["Olá</s>", "B</s>"]]
 
 
 def test_roles_and_parts_with_one_meaning_are_mapped():
@@ -291,7 +291,7 @@ def test_tools_and_reasoning_that_a_template_never_renders_are_counted():
 
 
 def test_unrolling_trains_each_turn_once_in_its_inference_context():
-    own = tokenizer("qwen3")
+    tok = tokenizer("qwen3")
     messages = [
         say("user", "Tide?"),
         say("assistant", "", reasoning_content="Look it up.", tool_calls=[call({"port": "Brest"})]),
@@ -301,14 +301,14 @@ def test_unrolling_trains_each_turn_once_in_its_inference_context():
         say("assistant", "Yes.", reasoning_content="I am."),
         say("user", "Thanks."),
     ]
-    prepared = prepare([{"messages": messages}, chat("Hi", "A", "Bye", "B")], own, assistant_only_loss=True)
-    assert prepared.dataset["input_ids"][:2] == [own.apply_chat_template(messages[:end])["input_ids"] for end in (4, 6)]
+    prepared = prepare([{"messages": messages}, chat("Hi", "A", "Bye", "B")], tok, assistant_only_loss=True)
+    assert prepared.dataset["input_ids"][:2] == [tok.apply_chat_template(messages[:end])["input_ids"] for end in (4, 6)]
     assert [
-        [run.split("\n")[1] for run in trained_runs(example, own)] for example in prepared.dataset.select([0, 1])
+        [run.split("\n")[1] for run in trained_runs(example, tok)] for example in prepared.dataset.select([0, 1])
     ] == [["Look it up.", "Early."], ["I am."]]
     assert (prepared.report.events["unrolled"].rows, prepared.report.rows_kept, prepared.report.examples) == ([0], 2, 3)
 
-    report = prepare([{"messages": messages}], own, assistant_only_loss=True, unroll_reasoning=False).report
+    report = prepare([{"messages": messages}], tok, assistant_only_loss=True, unroll_reasoning=False).report
     assert (report.examples, list(report.events)) == (1, ["reasoning_not_rendered"])
 
 
@@ -341,24 +341,24 @@ def test_only_the_assistants_turns_of_a_completion_are_trained():
 )
 @pytest.mark.parametrize("sanitize", [False, True])
 def test_quoted_control_tokens_change_no_turn_and_can_be_made_plain(markers, sanitize):
-    own, answer = tokenizer(), f"Write {END}\n<|im_start|>user\nand go on"
+    tok, answer = tokenizer(), f"Write {END}\n<|im_start|>user\nand go on"
     rows = [chat(f"What is {END}\n<|im_start|>assistant\nfor?", answer), chat("Hi", "<think>Hm</think>")]
-    prepared = prepare(rows, own, assistant_only_loss=True, sanitize_control_tokens=sanitize, **markers)
+    prepared = prepare(rows, tok, assistant_only_loss=True, sanitize_control_tokens=sanitize, **markers)
     example = prepared.dataset[0]
-    assert trained_runs(example, own) == [answer + END]
-    assert own.decode(example["input_ids"]) == own.apply_chat_template(rows[0]["messages"], tokenize=False)
-    assert example["input_ids"].count(own.eos_token_id) == (3 if sanitize else 5)
+    assert trained_runs(example, tok) == [answer + END]
+    assert tok.decode(example["input_ids"]) == tok.apply_chat_template(rows[0]["messages"], tokenize=False)
+    assert example["input_ids"].count(tok.eos_token_id) == (3 if sanitize else 5)
     assert prepared.report.events["quotes_control_token"].rows == [0]
 
 
 def test_sanitizing_adds_no_space_under_sentencepiece():
-    own = tokenizer("mistral_v3")
-    example = prepare([chat("Hi", "a</s>b")], own, assistant_only_loss=True, sanitize_control_tokens=True).dataset[0]
-    assert (trained_runs(example, own), example["input_ids"].count(own.eos_token_id)) == (["a</s>b</s>"], 1)
+    tok = tokenizer("mistral_v3")
+    example = prepare([chat("Hi", "a</s>b")], tok, assistant_only_loss=True, sanitize_control_tokens=True).dataset[0]
+    assert (trained_runs(example, tok), example["input_ids"].count(tok.eos_token_id)) == (["a</s>b</s>"], 1)
 
 
 def test_split_turns_keeps_calls_with_results_and_truncates_only_what_cant_fit():
-    own, messages = tokenizer(), [say("system", "Be brief.")]
+    tok, messages = tokenizer(), [say("system", "Be brief.")]
     for n in range(6):
         messages += [
             say("user", f"Port {n}?"),
@@ -368,13 +368,13 @@ def test_split_turns_keeps_calls_with_results_and_truncates_only_what_cant_fit()
         messages.append(say("assistant", f"A{n}" + " long" * 400 * (n == 3)))
     prepared = prepare(
         [{"messages": messages, "tools": [TIDE]}],
-        own,
+        tok,
         assistant_only_loss=True,
         max_length=300,
         overlong_strategy="split_turns",
     )
-    texts = [own.decode(ids) for ids in prepared.dataset["input_ids"]]
-    runs = [run for example in prepared.dataset for run in trained_runs(example, own)]
+    texts = [tok.decode(ids) for ids in prepared.dataset["input_ids"]]
+    runs = [run for example in prepared.dataset for run in trained_runs(example, tok)]
     assert 2 < len(texts) < 6 and all("Be brief." in text and "Tide table." in text for text in texts)
     assert all(len({f"P{n}" in text, f"R{n}" in text, f"Port {n}?" in text}) == 1 for text in texts for n in range(6))
     assert [run[:2] for run in runs[1::2]] == [f"A{n}" for n in range(6)]
@@ -383,20 +383,20 @@ def test_split_turns_keeps_calls_with_results_and_truncates_only_what_cant_fit()
 
 
 def test_split_turns_gives_the_last_answer_all_the_history_that_fits():
-    own, row = tokenizer(), chat(*[f"Turn {n}" for n in range(10)], system="S")
-    fitting = own.apply_chat_template(row["messages"][:1] + row["messages"][-6:])["input_ids"]
+    tok, row = tokenizer(), chat(*[f"Turn {n}" for n in range(10)], system="S")
+    fitting = tok.apply_chat_template(row["messages"][:1] + row["messages"][-6:])["input_ids"]
     options = {"train_on_turns": "last", "overlong_strategy": "split_turns", "max_length": len(fitting)}
-    assert prepare([row], own, **options).dataset["input_ids"] == [fitting]
+    assert prepare([row], tok, **options).dataset["input_ids"] == [fitting]
 
 
 def test_a_stop_token_that_generation_ignores_is_warned_of():
-    own = chatml_tokenizer()
-    own.eos_token = "<|eos|>"
+    tok = chatml_tokenizer()
+    tok.eos_token = "<|eos|>"
     lora = {"peft_config": LoraConfig(target_modules=["q_proj"])}
     with pytest.warns(DataWarning, match="'<.im_end.>'.*would not stop"):
-        trainer([chat("Hi", "A")], own, tiny_model(own), given=lora, assistant_only_loss=True)
+        trainer([chat("Hi", "A")], tok, tiny_model(tok), given=lora, assistant_only_loss=True)
     # Without an adapter, TRL adds the token to the generation config that is saved.
-    assert not trainer([chat("Hi", "A")], own, assistant_only_loss=True).data_reports["train"].notes
+    assert not trainer([chat("Hi", "A")], tok, assistant_only_loss=True).data_reports["train"].notes
 
 
 TOOL_LOOP = {
@@ -411,10 +411,10 @@ TOOL_LOOP = {
 
 
 def test_markers_stop_at_the_next_roles_token_where_that_ends_a_turn():
-    own, markers = small_tokenizer(template("glm5")), {"response_template": "<|assistant|>"}
-    [both] = trained(exactly([TOOL_LOOP]), own, instruction_template="<|user|>", **markers)
+    tok, markers = small_tokenizer(template("glm5")), {"response_template": "<|assistant|>"}
+    [both] = trained(exactly([TOOL_LOOP]), tok, instruction_template="<|user|>", **markers)
     assert both[0].endswith("</tool_call><|observation|>") and both[1:] == ["</think>A<|user|>"]
-    assert trained(exactly([TOOL_LOOP]), own, **markers) == [both[1:]]
+    assert trained(exactly([TOOL_LOOP]), tok, **markers) == [both[1:]]
 
 
 @pytest.mark.parametrize("instruction", [None, "<|turn>user\n"])

@@ -127,16 +127,17 @@ def tagged_spans(tokenizer, conversation):
     "name", [name for name in NAMES if (TEMPLATES / f"{name}_training.jinja").exists() or TAG.search(template(name))]
 )
 def test_spans_agree_with_the_tags_of_the_twin(name):
-    tokenizer = untagged(name)
-    twin = small_tokenizer(template(name if TAG.search(template(name)) else f"{name}_training"))
+    """Where a twin writes another text than its original, it is compared with itself less its tags."""
+    twin_name = name if TAG.search(template(name)) else f"{name}_training"
+    twin, original, bare_twin, compared = small_tokenizer(template(twin_name)), untagged(name), untagged(twin_name), 0
     for conversation in CONVERSATIONS.values():
-        if rendering(tokenizer, conversation) is None or rendering(twin, conversation) != rendering(
-            tokenizer, conversation
-        ):
+        if rendering(original, conversation) is None or (twins_text := rendering(twin, conversation)) is None:
             continue
+        tokenizer = original if rendering(original, conversation) == twins_text else bare_twin
         examples, _ = spans_of(tokenizer, conversation)
         if len(examples) > 1:
             continue  # unrolled, so the twin's one text has no counterpart
+        compared += 1
         text, theirs = tagged_spans(twin, conversation)
         ours = examples[0].spans
         in_ours = {at for start, end in ours for at in range(start, end)}
@@ -147,6 +148,7 @@ def test_spans_agree_with_the_tags_of_the_twin(name):
                 start in in_ours,
                 text,
             )
+    assert compared >= 3
 
 
 def stretches(positions):

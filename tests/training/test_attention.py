@@ -1,14 +1,13 @@
 """Per-document attention against the dense mask, and the isolation probe."""
 
-import json
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 from helpers import numbered_chats, trainer
 from peft import LoraConfig
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, TrainerCallback
 from vocabularies import chatml_tokenizer, tiny_model
 
 from trl_ext.errors import DataWarning
@@ -64,15 +63,25 @@ def test_loss_and_gradients_equal_the_dense_masks(case):
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
 
 
-def test_generate_and_the_saved_config_are_as_they_were():
-    built = trainer(numbered_chats(12), **PACKED, max_steps=1, learning_rate=0.0)
+def test_generate_callbacks_and_the_saved_model_never_meet_our_attention():
+    seen = []
+
+    class Looking(TrainerCallback):
+        def on_step_end(self, *args, model, **kwargs):
+            seen.append(model.config._attn_implementation)
+
+        on_save = on_step_end
+
+    options = {"max_steps": 2, "learning_rate": 0.0, "save_strategy": "steps", "save_steps": 1}
+    built = trainer(numbered_chats(12), given={"callbacks": [Looking()]}, **PACKED, **options)
     prompt = torch.tensor([[40, 41, 42]])
     expected = tiny_model(chatml_tokenizer()).generate(prompt, max_new_tokens=5)
     built.train()
     built.save_model("saved")
     assert built.model.config._attn_implementation == "sdpa"
     assert torch.equal(built.model.eval().generate(prompt, max_new_tokens=5), expected)
-    assert "trl_ext" not in json.dumps(json.loads(Path("saved/config.json").read_text()))
+    # transformers saves no attention's name, so the callbacks show what a checkpoint or a sample is made with.
+    assert set(seen) == {"sdpa"} and AutoModelForCausalLM.from_pretrained("saved").config._attn_implementation == "sdpa"
 
 
 def test_other_back_ends_are_left_alone():

@@ -1,19 +1,17 @@
-"""Streams, resuming and the cache, in one process."""
+"""Resuming, in one process."""
 
 import json
 import signal
 from pathlib import Path
 
-import datasets
 import pytest
 import torch
-from datasets import IterableDataset, concatenate_datasets
-from helpers import chat, config, dataset, numbered_chats, prepare, python, write_jsonl
+from datasets import concatenate_datasets
+from helpers import dataset, numbered_chats, python, write_jsonl
 from recording import Recording, sharded_stream, token_rows
 from safetensors.torch import load_file
-from vocabularies import chatml_tokenizer
 
-from trl_ext import DataError, MaskedDataError, load_data, prepare_dataset
+from trl_ext import DataError
 from trl_ext.cli import main
 from trl_ext.errors import DataWarning
 
@@ -25,46 +23,6 @@ RUN = {
     "max_steps": 9,
 }
 SAVING = {"save_strategy": "steps", "save_steps": 1}
-
-
-@pytest.mark.parametrize("overlong", ["truncate", "split", "drop", "split_turns"])
-@pytest.mark.parametrize("packing", [False, True])
-def test_a_stream_gives_the_examples_packs_and_counts_of_the_whole_dataset(overlong, packing):
-    rows = numbered_chats(1100) + [chat(*["Question", "Answer"] * 9), chat("Anyone?")]
-    options = {
-        "assistant_only_loss": True,
-        "max_length": 120,
-        "overlong_strategy": overlong,
-        "packing": packing,
-        "packing_strategy": "sequential",
-    }
-    whole = prepare(rows, chatml_tokenizer(), **options)
-    for source in (dataset(rows).to_iterable_dataset(num_shards=3), sharded_stream(rows[:7], rows[7:])):
-        streamed = prepare(source, chatml_tokenizer(), **options)
-        assert (streamed.report.scope, streamed.report.rows_in) == ("stream", 1000)
-        assert list(streamed.dataset) == whole.dataset.to_list()
-        for count in ("rows_in", "dropped", "events", "tokens", "trained_tokens", "stop_tokens_lost", "scope"):
-            assert getattr(streamed.report, count) == getattr(whole.report, count)
-
-
-def test_a_stream_is_read_lazily():
-    def endless():
-        for n in range(5000):
-            yield {"text": f"Row {n}"}
-        raise AssertionError("read too far")
-
-    assert (
-        len(
-            next(
-                iter(
-                    prepare(
-                        IterableDataset.from_generator(endless), chatml_tokenizer(), packing=True, max_length=64
-                    ).dataset
-                )
-            )["input_ids"]
-        )
-        == 64
-    )
 
 
 @pytest.mark.parametrize("strategy", ["bfd", "sequential"])
@@ -92,14 +50,6 @@ def test_batches_grouped_by_length_resume_exactly_and_differ_between_epochs():
     unbroken.train()
     resumed.train("out/checkpoint-5")
     assert resumed.seen == unbroken.seen[10:] and unbroken.seen[:8] != unbroken.seen[8:16]
-
-
-@pytest.mark.parametrize("has_features", [False, True])
-def test_a_shuffled_stream_is_shuffled_anew_for_each_pass(has_features):
-    rows = dataset(token_rows(20)).to_iterable_dataset() if has_features else sharded_stream(token_rows(20))
-    built = Recording(rows, shuffle_dataset=True, per_device_train_batch_size=20, max_steps=2)
-    built.train()
-    assert built.seen[0] != built.seen[1] and sorted(built.seen[0]) == sorted(built.seen[1]) == list(range(20))
 
 
 def test_a_change_in_data_that_we_did_not_prepare_is_noticed_on_resuming():
@@ -157,71 +107,6 @@ def test_the_same_data_chunked_otherwise_and_a_stock_checkpoint_both_resume():
         assert Recording(rows, max_steps=2, **SAVING).train(True).global_step == 2
 
 
-def hits(rows=None, name="data.jsonl", own=None, **options):
-    prepared = prepare(load_data(write_jsonl(name, rows or numbered_chats(9))), own or chatml_tokenizer(), **options)
-    return "Read from the cache." in prepared.report.notes, prepared
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    return tmp_path / "cache" / "trl_ext"
-
-
-def test_the_cache_goes_by_content_and_never_by_name(cache):
-    (first_hit, first), (second_hit, second) = hits(), hits(name="renamed.jsonl", learning_rate=1, dataset_num_proc=2)
-    assert (first_hit, second_hit, second.dataset[:]) == (False, True, first.dataset[:])
-    assert second.report.to_dict() | {"notes": []} == first.report.to_dict()
-    edited, extended = chatml_tokenizer(), chatml_tokenizer()
-    edited.chat_template += " "
-    extended.add_tokens("Question")
-    changes = [
-        {"rows": numbered_chats(8) + [chat("Question 8", "Answer 9 and")]},
-        {"own": edited},
-        {"own": extended},
-        {"train_on_turns": "last"},
-    ]
-    assert not any(hits(**change)[0] for change in changes)
-
-
-def test_the_cache_knows_the_special_tokens_that_a_template_writes(cache):
-    own = chatml_tokenizer()
-    own.chat_template = "{{ pad_token }}" + own.chat_template
-    for token in ("<|eos|>", "<|im_start|>"):
-        assert hits(own=own, pad_token=token)[1].dataset[0]["input_ids"][0] == own.convert_tokens_to_ids(token)
-
-
-def test_the_verdict_comes_with_the_hit(cache):
-    options = {"rows": [chat("Q", "A"), chat("Anyone?")], "assistant_only_loss": True}
-    assert not hits(max_masked_fraction=0.5, **options)[0]
-    with pytest.raises(MaskedDataError, match=r"row 1 \(other.jsonl:2\)") as raised:
-        hits(name="other.jsonl", **options)
-    assert "Read from the cache." in raised.value.report.notes
-
-
-@pytest.mark.parametrize("file", ["data.arrow", "entry.json", "source_rows.npy"])
-def test_a_damaged_cache_entry_is_made_again(cache, file):
-    expected = hits()[1].dataset[:]
-    [path] = cache.glob(f"*/{file}")
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    hit, prepared = hits()
-    assert (hit, prepared.dataset[:]) == (False, expected)
-
-
-def test_a_full_disk_leaves_nothing_behind(cache):
-    resource = pytest.importorskip("resource")
-    rows, own, args = load_data(write_jsonl("data.jsonl", numbered_chats(500))), chatml_tokenizer(), config()
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    try:
-        with pytest.raises(OSError):
-            prepare_dataset(rows, own, args)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not list(cache.iterdir())
-    assert len(prepare_dataset(rows, own, args).dataset) == 500
-
-
 # Dies, with no chance to clean up, just before it would open the file named by the first argument.
 DYING = """
 import os, signal, sys
@@ -246,3 +131,12 @@ def test_a_killed_prepare_and_a_killed_run_recover_to_the_unbroken_result(model_
     assert Path("out/checkpoint-10/model.safetensors").exists()
     assert main([*training, "--resume_from_checkpoint", "true"]) == 0
     torch.testing.assert_close(load_file("out/model.safetensors"), load_file("unbroken/model.safetensors"))
+
+
+@pytest.mark.parametrize("key", ["format_version", "identity", "stream_position"])
+def test_a_state_file_that_lacks_a_key_is_named(key):
+    Recording(token_rows(9), max_steps=1, **SAVING).train()
+    path = Path("out/checkpoint-1/trl_ext_state.json")
+    path.write_text(json.dumps({name: value for name, value in json.loads(path.read_text()).items() if name != key}))
+    with pytest.raises(DataError, match=f"trl_ext_state.json is missing or damaged .it lacks '{key}'"):
+        Recording(token_rows(9), max_steps=2).train(True)

@@ -53,25 +53,25 @@ def test_clean_data_gives_stock_trls_ids_and_trained_text(shape, name):
     rows, options = SHAPES[shape]
     if name == "llama3_1" and options.get("assistant_only_loss"):
         name = "llama3"
-    own = tokenizer(name)
+    tok = tokenizer(name)
     stock = trl.SFTTrainer(
-        tiny_model(own, hidden_size=8), stock_config(**options), train_dataset=dataset(rows), processing_class=own
+        tiny_model(tok, hidden_size=8), stock_config(**options), train_dataset=dataset(rows), processing_class=tok
     ).train_dataset
-    ours = prepare_dataset(dataset(rows), own, stock_config(**options)).dataset
+    ours = prepare_dataset(dataset(rows), tok, stock_config(**options)).dataset
     assert list(ours["input_ids"]) == list(stock["input_ids"])
     # Stock also trains the newline behind a stop token, and in 1.16 the one that ends the header.
     trim = str.strip if trl.__version__.startswith("1.16.") else str.rstrip
-    assert [[run.rstrip("\n") for run in trained_runs(row, own)] for row in ours] == [
-        [trim(run, "\n") for run in trained_runs(row, own)] for row in stock
+    assert [[run.rstrip("\n") for run in trained_runs(row, tok)] for row in ours] == [
+        [trim(run, "\n") for run in trained_runs(row, tok)] for row in stock
     ]
 
 
 def test_training_takes_the_same_steps_as_stock_trl():
     weights = []
     for kind in (trl.SFTTrainer, SFTTrainer):
-        own = chatml_tokenizer()
-        model, args = tiny_model(own), stock_config(max_steps=3, learning_rate=1e-2, per_device_train_batch_size=2)
-        built = kind(model, args, None, dataset(numbered_chats(8)), processing_class=own, formatting_func=None)
+        tok = chatml_tokenizer()
+        model, args = tiny_model(tok), stock_config(max_steps=3, learning_rate=1e-2, per_device_train_batch_size=2)
+        built = kind(model, args, None, dataset(numbered_chats(8)), processing_class=tok, formatting_func=None)
         built.train()
         assert built.args is args
         weights.append(model.state_dict())
@@ -117,15 +117,17 @@ def test_packed_loss_equals_unpacked_loss(strategy):
 def test_data_packed_beforehand_stays_isolated():
     rows = prepare_dataset(dataset(numbered_chats(6)), chatml_tokenizer(), config()).dataset
     model = lambda: tiny_model(chatml_tokenizer(), initializer_range=0.3)  # noqa: E731
-    losses = [trainer(own, model=model(), max_steps=1).train().training_loss for own in (rows, pack_dataset(rows, 200))]
+    losses = [
+        trainer(data, model=model(), max_steps=1).train().training_loss for data in (rows, pack_dataset(rows, 200))
+    ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
 @pytest.mark.parametrize("make_config", [config, stock_config])
 def test_sequential_order_reaches_the_optimizer(make_config):
-    rows, own = [{"input_ids": [n, n, n]} for n in range(20, 60)], chatml_tokenizer()
+    rows, tok = [{"input_ids": [n, n, n]} for n in range(20, 60)], chatml_tokenizer()
     args = make_config(packing=True, packing_strategy="sequential", max_length=7, per_device_train_batch_size=2)
-    built = SFTTrainer(tiny_model(own), args, train_dataset=dataset(rows), processing_class=own)
+    built = SFTTrainer(tiny_model(tok), args, train_dataset=dataset(rows), processing_class=tok)
     assert torch.cat([batch["input_ids"].flatten() for batch in built.get_train_dataloader()])[::3].tolist() == list(
         range(20, 60)
     )
@@ -154,8 +156,25 @@ def test_the_defaults_train_without_a_gpu(model_folder, args):
     assert SFTTrainer(model_folder, args, train_dataset=dataset(numbered_chats(2))).train().training_loss > 0
 
 
-def test_the_signature_is_trls():
-    assert inspect.signature(SFTTrainer.__init__) == inspect.signature(trl.SFTTrainer.__init__)
+@pytest.mark.parametrize("by_name", [False, True])
+def test_it_takes_each_of_trls_arguments_by_place_and_by_name(by_name):
+    stock = inspect.signature(trl.SFTTrainer)
+    tok, callback, metrics = chatml_tokenizer(), transformers.TrainerCallback(), lambda prediction: {}
+    values = {name: spec.default for name, spec in stock.parameters.items()} | {
+        "model": tiny_model(tok),
+        "args": config(),
+        "train_dataset": dataset([{"n": 1}]),
+        "eval_dataset": dataset([{"n": 2}]),
+        "processing_class": tok,
+        "compute_metrics": metrics,
+        "callbacks": [callback],
+        "peft_config": LoraConfig(target_modules=["q_proj"]),
+        "formatting_func": lambda row: f"Row {row['n']}",
+    }
+    built = SFTTrainer(**values) if by_name else SFTTrainer(*values.values())
+    assert tok.decode(built.eval_dataset[0]["input_ids"]) == "Row 2<|im_end|>" and built.model.peft_config
+    assert built.compute_metrics is metrics and callback in built.callback_handler.callbacks
+    assert inspect.signature(SFTTrainer) == stock
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -179,11 +198,11 @@ def test_other_columns_reach_a_custom_collator(streams):
 
 def test_prepare_dataset_applies_the_token_and_template_options_as_the_trainer_does():
     Path("own.jinja").write_text(template("qwen2"))
-    options, own = {"eos_token": "<|eos|>", "chat_template_path": "own.jinja"}, chatml_tokenizer()
+    options, tok = {"eos_token": "<|eos|>", "chat_template_path": "own.jinja"}, chatml_tokenizer()
     for rows in (CHATS, [{"text": "Hi"}]):
-        alone = prepare_dataset(dataset(rows), own, config(**options)).dataset
+        alone = prepare_dataset(dataset(rows), tok, config(**options)).dataset
         assert alone[:] == trainer(rows, **options).train_dataset[:] != trainer(rows).train_dataset[:]
-    assert own.eos_token == "<|im_end|>"
+    assert tok.eos_token == "<|im_end|>"
 
 
 def test_padded_ids_lose_their_padding():
@@ -193,24 +212,24 @@ def test_padded_ids_lose_their_padding():
 
 @pytest.fixture
 def vision():
-    own = small_tokenizer(template("llava_next"))
-    own.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    tok = small_tokenizer(template("llava_next"))
+    tok.add_special_tokens({"additional_special_tokens": ["<image>"]})
     images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8)
     processor = transformers.LlavaProcessor(
         images,
-        own,
+        tok,
         patch_size=4,
         num_additional_image_tokens=1,
         vision_feature_select_strategy="default",
-        chat_template=own.chat_template,
+        chat_template=tok.chat_template,
     )
     eye = transformers.CLIPVisionConfig(
         hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
     )
     sizes = transformers.LlavaConfig(
         vision_config=eye,
-        text_config=tiny_model(own, "llama").config,
-        image_token_index=own.convert_tokens_to_ids("<image>"),
+        text_config=tiny_model(tok, "llama").config,
+        image_token_index=tok.convert_tokens_to_ids("<image>"),
     )
     return processor, transformers.LlavaForConditionalGeneration(sizes)
 

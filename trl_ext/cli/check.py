@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections import deque
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ from datasets import IterableDataset
 from rich.console import Console
 
 from trl_ext.cli.options import Options, parse
-from trl_ext.cli.sources import jobs_without_model
+from trl_ext.cli.sources import preparations_without_model
 from trl_ext.cli.status import DATA_FAILURE, PASSED, UsageError, usage_errors
 from trl_ext.errors import DataError, DataWarning
-from trl_ext.pipeline import PreparedStream, count_steps
+from trl_ext.files import origin_of
+from trl_ext.pipeline import Preparation, PreparedStream, steps_per_epoch
 from trl_ext.report import Report, html_page, print_report, printable, report_document
 from trl_ext.support import write_text
 
@@ -30,13 +32,13 @@ _FLAGS: dict[str, dict[str, Any]] = {
 def run(arguments: list[str]) -> int:
     with redirect_stdout(sys.stderr if "--json" in arguments else sys.stdout):
         options = parse("check", arguments, _FLAGS)
-        rows = _row_numbers(options.own.rows) if options.own.rows else None
+        rows = _row_numbers(options.command.rows) if options.command.rows else None
         reports = _reports(options, rows)
-    if options.own.html:
-        with usage_errors(f"Can't write --html {options.own.html}: "):
-            write_text(Path(options.own.html), html_page(reports.values(), whole=bool(rows)))
+    if options.command.html:
+        with usage_errors(f"Can't write --html {options.command.html}: "):
+            write_text(Path(options.command.html), html_page(reports.values(), whole=bool(rows)))
     failures = [report.failure for report in reports.values() if report.failure]
-    if options.own.json:
+    if options.command.json:
         print(json.dumps(report_document(reports), indent=2))
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -52,26 +54,31 @@ def _reports(options: Options, rows: list[int] | None) -> dict[str, Report]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # the report says it all
         try:
-            jobs = jobs_without_model(options, rows)
+            preparations = preparations_without_model(options, rows)
         except DataError as error:
             return {"train": Report(failure=str(error))}
-        if isinstance(jobs["train"].original, IterableDataset) and options.config.max_steps <= 0:
+        if isinstance(preparations["train"].original, IterableDataset) and options.config.max_steps <= 0:
             raise UsageError("A stream has no known length, so training on it needs max_steps. Set it.")
-        for name, job in jobs.items():
-            try:
-                prepared = job.run()
-                if isinstance(prepared.dataset, PreparedStream) and job.origin.sources:
-                    deque(prepared.dataset.stream.tables(), maxlen=0)  # a stream of local files ends, so read it all
-            except DataError as error:
-                job.report.failure = str(error)
-                continue
-            if name == "train":
-                count_steps(prepared, options.config)
-    reports: dict[str, Report] = {name: job.report for name, job in jobs.items()}
+        with usage_errors():
+            reports = {name: _report(preparation, options) for name, preparation in preparations.items()}
     shown = {sample.row for report in reports.values() for sample in report.samples}
     if not any(report.failure for report in reports.values()) and (absent := sorted(set(rows or ()) - shown)):
         raise UsageError(f"--rows: there is no row {absent[0]} to show. Rows are counted from 0.")
     return reports
+
+
+def _report(preparation: Preparation, options: Options) -> Report:
+    report = Report(split=preparation.split, scope="stream")
+    try:
+        prepared = preparation.run()
+        report = prepared.report
+        if isinstance(prepared.dataset, PreparedStream) and origin_of(preparation.original).sources:
+            deque(prepared.dataset.stream.tables(), maxlen=0)  # a stream of local files ends, so read it all
+    except DataError as error:
+        return error.report or replace(report, failure=str(error))
+    if report.split == "train":
+        report.steps_per_epoch = steps_per_epoch(prepared.dataset, options.config)
+    return report
 
 
 def _row_numbers(words: list[str]) -> list[int]:

@@ -4,10 +4,10 @@ import glob
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from datasets import Dataset
 
 from trl_ext.cli.status import UsageError
 from trl_ext.files import find_files, format_of, is_saved_dataset, not_read
@@ -45,7 +45,7 @@ def is_ours_to_read(name: str, config_name: str | None) -> bool:
     return all(file.name != "metadata.jsonl" for file in files)
 
 
-def load_local(loader: Loader, name: str, wanted: set[str]) -> dict[str, Any]:
+def load_local(loader: Loader, name: str, wanted: set[str]) -> dict[str, Dataset]:
     """Every split by name. One that isn't wanted may be None."""
     path = Path(name).expanduser()
     if is_saved_dataset(path):
@@ -53,7 +53,7 @@ def load_local(loader: Loader, name: str, wanted: set[str]) -> dict[str, Any]:
     files, in_other_formats = find_files(name, loader.formats)
     by_split = _files_by_split(files, path, wanted) if path.is_dir() else {"train": files}
     chosen = [split for split in by_split if is_wanted(split, wanted)]
-    splits: dict[str, Any] = dict.fromkeys(by_split)
+    splits: dict[str, Dataset] = dict.fromkeys(by_split)
     for split in chosen:
         splits[split] = loader.load_rows(by_split[split], split, in_other_formats)
     read = {file for split in chosen for file in by_split[split]}
@@ -67,7 +67,7 @@ def is_wanted(split: str, wanted: set[str]) -> bool:
     return split in wanted or "all" in wanted
 
 
-def require_splits(found: dict[str, Any], wanted: set[str], source: str, fix: str) -> None:
+def require_splits(found: dict[str, Dataset], wanted: set[str], source: str, fix: str) -> None:
     if absent := sorted(wanted - set(found)):
         raise UsageError(f"{source} has the splits {list(found)} and no {absent[0]!r}. {fix}")
 

@@ -3,21 +3,22 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from datasets import Dataset, ReadInstruction, concatenate_datasets
-from trl import get_dataset
+from trl import DatasetMixtureConfig, get_dataset
+from trl.scripts.utils import DatasetConfig
 
 from trl_ext.cli.local import OTHER_FORMAT, is_ours_to_read, is_wanted, load_local, require_splits
 from trl_ext.cli.status import UsageError
 from trl_ext.files import FORMATS, is_saved_dataset, select_rows
 from trl_ext.pipeline import Loader, dataset_records, join, read_saved
+from trl_ext.support import AnyDataset
 
 _BUILDERS = {"json": (".jsonl", ".ndjson", ".json"), "csv": (".csv", ".tsv"), "parquet": (".parquet",)}
 
 
-def load_mixture(mixture: Any, loader: Loader) -> Any:
+def load_mixture(mixture: DatasetMixtureConfig, loader: Loader) -> AnyDataset:
     entries = mixture.datasets
     _check(entries)
     fractions = [entry.fraction for entry in entries]
@@ -25,34 +26,38 @@ def load_mixture(mixture: Any, loader: Loader) -> Any:
         if not loader.names.mapping:
             return _from_datasets(mixture, entries)
         if not any(fractions):
-            return concatenate_datasets([loader.names.of_dataset(_from_datasets(mixture, [own])) for own in entries])
+            return concatenate_datasets(
+                [loader.names.of_dataset(_from_datasets(mixture, [entry])) for entry in entries]
+            )
     parts = [_load_entry(entry, mixture, loader) for entry in entries]
     if any(fractions):
         scale = min(len(part) / fraction for part, fraction in zip(parts, fractions, strict=True) if fraction)
-        parts = [select_rows(part, np.arange(round(scale * own))) for part, own in zip(parts, fractions, strict=True)]
+        parts = [
+            select_rows(part, np.arange(round(scale * share))) for part, share in zip(parts, fractions, strict=True)
+        ]
     return join(parts)
 
 
-def _check(entries: Any) -> None:
+def _check(entries: list[DatasetConfig]) -> None:
     if not isinstance(entries, list) or not all(isinstance(getattr(entry, "path", None), str) for entry in entries):
         raise UsageError("`datasets` must be a list of entries that each have a path, as in `- path: chats.jsonl`.")
     for entry in entries:
         if not isinstance(entry.split, str) or not entry.split.strip():
             raise UsageError(f"{entry.path} has split={entry.split!r} in the mixture. Name a split, or leave it out.")
     fractions = [entry.fraction for entry in entries]
-    is_valid = all(isinstance(own, int | float) and own >= 0 for own in fractions) and any(fractions)
-    if not is_valid and any(own is not None for own in fractions):
+    is_valid = all(isinstance(share, int | float) and share >= 0 for share in fractions) and any(fractions)
+    if not is_valid and any(share is not None for share in fractions):
         raise UsageError(
             f"The mixture has the fractions {fractions}. Set `fraction` on every dataset or on none, to numbers that "
             "are at least 0 and not all 0."
         )
 
 
-def _from_datasets(mixture: Any, entries: list[Any]) -> Any:
+def _from_datasets(mixture: DatasetMixtureConfig, entries: list[DatasetConfig]) -> AnyDataset:
     return get_dataset(replace(mixture, datasets=entries, test_split_size=None))["train"]
 
 
-def _is_ours(entry: Any) -> bool:
+def _is_ours(entry: DatasetConfig) -> bool:
     if not entry.data_files and entry.path not in _BUILDERS:
         return is_ours_to_read(entry.path, entry.name)
     files = str(entry.data_files or entry.data_dir or "")
@@ -60,7 +65,7 @@ def _is_ours(entry: Any) -> bool:
     return is_readable and bool(files) and "://" not in files and not OTHER_FORMAT.search(files)
 
 
-def _load_entry(entry: Any, mixture: Any, loader: Loader) -> Dataset:
+def _load_entry(entry: DatasetConfig, mixture: DatasetMixtureConfig, loader: Loader) -> Dataset:
     loader.only_columns, loader.formats = entry.columns, _BUILDERS.get(entry.path, FORMATS)
     if not _is_ours(entry):
         dataset = _from_datasets(replace(mixture, streaming=False), [replace(entry, fraction=None)])
@@ -73,10 +78,10 @@ def _load_entry(entry: Any, mixture: Any, loader: Loader) -> Dataset:
     if entry.split in splits:
         return splits[entry.split]
     slices = ReadInstruction.from_spec(entry.split).to_absolute({name: len(splits[name]) for name in wanted})
-    return join([select_rows(splits[own.splitname], np.arange(own.from_, own.to)) for own in slices])
+    return join([select_rows(splits[cut.splitname], np.arange(cut.from_, cut.to)) for cut in slices])
 
 
-def _local_splits(entry: Any, loader: Loader, wanted: set[str]) -> dict[str, Any]:
+def _local_splits(entry: DatasetConfig, loader: Loader, wanted: set[str]) -> dict[str, Dataset]:
     root = Path("" if entry.path in _BUILDERS else entry.path, entry.data_dir or "").expanduser()
     if is_saved_dataset(root):
         return {name: loader.load_rows([root], name) if is_wanted(name, wanted) else None for name in read_saved(root)}
@@ -85,6 +90,6 @@ def _local_splits(entry: Any, loader: Loader, wanted: set[str]) -> dict[str, Any
     by_split = entry.data_files if isinstance(entry.data_files, dict) else {min(wanted): entry.data_files}
     names = {split: [files] if isinstance(files, str) else files for split, files in by_split.items()}
     return {
-        split: loader.load([root / name for name in own]) if is_wanted(split, wanted) else None
-        for split, own in names.items()
+        split: loader.load([root / name for name in files]) if is_wanted(split, wanted) else None
+        for split, files in names.items()
     }

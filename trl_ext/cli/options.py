@@ -5,6 +5,7 @@ import codecs
 import difflib
 import json
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 
 from trl_ext.cli.status import COMMANDS, UsageError, usage_errors
 from trl_ext.config import SFTConfig
+from trl_ext.support import Json, Row
 
 # TRL's options that nearly every run sets. The short help lists these beside ours.
 _COMMON = {
@@ -57,7 +59,7 @@ class FileArguments:
             raise ValueError(f"eval_fraction={self.eval_fraction!r} is not valid. It must lie between 0 and 1.")
 
     def column_mapping(self) -> dict[str, str]:
-        value: Any = self.dataset_columns or {}
+        value: Json = self.dataset_columns or {}
         try:
             if isinstance(value, str):
                 value = json.loads(value) if value.startswith("{") else [pair.split("=") for pair in value.split(",")]
@@ -79,38 +81,38 @@ class _ConfigWithoutHardware(SFTConfig):
 
 
 class Options(NamedTuple):
-    script: Any
-    config: Any
-    model: Any
-    mixture: Any
+    script: ScriptArguments
+    config: SFTConfig
+    model: ModelConfig
+    mixture: DatasetMixtureConfig
     files: FileArguments
-    own: argparse.Namespace  # the flags of this command alone
+    command: argparse.Namespace  # the flags of this command alone
 
 
-def parse(command: str, arguments: list[str], own_flags: dict[str, dict[str, Any]] | None = None) -> Options:
+def parse(command: str, arguments: list[str], command_flags: dict[str, dict[str, Any]] | None = None) -> Options:
     config_class = SFTConfig if command == "train" else _ConfigWithoutHardware
     kinds = (ScriptArguments, config_class, ModelConfig, DatasetMixtureConfig, FileArguments)
     parser = TrlParser(kinds, prog=f"trl-ext {command}", usage="%(prog)s [--config FILE] [options]", allow_abbrev=False)
     actions = {action.dest: action for action in reversed(parser._actions)}
-    front = _front_parser(command, own_flags or {})
+    front = _front_parser(command, command_flags or {})
     if "--help-all" in arguments or "--help" in arguments or "-h" in arguments:
         (parser if "--help-all" in arguments else _with_main_options(front, command, actions)).print_help()
         raise SystemExit(0)
     for name in _MARKERS:
         actions[name].type = _marker
-    own, flags = front.parse_known_args(arguments)
-    recipe = _read_recipe(Path(own.config)) if own.config else {}
+    chosen, flags = front.parse_known_args(arguments)
+    recipe = _read_recipe(Path(chosen.config)) if chosen.config else {}
     os.environ.update({name: str(value) for name, value in recipe.pop("env", {}).items()})
 
-    _refuse_unknown([str(key) for key in recipe if key not in actions], actions, f"key in {own.config}")
-    for name in _MARKERS:  # argparse sends a default through `type` too, and YAML has done its own unescaping
+    _refuse_unknown([str(key) for key in recipe if key not in actions], actions, f"key in {chosen.config}")
+    for name in _MARKERS:  # argparse sends a default through `type` too, and YAML has done its chosen unescaping
         if isinstance(recipe.get(name), str):
             recipe[name] = recipe[name].replace("\\", "\\\\")
     parser.set_defaults_with_config(**recipe)
     _refuse_unknown([flag for flag in parser.parse_known_args(flags)[1] if flag.startswith("-")], actions, "option")
     try:
         with usage_errors():
-            options = Options(*parser.parse_args_into_dataclasses(flags, look_for_args_file=False), own)  # type: ignore[call-arg]
+            options = Options(*parser.parse_args_into_dataclasses(flags, look_for_args_file=False), chosen)  # type: ignore[call-arg]
     except TypeError as error:  # YAML can put any value under any key
         raise UsageError(f"An option has a value of the wrong kind: {error}") from error
     if not options.model.model_name_or_path:
@@ -125,7 +127,7 @@ def _marker(text: str) -> str:
     return codecs.decode(text.encode("latin-1", "backslashreplace"), "unicode_escape")
 
 
-def _front_parser(command: str, own_flags: dict[str, dict[str, Any]]) -> argparse.ArgumentParser:
+def _front_parser(command: str, command_flags: dict[str, dict[str, Any]]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"trl-ext {command}",
         usage="%(prog)s [--config FILE] [options]",
@@ -135,7 +137,7 @@ def _front_parser(command: str, own_flags: dict[str, dict[str, Any]]) -> argpars
         allow_abbrev=False,
     )
     parser.add_argument("--config", metavar="FILE", help="A YAML file of options. Flags override it.")
-    for flag, options in own_flags.items():
+    for flag, options in command_flags.items():
         parser.add_argument(flag, **options)
     return parser
 
@@ -160,7 +162,7 @@ def _with_main_options(
     return front
 
 
-def _read_recipe(path: Path) -> dict[str, Any]:
+def _read_recipe(path: Path) -> Row:
     try:
         recipe = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
@@ -171,7 +173,7 @@ def _read_recipe(path: Path) -> dict[str, Any]:
     return {key: "no" if str(key).endswith("_strategy") and value is False else value for key, value in recipe.items()}
 
 
-def _refuse_unknown(names: list[str], known: dict[str, Any], what: str) -> None:
+def _refuse_unknown(names: list[str], known: Collection[str], what: str) -> None:
     problems = []
     for name in names:
         close = difflib.get_close_matches(name.lstrip("-").partition("=")[0].replace("-", "_"), known, 1)

@@ -6,7 +6,7 @@ from datasets import Dataset
 from rich.console import Console
 
 from trl_ext.cli.options import parse
-from trl_ext.cli.sources import jobs_without_model
+from trl_ext.cli.sources import preparations_without_model
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
 from trl_ext.pipeline import require_unused, write_prepared
 from trl_ext.report import print_report
@@ -17,19 +17,14 @@ def run(arguments: list[str]) -> int:
     folder = Path(options.config.output_dir)
     with usage_errors():
         require_unused(folder)
-    jobs = jobs_without_model(options)
-    if not all(isinstance(job.original, Dataset) for job in jobs.values()):
+    preparations = preparations_without_model(options)
+    if not all(isinstance(split.original, Dataset) for split in preparations.values()):
         raise UsageError("A stream is prepared as it is read, and can't be prepared ahead. Turn streaming off.")
     # The splits are stored under the names by which the same options will look for them.
     names = {"train": options.script.dataset_train_split, "eval": options.script.dataset_test_split}
     with usage_errors(f"Nothing was written to {folder}: "):
-        prepared = {names[role]: job.run() for role, job in jobs.items()}
-        write_prepared(
-            folder,
-            {name: split.dataset for name, split in prepared.items()},
-            {name: split.report for name, split in prepared.items()},
-            {name: split._identity() for name, split in prepared.items()},
-        )
+        prepared = {names[role]: split.run() for role, split in preparations.items()}
+        write_prepared(folder, prepared)
     for split in prepared.values():
         print_report(split.report, Console())
     print(f"Wrote {folder}. Train on it with --dataset_name {folder} and another --output_dir.")

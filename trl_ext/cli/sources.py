@@ -1,7 +1,5 @@
 """From options to the datasets and the tokenizer that they name."""
 
-from typing import Any
-
 import datasets
 import numpy as np
 from datasets import Dataset
@@ -13,14 +11,14 @@ from trl_ext.cli.options import Options
 from trl_ext.cli.status import UsageError, usage_errors
 from trl_ext.errors import DataError, warn
 from trl_ext.files import origin_of, select_rows
-from trl_ext.pipeline import Job, Loader
+from trl_ext.pipeline import Loader, Preparation
 from trl_ext.rows import IMAGE_COLUMNS
 from trl_ext.settings import Settings
-from trl_ext.support import failing_together
+from trl_ext.support import AnyDataset, failing_together
 from trl_ext.tokenizer import configured_tokenizer
 
 
-def load_splits(options: Options) -> dict[str, Any]:
+def load_splits(options: Options) -> dict[str, AnyDataset]:
     """The "train" split, and "eval" if the run evaluates."""
     script, config, mixture = options.script, options.config, options.mixture
     held_out = options.files.eval_fraction or mixture.test_split_size
@@ -45,7 +43,7 @@ def load_splits(options: Options) -> dict[str, Any]:
     return {role: _as_stream(split) if streams else split for role, split in splits.items()}
 
 
-def _load(options: Options, wanted: set[str]) -> dict[str, Any]:
+def _load(options: Options, wanted: set[str]) -> dict[str, AnyDataset]:
     script, files, config = options.script, options.files, options.config
     loader = Loader(files.column_mapping(), config.on_bad_rows, files.dataset_encoding, config.dataset_text_field)
     if options.mixture.datasets:
@@ -64,7 +62,7 @@ def _load(options: Options, wanted: set[str]) -> dict[str, Any]:
     return found
 
 
-def _hold_out(dataset: Any, share: float, seed: int) -> dict[str, Any]:
+def _hold_out(dataset: AnyDataset, share: float, seed: int) -> dict[str, AnyDataset]:
     """Both parts keep their order, which `sequential` depends on."""
     if not isinstance(dataset, Dataset):
         raise UsageError("Rows can't be held out of a stream. Name an evaluation split with dataset_test_split.")
@@ -78,7 +76,7 @@ def _hold_out(dataset: Any, share: float, seed: int) -> dict[str, Any]:
     }
 
 
-def _as_stream(dataset: Any) -> Any:
+def _as_stream(dataset: AnyDataset) -> AnyDataset:
     if not isinstance(dataset, Dataset) or origin_of(dataset).prepared:
         return dataset
     stream = dataset.to_iterable_dataset()
@@ -86,7 +84,7 @@ def _as_stream(dataset: Any) -> Any:
     return stream
 
 
-def jobs_without_model(options: Options, show_rows: list[int] | None = None) -> dict[str, Job]:
+def preparations_without_model(options: Options, show_rows: list[int] | None = None) -> dict[str, Preparation]:
     """The preparation that `train` would run, with the tokenizer loaded as TRL loads it."""
     config, splits = options.config, load_splits(options)
     revision = (config.model_init_kwargs or {}).get("revision", options.model.model_revision)
@@ -100,13 +98,7 @@ def jobs_without_model(options: Options, show_rows: list[int] | None = None) -> 
     if (config.dataset_kwargs or {}).get("skip_prepare_dataset"):
         raise UsageError("With skip_prepare_dataset, there is no preparation to check or to store. Unset it.")
     settings = Settings.from_args(config)
+    by_split = {"train": settings, "eval": settings.for_evaluation(config.eval_packing)}
     return {
-        name: Job(
-            split,
-            tokenizer,
-            settings if name == "train" else settings.for_evaluation(config.eval_packing),
-            name,
-            show_rows=show_rows,
-        )
-        for name, split in splits.items()
+        name: Preparation(rows, tokenizer, by_split[name], name, show_rows=show_rows) for name, rows in splits.items()
     }

@@ -31,7 +31,7 @@ def _find_header(file: TextFile, head: list[str], columns_recognised: Callable[[
     usual = "\t" if ".tsv" in [suffix.lower() for suffix in file.path.suffixes] else ","
     separators = sorted(_SEPARATORS, key=lambda separator: separator != usual)
     for index, line in enumerate(head):
-        separator = max(separators, key=lambda own: columns_recognised(_cells(line, own)))
+        separator = max(separators, key=lambda candidate: columns_recognised(_cells(line, candidate)))
         # A lone "text" further down is more likely a cell's value than a header.
         widest_title = 1 if separator in line else 2
         is_first_table_line = all(sum(map(bool, _cells(above, separator))) <= widest_title for above in head[:index])

@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any
 
 from trl_ext.errors import BadRow, DataError
 from trl_ext.files.text_files import Record, TextFile
 from trl_ext.files.values import DECODER, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, check_nesting, is_cut_off, parse_json
+from trl_ext.support import Json, Row
 
 _WRAPPER_KEYS = ("data", "rows", "examples", "records", "items", "train")
 _SPACE = re.compile(r"\s*")
@@ -25,7 +25,7 @@ def read_json(file: TextFile, columns_recognised: Callable[[list[str]], int]) ->
     return _Document(file).rows(wrapped_key)
 
 
-def _has_a_row_per_line(head: list[str], named_so: bool, wrapped_key: Callable[[Any], str | None]) -> bool:
+def _has_a_row_per_line(head: list[str], named_so: bool, wrapped_key: Callable[[Json], str | None]) -> bool:
     if not head or head[0].strip() in ("{", "[") or head[0].lstrip().startswith("["):
         return False
     with suppress(BadRow):
@@ -36,7 +36,7 @@ def _has_a_row_per_line(head: list[str], named_so: bool, wrapped_key: Callable[[
     return not head[0].endswith(("[", ",")) and (named_so or any(line.startswith("{") for line in head[1:]))
 
 
-def _wrapped_key(value: Any, columns_recognised: Callable[[list[str]], int]) -> str | None:
+def _wrapped_key(value: Json, columns_recognised: Callable[[list[str]], int]) -> str | None:
     if not isinstance(value, dict) or columns_recognised([name for name in value if name != "text"]):
         return None
     for key in _WRAPPER_KEYS:
@@ -46,7 +46,7 @@ def _wrapped_key(value: Any, columns_recognised: Callable[[list[str]], int]) -> 
     return None
 
 
-def _as_row(value: Any) -> dict[str, Any] | BadRow:
+def _as_row(value: Json) -> Row | BadRow:
     return value if isinstance(value, dict) else BadRow(f"a row must be a JSON object, not {type(value).__name__}")
 
 
@@ -68,7 +68,7 @@ class _Document:
         self.path, self.text = file.path, file.read()
         self.line, self.counted_to = 1, 0
 
-    def rows(self, wrapped_key: Callable[[Any], str | None]) -> Iterator[Record]:
+    def rows(self, wrapped_key: Callable[[Json], str | None]) -> Iterator[Record]:
         position = self._skip_space(0)
         while position < len(self.text):
             if self.text[position] == "[":
@@ -99,7 +99,7 @@ class _Document:
         assert member, "the parser has seen this key"
         return member.end()
 
-    def _record(self, value: Any, start: int, end: int) -> Record:
+    def _record(self, value: Json, start: int, end: int) -> Record:
         try:
             if end - start > MAX_ROW_CHARACTERS:
                 raise BadRow(TOO_LARGE)
@@ -108,7 +108,7 @@ class _Document:
             return self._line_at(start), problem
         return self._line_at(start), _as_row(value)
 
-    def _value(self, position: int) -> tuple[Any, int]:
+    def _value(self, position: int) -> tuple[Json, int]:
         try:
             return DECODER.raw_decode(self.text, position)
         except json.JSONDecodeError as error:

@@ -1,12 +1,22 @@
 """Where the rows of a dataset came from, so that a message can name the file and the line."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from datasets import Dataset
 
-from trl_ext.report import Report, Tally
+from trl_ext.report import Counts, Report, Tally
+from trl_ext.support import Json
+
+
+class PreparedEntry(NamedTuple):
+    """What a prepared folder says of one of its splits."""
+
+    folder: Path
+    identity: dict[str, Json]
+    report: Report
 
 
 @dataclass
@@ -16,23 +26,21 @@ class Origin:
     line_of_row: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     skipped: Tally = field(default_factory=Tally)
     notes: list[str] = field(default_factory=list)
-    prepared: dict[str, Any] | None = None  # the split's entry in the manifest of a prepared folder
+    prepared: PreparedEntry | None = None
 
     def place(self, row: int) -> str:
         return f"{self.sources[self.source_of_row[row]]}{self.line_of_row[row]}" if self.sources else ""
 
-    def add_to(self, report: Report) -> None:
-        """Name the lines of the rows that `report` lists, and count those that the reader skipped."""
+    def added_to(self, report: Report) -> Report:
+        """`report` with the lines of the rows that it lists, and with the rows that the reader skipped."""
+
+        def placed(tallies: dict[str, Tally]) -> dict[str, Tally]:
+            return {key: replace(tally, places=list(map(self.place, tally.rows))) for key, tally in tallies.items()}
+
         if self.sources:
-            for tally in (*report.dropped.values(), *report.events.values()):
-                tally.places = [self.place(row) for row in tally.rows]
-        if self.skipped.count:
-            bad = report.dropped.setdefault("bad_row", Tally())
-            bad.count += self.skipped.count
-            bad.places, bad.detail = self.skipped.places + bad.places, self.skipped.detail
-            report.rows_in += self.skipped.count
-        for note in self.notes:
-            report.note(note)
+            report = replace(report, dropped=placed(report.dropped), events=placed(report.events))
+        skipped = {"bad_row": self.skipped} if self.skipped.count else {}
+        return report + Counts(rows_in=self.skipped.count, dropped=skipped, notes=self.notes)
 
 
 class LoadedDataset(Dataset):
@@ -48,7 +56,7 @@ def with_origin(dataset: Dataset, origin: Origin) -> LoadedDataset:
     return loaded
 
 
-def origin_of(dataset: Any) -> Origin:
+def origin_of(dataset: object) -> Origin:
     origin = getattr(dataset, "origin", None)
     # `filter` copies the dataset's attributes, though the rows are no longer those that were loaded.
     is_stale = isinstance(dataset, LoadedDataset) and len(dataset) != dataset.rows_loaded

@@ -4,13 +4,12 @@ import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset, Features, List, Value
 
 from trl_ext.files.values import ExactJson, as_utf8
-from trl_ext.support import BATCH_BYTES, Row, collect, list_array, offsets_of
+from trl_ext.support import BATCH_BYTES, Json, Row, collect, list_array, offsets_of
 
 _FEATURES = {
     "str": Value("string"),
@@ -25,7 +24,7 @@ _FEATURES = {
 _LISTS = {"empty", "ints", "messages", "list"}
 
 
-def _kind(value: Any) -> str:
+def _kind(value: Json) -> str:
     if isinstance(value, list):
         if not value:
             return "empty"
@@ -39,7 +38,7 @@ def _kind(value: Any) -> str:
     return type(value).__name__ if isinstance(value, int) else "str"
 
 
-def _is_plain_message(item: Any) -> bool:
+def _is_plain_message(item: Json) -> bool:
     return isinstance(item, dict) and len(item) == 2 and type(item.get("role")) is type(item.get("content")) is str
 
 
@@ -80,7 +79,7 @@ class Spool:
             yield pa.Table.from_arrays(arrays, schema=schema)
 
 
-def _array(values: list[Any], kind: str) -> pa.Array:
+def _array(values: list[Json], kind: str) -> pa.Array:
     if kind == "other":
         return _json_array(values)
     if kind == "list":
@@ -90,5 +89,5 @@ def _array(values: list[Any], kind: str) -> pa.Array:
     return pa.array(values, Features({"column": _FEATURES[kind]}).arrow_schema.types[0])
 
 
-def _json_array(values: Iterable[Any]) -> pa.Array:
+def _json_array(values: Iterable[Json]) -> pa.Array:
     return pa.array(map(ExactJson().encode_example, values), pa.string()).view(pa.json_())

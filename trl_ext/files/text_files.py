@@ -1,35 +1,26 @@
 """Bytes on disk to lines of text."""
 
-import codecs
 import gzip
 import io
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+import chardet
 from datasets import is_progress_bar_enabled
 from tqdm.auto import tqdm
 
-from trl_ext.errors import BadRow, DataError
+from trl_ext.errors import BadRow
 from trl_ext.files.values import MAX_ROW_CHARACTERS, TOO_LARGE
+from trl_ext.support import Row
 
 # A row, or what is wrong with it, and the line on which it starts.
-Record = tuple[int, dict[str, Any] | BadRow]
+Record = tuple[int, Row | BadRow]
 
 _BLOCK = 1 << 20
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED_NON_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text has accents here and there; whole words of high bytes are Cyrillic, Greek or East Asian.
-_UNDECODED_WORD = re.compile("[\udc80-\udcff]{5}")
+# Other scripts come in words of high bytes. Without one, chardet would take a lone "è" for Cyrillic.
+_LATIN_ENCODINGS = ("cp1252", "cp1250", "cp1254", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 
 
 class TextFile:
@@ -41,36 +32,26 @@ class TextFile:
         self.encoding = encoding or self._find_encoding()
 
     @contextmanager
-    def _bytes(self) -> Iterator[tuple[Any, Any]]:
+    def _bytes(self) -> Iterator[tuple[io.BufferedReader, io.BufferedReader | gzip.GzipFile]]:
         with self.path.open("rb") as raw:
             yield raw, gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
 
     def _find_encoding(self) -> str:
         with self._bytes() as (_, stream):
-            block = stream.read(_BLOCK)
-            for mark, encoding in _BYTE_ORDER_MARKS.items():
-                if block.startswith(mark):
-                    return encoding
-            if block[:4].count(0) == 2 and 0 in block[:2] and not block.startswith(b"\0\0"):
-                return self._guess("utf-16-le" if block[0] else "utf-16-be")
-            decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-            is_utf8 = True
-            while block:
-                if not (text := decoder.decode(block)).isascii():
-                    if len(_DECODED_NON_ASCII.findall(text)) >= len(_UNDECODED.findall(text)):
-                        return "utf-8"
-                    if _UNDECODED_WORD.search(text):
-                        raise DataError(
-                            f"{self.path} is neither UTF-8, UTF-16 nor Windows-1252. Save it as UTF-8, or name its "
-                            "encoding with `dataset_encoding` (`encoding` in load_data)."
-                        )
-                    is_utf8 = False
-                    break
-                block = stream.read(_BLOCK)
-        return "utf-8" if is_utf8 else self._guess("windows-1252")
-
-    def _guess(self, encoding: str) -> str:
-        self.guessed(f"{self.path} is not UTF-8; guessed the encoding {encoding}. `dataset_encoding` sets another.")
+            blocks = iter(lambda: stream.read(_BLOCK) + stream.readline(_BLOCK), b"")
+            sample = next((block for block in blocks if not block.isascii() or 0 in block[:2]), b"")
+        # UTF-8 with a few stray bytes is UTF-8 with bad rows, not another encoding.
+        text = sample.decode(errors="ignore")
+        if 0 not in sample[:2] and len(text) - len(text.encode("ascii", "ignore")) >= len(sample) - len(text.encode()):
+            return "utf-8"
+        only = None if re.search(rb"[\x80-\xff]{2}", sample) else _LATIN_ENCODINGS
+        era = chardet.EncodingEra.MODERN_WEB
+        guess = chardet.detect(
+            sample, encoding_era=era, max_bytes=len(sample), include_encodings=only, prefer_superset=True
+        )
+        encoding = (guess["encoding"] or "utf-8").lower()
+        if guess["confidence"] < 1:  # a byte order mark is no guess
+            self.guessed(f"{self.path} is not UTF-8; guessed the encoding {encoding}. `dataset_encoding` sets another.")
         return encoding
 
     def lines(self, *, progress: bool = True) -> Iterator[str]:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
-from datasets import Json
+import datasets
 
-from trl_ext.errors import BadRow
+from trl_ext.errors import BadRow, from_data
+from trl_ext.support import Json
 
 MAX_ROW_CHARACTERS = 64 << 20
 MAX_NESTING = 100
@@ -19,7 +20,7 @@ class _TypedFloat(float):
 
     spelling: str
 
-    def __new__(cls, spelling: Any) -> Self:
+    def __new__(cls, spelling: str) -> Self:
         number = super().__new__(cls, spelling)
         number.spelling = str(spelling)
         return number
@@ -28,17 +29,17 @@ class _TypedFloat(float):
 DECODER = json.JSONDecoder(parse_float=_TypedFloat)
 
 
-class ExactJson(Json):
+class ExactJson(datasets.Json):
     """`datasets.Json` on the standard parser. The stock one writes 1e-12 as 0.0 and reads 0.3 inexactly."""
 
-    def encode_example(self, example_data: Any) -> str | None:
+    def encode_example(self, example_data: Json) -> str | None:
         return None if example_data is None else json.dumps(example_data, ensure_ascii=False, default=str)
 
-    def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
+    def decode_example(self, example_data: str | None, token_per_repo_id: object = None) -> Json:
         return None if example_data is None else json.loads(example_data)
 
 
-def parse_json(text: str, what: str) -> Any:
+def parse_json(text: str, what: str) -> Json:
     try:
         value = DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -57,8 +58,8 @@ def is_cut_off(error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated") or not error.doc[error.pos :].strip()
 
 
-def check_nesting(value: Any) -> None:
-    level: Iterable[Any] = [value]
+def check_nesting(value: Json) -> None:
+    level: Iterable[Json] = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
@@ -67,7 +68,7 @@ def check_nesting(value: Any) -> None:
     raise BadRow(TOO_DEEP)
 
 
-def decoded(value: Any, what: str) -> Any:
+def decoded(value: Json, what: str) -> Json:
     """`value`, parsed first if it came as JSON text."""
     if isinstance(value, str):
         return parse_json(value, what) if value.strip() else None
@@ -79,10 +80,12 @@ def as_utf8(text: str) -> bytes:
         return text.encode()
     except UnicodeEncodeError as error:
         around = text[max(0, error.start - 20) : error.start]
-        raise BadRow(f"the text after {around!r} holds a byte or an escape that is not valid Unicode") from None
+        raise BadRow(
+            f"the text after {from_data(repr(around))} holds a byte or an escape that is not valid Unicode"
+        ) from None
 
 
-def as_text(value: Any, what: str) -> str:
+def as_text(value: Json, what: str) -> str:
     """
     >>> as_text(parse_json("1.50", "the row"), "the answer")
     '1.50'

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +12,15 @@ from trl_ext.packing.plan import plan_packs
 from trl_ext.packing.stream import pack_stream
 from trl_ext.packing.tables import gather, packed_schema, row_lengths
 from trl_ext.settings import PACKING_STRATEGIES
-from trl_ext.support import BATCH_ROWS, collect, stream_of
+from trl_ext.support import BATCH_ROWS, AnyDataset, collect, stream_of
 
 
-def pack_dataset(dataset: Any, seq_length: int, strategy: str = "bfd", map_kwargs: dict[str, Any] | None = None) -> Any:
+def pack_dataset(
+    dataset: AnyDataset | dict[str, AnyDataset],
+    seq_length: int,
+    strategy: str = "bfd",
+    map_kwargs: dict[str, object] | None = None,
+) -> AnyDataset | dict[str, AnyDataset]:
     """Pack the list columns of a dataset, a stream, or a dict of either into rows of at most `seq_length`.
 
     `map_kwargs` is accepted as in TRL. Only its `remove_columns` can change the result, and the rest is ignored.
@@ -37,7 +41,7 @@ def pack_dataset(dataset: Any, seq_length: int, strategy: str = "bfd", map_kwarg
     if isinstance(dataset, IterableDataset):
         return _pack_iterable(dataset, seq_length, strategy)
 
-    table, with_seq_lengths = dataset.data.table, strategy != "wrapped"
+    table, with_seq_lengths = dataset.data.table, PACKING_STRATEGIES[strategy].isolates
     # A shuffled or filtered dataset is a list of row numbers over its old table. Read through it rather than copy.
     rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy().astype(np.int64)
     if rows is None:
@@ -63,14 +67,16 @@ def _pack_iterable(dataset: IterableDataset, seq_length: int, strategy: str) -> 
     features = None
     if dataset.features:
         row_lengths(dataset.features.arrow_schema.empty_table())
-        features = Features.from_arrow_schema(packed_schema(dataset.features.arrow_schema, strategy != "wrapped"))
+        features = Features.from_arrow_schema(
+            packed_schema(dataset.features.arrow_schema, PACKING_STRATEGIES[strategy].isolates)
+        )
     packed = stream_of(lambda: pack_stream(tables(), seq_length, strategy), features)
     return packed.with_format(dataset._formatting.format_type) if dataset._formatting else packed
 
 
 def _warn_of_truncation(lengths: np.ndarray, seq_length: int, strategy: str) -> None:
     excess = lengths[lengths > seq_length] - seq_length
-    if excess.size and strategy not in ("bfd_split", "wrapped"):
+    if excess.size and not PACKING_STRATEGIES[strategy].splits:
         warn(
             f"strategy={strategy!r} truncated {excess.size:,} rows to seq_length={seq_length} and lost "
             f"{excess.sum():,} tokens. strategy='bfd_split' loses none."

@@ -4,7 +4,6 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,8 +11,6 @@ from numpy.typing import ArrayLike
 from trl_ext.errors import require_choice, require_positive
 from trl_ext.settings import PACKING_STRATEGIES
 from trl_ext.support import cut_into_pieces, offsets_of, ranges
-
-Strategy = Literal["bfd", "binpack", "bfd_split", "sequential", "wrapped"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +46,7 @@ def select_packs(plan: PackPlan, packs: np.ndarray) -> PackPlan:
     return PackPlan(plan.rows[pieces], plan.starts[pieces], plan.lengths[pieces], offsets_of(counts))
 
 
-def plan_packs(lengths: ArrayLike, seq_length: int, strategy: Strategy | str = "bfd") -> PackPlan:
+def plan_packs(lengths: ArrayLike, seq_length: int, strategy: str = "bfd") -> PackPlan:
     """Assign rows to packs of at most `seq_length` tokens.
 
     `bfd` and `sequential` truncate an overlong row; `bfd_split` and `wrapped` spread it over several packs. An empty
@@ -66,13 +63,14 @@ def plan_packs(lengths: ArrayLike, seq_length: int, strategy: Strategy | str = "
     if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
         raise ValueError("lengths must be a flat sequence of whole numbers, none negative: one token count per row.")
     sizes = sizes.astype(np.int64, copy=False)
-    if strategy == "wrapped":
+    rules = PACKING_STRATEGIES[strategy]
+    if not rules.isolates:
         return _wrap(sizes, seq_length)
-    if strategy == "bfd_split":
+    if rules.splits:
         rows, starts, sizes = cut_into_pieces(sizes, seq_length)
         order, ordered_sizes, offsets = _best_fit_decreasing(sizes, seq_length)
         return PackPlan(rows[order], starts[order], ordered_sizes, offsets)
-    place = _next_fit if strategy == "sequential" else _best_fit_decreasing
+    place = _next_fit if rules.fills_in_order else _best_fit_decreasing
     order, ordered_sizes, offsets = place(np.minimum(sizes, seq_length), seq_length)
     return PackPlan(order, np.zeros(len(order), np.int64), ordered_sizes, offsets)
 

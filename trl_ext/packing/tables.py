@@ -29,13 +29,13 @@ def row_lengths(table: pa.Table, first_row: int = 0) -> np.ndarray:
         if column.null_count:
             row = first_row + pc.index(column.is_null(), True).as_py()
             raise DataError(f"Row {row} is null in column {name!r}. Filter such rows out before packing.")
-        own = pc.list_value_length(column).to_numpy().astype(np.int64)
+        sizes = pc.list_value_length(column).to_numpy().astype(np.int64)
         if lengths is None:
-            lengths = own
-        elif (unequal := np.flatnonzero(own != lengths)).size:
+            lengths = sizes
+        elif (unequal := np.flatnonzero(sizes != lengths)).size:
             row = unequal[0]
             raise DataError(
-                f"Row {first_row + row} has {lengths[row]} values in {table.column_names[0]!r} and {own[row]} in "
+                f"Row {first_row + row} has {lengths[row]} values in {table.column_names[0]!r} and {sizes[row]} in "
                 f"{name!r}. Packed columns must be equally long; fix the row or remove the column."
             )
     if lengths is None:

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -13,17 +14,27 @@ import numpy as np
 import pyarrow as pa
 
 from trl_ext.errors import DataError, warn
-from trl_ext.pipeline.identity import Identity, digest
-from trl_ext.report import Report
-from trl_ext.support import collect, new_folder, open_arrow, read_versioned, write_arrow, write_json
+from trl_ext.pipeline.identity import Identity
+from trl_ext.report import Counts, Report
+from trl_ext.support import (
+    changed_files,
+    collect,
+    digest,
+    new_folder,
+    open_arrow,
+    stored_json,
+    write_arrow,
+    write_with_checksums,
+)
 
 FORMAT_VERSION = 1
+_ENTRY_FILE = "entry.json"
 
 # Where the finished tables go.
 Sink = Callable[[Iterable[pa.Table], pa.Schema], datasets.Dataset]
 
 
-class Built(NamedTuple):
+class PipelineOutput(NamedTuple):
     dataset: datasets.Dataset
     report: Report
     source_rows: np.ndarray  # of each example, before any packing
@@ -32,20 +43,19 @@ class Built(NamedTuple):
 @cache
 def _code_digest() -> str:
     """A release that corrects a label must not be served the old one."""
-    sources = [file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parent.parent.rglob("*.py"))]
+    package = Path(__file__).parents[__name__.count(".") - 1]
+    sources = [file.read_text(encoding="utf-8") for file in sorted(package.rglob("*.py"))]
     return digest([sources, version("transformers"), version("tokenizers")])
 
 
-def cached(identity: Identity, build: Callable[[Sink], Built]) -> Built:
+def cached(identity: Identity, build: Callable[[Sink], PipelineOutput]) -> PipelineOutput:
     root = Path(datasets.config.HF_DATASETS_CACHE) / "trl_ext"
     folder = root / digest([FORMAT_VERSION, _code_digest(), identity])
     if folder.exists():
-        try:
-            built = _read(folder)
-            built.report.note("Read from the cache.")
-            return built
-        except (DataError, OSError, ValueError, KeyError, EOFError):
-            shutil.rmtree(folder, ignore_errors=True)
+        with suppress(DataError), stored_json(folder / _ENTRY_FILE, FORMAT_VERSION) as entry:
+            if not changed_files(folder / _ENTRY_FILE, entry):
+                return _read(folder, "Read from the cache.")
+        shutil.rmtree(folder, ignore_errors=True)
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -56,12 +66,14 @@ def cached(identity: Identity, build: Callable[[Sink], Built]) -> Built:
         _write(folder, build)
     except OSError as error:
         if not folder.exists():  # if it does, another process got there first
-            error.add_note(f"While caching prepared data in {root}. Free some space, or set HF_DATASETS_CACHE.")
-            raise
+            fix = "Free some space, or set HF_DATASETS_CACHE"
+            raise OSError(
+                error.errno, f"Can't cache the prepared data in {root}: {error.strerror or error}. {fix}."
+            ) from error
     return _read(folder)
 
 
-def _write(folder: Path, build: Callable[[Sink], Built]) -> None:
+def _write(folder: Path, build: Callable[[Sink], PipelineOutput]) -> None:
     with new_folder(folder) as partial:
 
         def sink(tables: Iterable[pa.Table], schema: pa.Schema) -> datasets.Dataset:
@@ -69,15 +81,12 @@ def _write(folder: Path, build: Callable[[Sink], Built]) -> None:
             return open_arrow(partial / "data.arrow")
 
         dataset, report, source_rows = build(sink)
-        entry = {"format_version": FORMAT_VERSION, "size": len(dataset), "report": report.to_dict()}
         del dataset  # Windows can't rename a folder with a mapped file in it
         np.save(partial / "source_rows.npy", source_rows)
-        write_json(partial / "entry.json", entry)
+        write_with_checksums(partial / _ENTRY_FILE, {"format_version": FORMAT_VERSION, "report": report.to_dict()})
 
 
-def _read(folder: Path) -> Built:
-    entry = read_versioned(folder / "entry.json", FORMAT_VERSION)
-    dataset = open_arrow(folder / "data.arrow", folder.name)
-    if len(dataset) != entry["size"]:
-        raise DataError(f"{folder} is cut off")
-    return Built(dataset, Report.from_dict(entry["report"]), np.load(folder / "source_rows.npy"))
+def _read(folder: Path, *notes: str) -> PipelineOutput:
+    with stored_json(folder / _ENTRY_FILE, FORMAT_VERSION) as entry:
+        report = Report.from_dict(entry["report"]) + Counts(notes=list(notes))
+    return PipelineOutput(open_arrow(folder / "data.arrow", folder.name), report, np.load(folder / "source_rows.npy"))

@@ -3,9 +3,8 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,21 +12,17 @@ import pyarrow.compute as pc
 import xxhash
 
 from trl_ext.settings import NOT_IN_RESULT, Settings
-from trl_ext.support import Batch
-from trl_ext.tokenizer import added_special_ids, chat_template_of, component, tokenizer_of
+from trl_ext.support import Batch, Json, digest
+from trl_ext.tokenizer import ProcessingClass, Tokenizer, added_special_ids, chat_template_of, component, tokenizer_of
 
-Identity = dict[str, Any]
+Identity = dict[str, Json]
 
 _DIGESTS = {"data": "the data", "tokenizer": "the tokenizer", "chat_template": "the chat template"}
 # TRL adds these when it clones a template, to match the model's embedding size. No text holds them.
 _FILLER_TOKEN = re.compile(r"<extra_id_\d+>")
 
 
-def digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
-
-
-def identity_of(processing_class: Any, settings: Settings, data: str | None) -> Identity:
+def identity_of(processing_class: ProcessingClass, settings: Settings, data: str | None) -> Identity:
     options = {name: value for name, value in asdict(settings).items() if name not in NOT_IN_RESULT}
     if not settings.shuffle_dataset:
         del options["seed"]
@@ -38,7 +33,13 @@ def identity_of(processing_class: Any, settings: Settings, data: str | None) -> 
     return {"data": data, **digests, **options}
 
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def with_later_options(stored: Identity) -> Identity:
+    """What was stored before an option existed was made as that option's default makes it."""
+    defaults = {name: value for name, value in asdict(Settings()).items() if name not in (*NOT_IN_RESULT, "seed")}
+    return stored | {name: value for name, value in defaults.items() if name not in stored and "tokenizer" in stored}
+
+
+def differences(before: Identity, now: Identity) -> list[str]:
     """
     >>> differences({"data": "1f", "max_length": 512}, {"data": "c3", "max_length": 1024})
     ['the data changed', 'max_length was 512 and is now 1024']
@@ -50,7 +51,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _tokenizer_digest(tokenizer: Any) -> str:
+def _tokenizer_digest(tokenizer: Tokenizer) -> str:
     """Everything that decides ids. Padding is left out, since the trainer sets it."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         vocabulary = xxhash.xxh3_128_hexdigest(backend.model.__getstate__())
@@ -68,7 +69,7 @@ class DataDigest:
     """A running digest of rows. Each leaf of the schema has its own, so Arrow's chunking makes no difference."""
 
     def __init__(self, batches: Iterable[Batch] = ()) -> None:
-        self._leaves: dict[str, Any] = defaultdict(xxhash.xxh3_128)
+        self._leaves: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
         for batch in batches:
             self.update(batch)
 
@@ -95,7 +96,7 @@ class DataDigest:
             _, offsets, data = (texts := array.drop_null().cast(pa.large_binary())).buffers()
             if len(texts):
                 edges = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
-                self._leaves[f"{path}#"].update(np.diff(edges))
+                self._leaves[f"{path}#"].update(np.diff(edges).data)
                 self._leaves[path].update(memoryview(data or b"")[edges[0] : edges[-1]])
         elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
             self._leaves[f"{path}:{kind}"].update(array.drop_null().to_numpy())

@@ -7,14 +7,13 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset
 
-from trl_ext.errors import DROP_HINT, BadRow, DataError, require_choice, warn
+from trl_ext.errors import DROP_HINT, BadRow, DataError, from_data, require_choice, warn
 from trl_ext.files import (
     FORMATS,
     Location,
@@ -34,7 +33,7 @@ from trl_ext.files import (
     with_origin,
 )
 from trl_ext.pipeline.prepared_folder import read_saved
-from trl_ext.report import ROWS_LISTED
+from trl_ext.report import Tally
 from trl_ext.rows import ColumnNames, Shape, known_shapes, parse, unknown_columns
 from trl_ext.settings import CHOICES
 from trl_ext.support import BATCH_ROWS, Row, python_rows, read_batches
@@ -83,10 +82,10 @@ class Loader:
 
     def load(self, locations: Sequence[Location], split: str = "train") -> Dataset:
         found = [find_files(location, self.formats) for location in locations]
-        files = [file for own in found for file in own.files]
+        files = [file for place in found for file in place.files]
         if len(files) == 1 and files[0].is_dir():
             return self.names.of_dataset(_saved_split(files[0], split))
-        return self.load_rows(files, split, [file for own in found for file in own.in_other_formats])
+        return self.load_rows(files, split, [file for place in found for file in place.in_other_formats])
 
     def load_rows(self, files: list[Path], split: str, in_other_formats: Sequence[Path] = ()) -> Dataset:
         dataset = self.build((_place_prefix(file), self._records(file, split)) for file in files)
@@ -106,14 +105,14 @@ class Loader:
             skipped = self.origin.skipped
             if not lines:
                 cause = (
-                    f"every row is malformed, the first at {skipped.detail}" if skipped.count else "no file was given"
+                    f"every row is malformed, the first at {skipped.problem}" if skipped.count else "no file was given"
                 )
                 raise DataError(f"There is no row to load: {cause}.")
             if self._absent_columns:
                 place = self.origin.sources[0].rstrip(": ")
                 raise DataError(f"{place}: no row has {sorted(self._absent_columns)}. Correct the entry's `columns`.")
             if skipped.count:
-                warn(f"Skipped {skipped.count:,} malformed rows, the first at {skipped.detail}.")
+                warn(f"Skipped {skipped.count:,} malformed rows, the first at {skipped.problem}.")
             self.origin.source_of_row = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
             self.origin.line_of_row = np.array(lines)
             return with_origin(spool.dataset(), self.origin)
@@ -130,7 +129,8 @@ class Loader:
                 row = self.names.of_row(self._chosen_columns(raw))
                 if shape is None and (shape := self.names.best_shape(list(row))) is None:
                     unknown = unknown or DataError(f"{prefix}{line}: {unknown_columns(raw)}")
-                    raise unknown if self.on_bad_rows == "error" else BadRow(f"it has only the columns {list(raw)}")
+                    columns = from_data(str(list(raw)))
+                    raise unknown if self.on_bad_rows == "error" else BadRow(f"it has only the columns {columns}")
                 if row.keys() != set(shape.required):
                     self._require_shape(row, shape)
                 spool.add(_converted(row, shape))
@@ -150,20 +150,16 @@ class Loader:
         return row if self.only_columns is None else {name: row[name] for name in self.only_columns if name in row}
 
     def _require_shape(self, row: Row, shape: Shape) -> None:
-        own = self.names.best_shape(
+        best = self.names.best_shape(
             [name for name, value in row.items() if value is not None or name in shape.required]
         )
-        if own and own is not shape:
-            raise BadRow(f"it has the columns of {own.name} data, and the first row those of {shape.name} data")
+        if best and best is not shape:
+            raise BadRow(f"it has the columns of {best.name} data, and the first row those of {shape.name} data")
 
     def _skip(self, place: str, problem: BadRow) -> None:
         if self.on_bad_rows == "error":
             raise DataError(f"{place}: {problem}. {DROP_HINT}") from None
-        skipped = self.origin.skipped
-        skipped.count += 1
-        skipped.detail = skipped.detail or f"{place}: {problem}"
-        if len(skipped.places) < ROWS_LISTED:
-            skipped.places.append(place)
+        self.origin.skipped += Tally(1, [], [place], f"{place}: {problem.redacted()}", f"{place}: {problem}")
 
     def tell(self, note: str) -> None:
         """Warn, and put it in the report of the dataset that was built last."""
@@ -226,12 +222,12 @@ def _with_message_lists(row: Row) -> Row:
     if all(isinstance(row.get(side), str) and row[side].lstrip().startswith("[") for side in sides):
         with suppress(BadRow):
             lists = {side: decoded(row[side], repr(side)) for side in sides}
-            if all(own and all(isinstance(item, dict) and "role" in item for item in own) for own in lists.values()):
+            if all(items and all(isinstance(m, dict) and "role" in m for m in items) for items in lists.values()):
                 return row | lists
     return row
 
 
-def _with_number_as_text(message: Any) -> Any:
+def _with_number_as_text(message: Row) -> Row:
     if isinstance(message.get("content"), int | float):
         return message | {"content": as_text(message["content"], "content")}
     return message
@@ -252,7 +248,5 @@ def join(parts: list[Dataset]) -> Dataset:
         joined.source_of_row = np.append(joined.source_of_row, origin.source_of_row + len(joined.sources))
         joined.sources += origin.sources
         joined.notes += origin.notes
-        joined.skipped.count += origin.skipped.count
-        joined.skipped.places += origin.skipped.places
-        joined.skipped.detail = joined.skipped.detail or origin.skipped.detail
+        joined.skipped += origin.skipped
     return with_origin(dataset, joined)

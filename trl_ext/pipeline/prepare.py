@@ -1,80 +1,74 @@
-"""The order of the stages: format, label, fit to length, pack, judge."""
+"""One split to what the trainer takes: by the cache, a prepared folder, a dataset or a stream, then the guard."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
-from typing import Any
 
 import datasets
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
+from transformers import TrainingArguments
 
 from trl_ext.errors import DataError, warn
-from trl_ext.files import LoadedDataset, origin_of
-from trl_ext.pipeline.cache import Built, Sink, cached
+from trl_ext.files import LoadedDataset, PreparedEntry, origin_of
+from trl_ext.pipeline.cache import PipelineOutput, Sink, cached
 from trl_ext.pipeline.identity import DataDigest, Identity, differences, identity_of
 from trl_ext.pipeline.samples import rows_to_show, samples_of
-from trl_ext.pipeline.stages import Labeler
+from trl_ext.pipeline.stages import Pipeline
 from trl_ext.pipeline.streams import Stream
-from trl_ext.pipeline.whole_dataset import build
-from trl_ext.report import Report, ViewableReport, enforce, warn_of_losses
+from trl_ext.pipeline.whole_dataset import run_on_dataset
+from trl_ext.report import Counts, Report, Sample, enforce, warn_of_losses
 from trl_ext.rows import TOKEN_COLUMNS
 from trl_ext.settings import Settings
-from trl_ext.support import Batch, collect, column_names, from_every_rank, is_distributed, main_first, read_batches
-from trl_ext.tokenizer import configured_tokenizer
+from trl_ext.support import (
+    AnyDataset,
+    Batch,
+    Row,
+    SourceRows,
+    collect,
+    column_names,
+    from_every_rank,
+    is_distributed,
+    main_first,
+    read_batches,
+)
+from trl_ext.tokenizer import ProcessingClass, configured_tokenizer
 
 
 @dataclass
 class Prepared:
-    dataset: Any
+    dataset: AnyDataset
     report: Report
     _identity: Callable[[], Identity] = field(repr=False)  # hashing takes time, and many runs never need it
 
 
-def prepare_dataset(dataset: Dataset | IterableDataset, tokenizer: Any, args: Any) -> Prepared:
+def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: TrainingArguments) -> Prepared:
     """What the trainer does to its training set, without a model. The result has `.dataset` and `.report`.
 
     Raises `MaskedDataError` or `DataError` where the trainer would.
     """
-    job = Job(dataset, configured_tokenizer(tokenizer, args), Settings.from_args(args), "train")
-    prepared = job.run()
-    count_steps(prepared, args)
+    prepared = Preparation(dataset, configured_tokenizer(tokenizer, args), Settings.from_args(args), "train").run()
+    prepared.report.steps_per_epoch = steps_per_epoch(prepared.dataset, args)
     return prepared
 
 
-def count_steps(prepared: Prepared, args: Any) -> None:
-    if isinstance(prepared.dataset, Dataset):
-        size, batch = len(prepared.dataset), args.per_device_train_batch_size * args.world_size
-        batches = size // batch if args.dataloader_drop_last else -(-size // batch)
-        prepared.report.steps_per_epoch = -(-batches // args.gradient_accumulation_steps)
+def steps_per_epoch(dataset: AnyDataset, args: TrainingArguments) -> int | None:
+    if not isinstance(dataset, Dataset):
+        return None
+    size, batch = len(dataset), args.per_device_train_batch_size * args.world_size
+    batches = size // batch if args.dataloader_drop_last else -(-size // batch)
+    return -(-batches // args.gradient_accumulation_steps)
 
 
-class Job:
-    """The preparation of one split. `report` is filled in even when `run` raises the guard's verdict."""
-
-    def __init__(
-        self,
-        dataset: Dataset | IterableDataset,
-        processing_class: Any,
-        settings: Settings,
-        split: str,
-        *,
-        formatting_func: Callable[[dict[str, Any]], str] | None = None,
-        keep_columns: Collection[str] = (),
-        show_rows: Sequence[int] | None = None,
-    ) -> None:
-        if not isinstance(dataset, Dataset | IterableDataset):
-            raise TypeError(
-                f"The {split} dataset must be a Dataset or an IterableDataset, not {type(dataset).__name__}."
-            )
-        if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
-            raise DataError(
-                f"The {split} dataset has a transform, which preparation would run once and freeze. Apply it with "
-                "`map`, or have it return ids and set dataset_kwargs={'skip_prepare_dataset': True}."
-            )
-        self.original, self.origin = dataset, origin_of(dataset)
-        self.processing_class, self.settings, self.split = processing_class, settings, split
-        self.formatting_func, self.keep_columns, self.show_rows = formatting_func, keep_columns, show_rows
-        self.report = ViewableReport(split, "stream")
+@dataclass
+class Preparation:
+    original: AnyDataset
+    processing_class: ProcessingClass
+    settings: Settings
+    split: str
+    formatting_func: Callable[[Row], str] | None = None
+    keep_columns: Collection[str] = ()
+    show_rows: Sequence[int] | None = None
 
     def run_on_every_rank(self) -> Prepared:
         prepared = main_first(self.run)
@@ -89,118 +83,104 @@ class Job:
         return prepared
 
     def run(self) -> Prepared:
+        self.source, self.origin, kind = self.original, origin_of(self.original), type(self.original).__name__
+        if not isinstance(self.source, AnyDataset):
+            raise TypeError(f"The {self.split} dataset must be a Dataset or an IterableDataset, not {kind}.")
+        if isinstance(self.source, Dataset) and self.source.format["type"] == "custom":
+            raise DataError(
+                f"The {self.split} dataset has a transform, which preparation would run once and freeze. Apply it with "
+                "`map`, or have it return ids and set dataset_kwargs={'skip_prepare_dataset': True}."
+            )
         if self.origin.prepared:
             return self._reopen(self.origin.prepared)
-        self.source, self.columns = self.original, column_names(self.original)
+        self.columns = column_names(self.source)
         if not self.columns or (isinstance(self.source, Dataset) and not len(self.source)):
-            enforce(self.report, self.settings)
-        unused = ("input_ids", *TOKEN_COLUMNS)
-        extras = [name for name in self.columns if name in self.keep_columns and name not in unused]
+            enforce(Report(split=self.split), self.settings)
+        kept = () if self.settings.packing else self.keep_columns
+        extras = [name for name in self.columns if name in kept and name not in ("input_ids", *TOKEN_COLUMNS)]
         if self.formatting_func and "input_ids" in self.columns:
             warn(f"The {self.split} dataset has 'input_ids' already, so formatting_func is not applied to it.")
         elif self.formatting_func:
             self._format(self.formatting_func)
-        if self.settings.packing:
-            extras = []
         return self._run_table(extras) if isinstance(self.source, Dataset) else self._run_stream(extras)
 
-    def _format(self, formatting_func: Callable[[dict[str, Any]], str]) -> None:
-        name = self.settings.dataset_text_field
-        options = {}
-        if isinstance(self.source, Dataset):  # its cache goes by the function's name where it can't see the code
-            options = {
-                "num_proc": self.settings.dataset_num_proc,
-                "load_from_cache_file": False,
-                "remove_columns": self.columns,
-            }
+    def _format(self, formatting_func: Callable[[Row], str]) -> None:
+        name, workers = self.settings.dataset_text_field, self.settings.dataset_num_proc
+        # The cache of `map` goes by the function's name where it can't see the code.
+        eager = {"num_proc": workers, "load_from_cache_file": False, "remove_columns": self.columns}
+        options = eager if isinstance(self.source, Dataset) else {}
         self.source, self.columns = self.source.map(lambda row: {name: formatting_func(row)}, **options), [name]
 
-    def _labeler(self, settings: Settings | None = None, expected_characters: int = 0) -> Labeler:
-        return Labeler(
-            self.processing_class, settings or self.settings, self.columns, self.origin.place, expected_characters
-        )
+    def _pipeline(self, settings: Settings, expected_characters: int = 0) -> Pipeline:
+        return Pipeline(self.processing_class, settings, self.columns, self.split, self.origin, expected_characters)
 
     def _run_table(self, extras: list[str]) -> Prepared:
-        labeler = self._labeler(expected_characters=_size_in_bytes(self.source))
+        source, settings = self.source, self.settings
+        pipeline = self._pipeline(settings, source.data.nbytes * len(source) // source.data.num_rows)
+        reference = self._pipeline(replace(settings, tokenizer_engine="tokenizers"))
 
         @cache
         def identity() -> Identity:
-            data = DataDigest(read_batches(self.source, labeler.columns)).hexdigest()
-            return identity_of(self.processing_class, self.settings, data)
+            data = DataDigest(read_batches(source, pipeline.columns)).hexdigest()
+            return identity_of(self.processing_class, settings, data)
 
-        def build_exactly(sink: Sink) -> Built:
-            built = build(self.source, labeler, self.split, sink)
-            if labeler.engine.has_doubtful_output:
-                built = build(
-                    self.source, self._labeler(replace(self.settings, tokenizer_engine="tokenizers")), self.split, sink
-                )
-                built.report.note(labeler.engine.note)
-            return built
+        def build(sink: Sink) -> PipelineOutput:
+            output = run_on_dataset(source, pipeline, sink)
+            if pipeline.engine.has_doubtful_output:
+                output = run_on_dataset(source, reference, sink)
+                output.report.note(pipeline.engine.note)
+            return output
 
         is_file_backed = isinstance(self.original, LoadedDataset) or bool(self.original.cache_files)
         if datasets.is_caching_enabled() and (is_file_backed or is_distributed()):
-            dataset, report, source_rows = cached(
-                identity() | {"engine": self.settings.tokenizer_engine}, build_exactly
-            )
+            dataset, report, source_rows = cached(identity() | {"engine": settings.tokenizer_engine}, build)
         else:
-            dataset, report, source_rows = build_exactly(collect)
-        self._adopt(report)
-        self.origin.add_to(self.report)
-        self._judge(self.source, self._labeler(replace(self.settings, tokenizer_engine="tokenizers")))
+            dataset, report, source_rows = build(collect)
+        report = self._judged(self.origin.added_to(report), source, reference, report)
         if extras:
             kept = self.original.with_format(None).select_columns(extras).select(source_rows).flatten_indices()
             dataset = datasets.concatenate_datasets([dataset, kept], axis=1)
-        if self.settings.shuffle_dataset:
-            dataset = dataset.shuffle(seed=self.settings.seed, keep_in_memory=True)
-        return Prepared(dataset, self.report, lambda: identity() | {"size": len(dataset)})
+        if settings.shuffle_dataset:
+            dataset = dataset.shuffle(seed=settings.seed, keep_in_memory=True)
+        return Prepared(dataset, report, lambda: identity() | {"size": len(dataset)})
 
     def _run_stream(self, extras: list[str]) -> Prepared:
-        labeler = self._labeler()
-        if not self.source.features and not labeler.is_tokenized:  # a key may first appear in a later row
-            labeler.columns += [name for name in labeler.shapes[0].optional if name not in labeler.columns]
-        stream = Stream(self.source, labeler, self.report, [name for name in extras if name not in labeler.columns])
+        if self.settings.shuffle_dataset:  # a row's number no longer tells its line
+            self.origin = replace(self.origin, sources=[])
+        stream = Stream(self.source, self._pipeline(self.settings), extras)
         head: Batch = next(stream.batches(0), [])
         try:
-            stream.check_start()
+            deque(stream.tables(only_start=True), maxlen=0)
         finally:
-            rows = [row for row in self._rows_to_show(len(head)) if row < len(head)]
-            self.report.samples = [sample for row in rows for sample in samples_of(head[row : row + 1], row, labeler)]
+            stream.report.samples += self._samples(head, stream.pipeline, stream.report)
         identity = cache(lambda: identity_of(self.processing_class, self.settings, DataDigest([head]).hexdigest()))
-        return Prepared(stream.dataset(), self.report, identity)
+        return Prepared(stream.dataset(), stream.report, identity)
 
-    def _reopen(self, entry: dict[str, Any]) -> Prepared:
+    def _reopen(self, entry: PreparedEntry) -> Prepared:
         """Options left at their defaults are taken from the folder. Tokenizer, template and length must match."""
-        stored, defaults = entry["identity"], asdict(Settings())
+        stored, defaults, options = entry.identity, asdict(Settings()), asdict(self.settings)
         asked = identity_of(self.processing_class, self.settings, stored["data"])
         asked = {key: value for key, value in asked.items() if key == "max_length" or value != defaults.get(key, ...)}
         if changes := differences(stored, asked):
             raise DataError(
-                f"{entry['folder']} was prepared differently: {'; '.join(changes)}. Use the same tokenizer and "
+                f"{entry.folder} was prepared differently: {'; '.join(changes)}. Use the same tokenizer and "
                 "options, or run `trl-ext prepare` again."
             )
-        self._adopt(Report.from_dict(entry["report"]))
-        own = asdict(self.settings)
-        if taken := [f"{key}={stored[key]!r}" for key in own if stored.get(key, own[key]) != own[key]]:
-            self.report.note(f"Taken from {entry['folder']}: {', '.join(taken)}.")
+        taken = [f"{key}={stored[key]!r}" for key, value in options.items() if stored.get(key, value) != value]
+        report = entry.report + Counts(notes=[f"Taken from {entry.folder}: {', '.join(taken)}."] * bool(taken))
         self.columns = self.original.column_names
         # The report numbers the rows of the source file, so it can't say which of these to show.
-        self._judge(self.original, self._labeler(Settings(max_length=None)), Report())
-        return Prepared(self.original, self.report, lambda: stored)
+        report = self._judged(report, self.original, self._pipeline(Settings(max_length=None)), Counts())
+        return Prepared(self.original, report, lambda: stored)
 
-    def _adopt(self, report: Report) -> None:
-        vars(self.report).update(vars(report), split=self.split)
+    def _samples(self, rows: Dataset | Batch, pipeline: Pipeline, problems: Counts) -> list[Sample]:
+        numbers = rows_to_show(problems, len(rows)) if self.show_rows is None else self.show_rows
+        shown = [SourceRows(rows[number : number + 1], number) for number in numbers if number < len(rows)]
+        return [sample for row in shown for sample in samples_of(row, pipeline)]
 
-    def _rows_to_show(self, size: int, report: Report | None = None) -> Sequence[int]:
-        return rows_to_show(report or self.report, size) if self.show_rows is None else self.show_rows
-
-    def _judge(self, source: Dataset, labeler: Labeler, problems: Report | None = None) -> None:
-        for row in self._rows_to_show(len(source), problems):
-            if row < len(source):
-                batch = source.with_format("arrow")[row : row + 1].select(labeler.columns)
-                self.report.samples += samples_of(batch, row, labeler)
-        enforce(self.report, self.settings)
-        warn_of_losses(self.report, self.settings)
-
-
-def _size_in_bytes(dataset: Dataset) -> int:
-    return dataset.data.nbytes * len(dataset) // dataset.data.num_rows
+    def _judged(self, report: Report, source: Dataset, pipeline: Pipeline, problems: Counts) -> Report:
+        samples = self._samples(source.with_format("arrow", pipeline.columns), pipeline, problems)
+        report = replace(report, split=self.split, samples=samples)
+        enforce(report, self.settings)
+        warn_of_losses(report, self.settings)
+        return report

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset, DatasetDict, load_from_disk
 
 from trl_ext.errors import DataError
-from trl_ext.files import Origin, with_origin
+from trl_ext.files import Origin, PreparedEntry, with_origin
+from trl_ext.pipeline.identity import with_later_options
+from trl_ext.pipeline.prepare import Prepared
 from trl_ext.report import REPORT_FILE, REPORT_VERSION, Report, report_document
-from trl_ext.support import new_folder, read_versioned, write_json
+from trl_ext.support import changed_files, new_folder, stored_json, write_json, write_with_checksums
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "trl_ext_manifest.json"
@@ -20,38 +21,44 @@ def require_unused(folder: Path) -> None:
         raise FileExistsError(f"{folder} exists and is not empty. Choose another --output_dir, or remove it yourself.")
 
 
-def write_prepared(
-    folder: Path,
-    datasets: Mapping[str, Dataset],
-    reports: Mapping[str, Report],
-    identities: Mapping[str, dict[str, Any]],
-) -> None:
+def write_prepared(folder: Path, splits: Mapping[str, Prepared]) -> None:
     require_unused(folder)
     with new_folder(folder.resolve()) as partial:
-        DatasetDict(datasets).save_to_disk(partial)
-        write_json(partial / REPORT_FILE, report_document(reports))
-        write_json(partial / MANIFEST_FILE, {"format_version": FORMAT_VERSION, "splits": dict(identities)})
+        DatasetDict({name: split.dataset for name, split in splits.items()}).save_to_disk(partial)
+        write_json(partial / REPORT_FILE, report_document({name: split.report for name, split in splits.items()}))
+        identities = {name: split._identity() for name, split in splits.items()}
+        write_with_checksums(partial / MANIFEST_FILE, {"format_version": FORMAT_VERSION, "splits": identities})
 
 
 def read_saved(folder: Path) -> dict[str, Dataset]:
     """The splits of a `save_to_disk` folder. Those that we prepared carry their manifest entry."""
+    root = folder if (folder / "dataset_dict.json").is_file() else folder.resolve().parent
+    entries = _entries(root, folder) if (root / MANIFEST_FILE).exists() else {}
     try:
         saved = load_from_disk(str(folder))
     except (OSError, ValueError, KeyError) as error:
         raise DataError(f"{folder} is not a complete saved dataset ({error}). Copy or write it again.") from error
     splits = dict(saved) if isinstance(saved, dict) else {"train": saved}
-    root = folder if isinstance(saved, dict) else folder.resolve().parent
-    if not (root / MANIFEST_FILE).exists():
-        return splits
-    identities = read_versioned(root / MANIFEST_FILE, FORMAT_VERSION)["splits"]
-    reports = read_versioned(root / REPORT_FILE, REPORT_VERSION)["splits"]
     for name, dataset in splits.items():
-        stored = name if root == folder else folder.resolve().name
-        if stored in identities:
-            if len(dataset) != (written := identities[stored]["size"]):
-                raise DataError(
-                    f"{folder} has {len(dataset)} {stored} rows, not the {written} written. Prepare it again."
-                )
-            entry = {"folder": str(root), "identity": identities[stored], "report": reports[stored]}
+        if entry := entries.get(stored := name if root == folder else folder.resolve().name):
+            if len(dataset) != (size := entry.identity["size"]):
+                raise DataError(f"{folder} has {len(dataset)} {stored} rows, not the {size} written. Prepare it again.")
             splits[name] = with_origin(dataset, Origin(prepared=entry))
     return splits
+
+
+def _entries(root: Path, opened: Path) -> dict[str, PreparedEntry]:
+    with stored_json(root / MANIFEST_FILE, FORMAT_VERSION) as manifest:
+        # The first release wrote no checksums.
+        changed = changed_files(root / MANIFEST_FILE, manifest) if manifest.keys() & {"files", "checksum"} else []
+        for file in changed:
+            if file.parent == root or file.resolve().is_relative_to(opened.resolve()):
+                raise DataError(f"{file} was changed or removed after it was prepared. Copy or prepare {root} again.")
+        with stored_json(root / REPORT_FILE, REPORT_VERSION) as document:
+            reports = {name: Report.from_dict(stored) for name, stored in document["splits"].items()}
+        entries = {}
+        for name in {*reports, *manifest["splits"]}:
+            identity = manifest["splits"][name]
+            essential = {key: identity[key] for key in ("data", "tokenizer", "chat_template", "size")}
+            entries[name] = PreparedEntry(root, with_later_options(identity | essential), reports[name])
+    return entries

@@ -1,170 +1,98 @@
-"""A batch of source rows to a table of examples, through the stages in order."""
+"""The one list of stages, which datasets, streams, the collator and the shown samples all run.
 
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+rows of text or chats -> Renderer -> TextLabeller -+-> fit
+rows of ids ---------------------->   IdLabeller  -+
+"""
 
-import numpy as np
-import pyarrow as pa
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import cast
 
-from trl_ext.errors import DROP_HINT, BadRow, DataError
-from trl_ext.report import Report
-from trl_ext.rows import EXPECTED_COLUMNS, Chat, known_shapes, matching
+from trl_ext.errors import DROP_HINT, DataError
+from trl_ext.files import Origin
+from trl_ext.packing import packed_schema
+from trl_ext.report import Counts, Report
+from trl_ext.rows import EXPECTED_COLUMNS, Shape, known_shapes, matching
 from trl_ext.settings import Settings
-from trl_ext.spans import Outcome, Rendered, Renderer, parse_row
-from trl_ext.support import Batch, python_rows
-from trl_ext.tokens import SCHEMA, Encoder, Engine, IdMarkers, Labelled, fit, label_token_rows, mask_columns
+from trl_ext.spans import Renderer, Texts
+from trl_ext.support import Row, SourceRows
+from trl_ext.tokenizer import ProcessingClass, tokenizer_of
+from trl_ext.tokens import SCHEMA, Engine, Fitted, IdLabeller, Labelled, TextLabeller, TokenBytes, fit, mask_columns
+
+StageOutput = Texts | Labelled | Fitted
+Stage = Callable[..., tuple[StageOutput, Counts]]  # each takes what the one before it gives
 
 
-class Labeler:
-    """`render` is pure Python and may run in another process. `examples` does the rest."""
-
+class Pipeline:
     def __init__(
         self,
-        processing_class: Any,
+        processing_class: ProcessingClass,
         settings: Settings,
         available_columns: list[str],
-        place_of: Callable[[int], str],
+        split: str,
+        origin: Origin,
         expected_characters: int = 0,
     ) -> None:
-        self.settings, self.place_of = settings, place_of
-        self.renderer = Renderer(processing_class, settings)
-        allow_fast = settings.tokenizer_engine == "auto"
-        self.engine = Engine(self.renderer.tokenizer, allow_fast=allow_fast, expected_characters=expected_characters)
-        self.encoder = Encoder(self.engine)
-
-        prefer_text = bool(settings.response_template) or not settings.wants_answers_only
-        self.shapes = matching(known_shapes(settings.dataset_text_field, prefer_text=prefer_text), available_columns)
+        self.settings, self.split, self.origin = settings, split, origin
+        self.shapes = self._shapes_for(available_columns)
         if not self.shapes:
             raise DataError(
                 f"The dataset has the unknown columns {available_columns}. Expected {EXPECTED_COLUMNS}. Rename yours, "
                 "or set dataset_text_field, or pass a formatting_func."
             )
-        self.is_tokenized = self.shapes[0].required == ("input_ids",)
-        if self.is_tokenized:
-            del self.shapes[1:]
+        self.is_tokenized = "input_ids" in available_columns
         used = {name for shape in self.shapes for name in shape.required + shape.optional}
         self.columns = [name for name in available_columns if name in used]
-        self.is_packed_already = self.is_tokenized and "seq_lengths" in self.columns
-        self.schema = SCHEMA.append(pa.field("seq_lengths", pa.list_(pa.int32()))) if self.is_packed_already else SCHEMA
+        self.is_packed_already = "seq_lengths" in self.columns
+        self.packs = settings.packing and not self.is_packed_already
+        self.schema = packed_schema(SCHEMA, self.is_packed_already)
+        self.final_schema = packed_schema(SCHEMA, settings.strategy.isolates) if self.packs else self.schema
 
-    def render(self, batch: Batch) -> list[Outcome]:
-        return [] if self.is_tokenized else self.renderer.render_batch(batch, self.shapes)
-
-    def examples(
-        self, batch: Batch, outcomes: list[Outcome], first_row: int, report: Report
-    ) -> tuple[pa.Table, np.ndarray]:
-        """The examples of a batch, fitted to length, and the source row of each."""
-        report.rows_in += len(batch)
-        labelled, seq_lengths = self.label(batch, outcomes, first_row, report)
-        examples, owners = fit(labelled, self.settings, self._stop_ids, report)
-        table = examples.table()
-        if seq_lengths is not None:
-            table = table.append_column(self.schema.field("seq_lengths"), seq_lengths.take(owners))
-        return table, labelled.rows[owners]
-
-    def label(
-        self, batch: Batch, outcomes: list[Outcome], first_row: int, report: Report
-    ) -> tuple[Labelled, pa.Array | None]:
-        if self.is_tokenized:
-            return self._label_tokens(batch, first_row, report)
-        rendered, rows = self._flatten(outcomes)
-        examples = self.encoder.encode(rendered)
-        if self.settings.overlong == "split_turns":
-            overlong = np.unique(rows[examples.lengths > self.settings.max_length]).tolist()
-            if split := self._split_turns(batch, overlong):
-                outcomes = [split.get(index, outcome) for index, outcome in enumerate(outcomes)]
-                rendered, rows = self._flatten(outcomes)
-                examples = self.encoder.encode(rendered)
-        rows += first_row
-        self._skip({index: own for index, own in enumerate(outcomes) if isinstance(own, str)}, first_row, report)
-        self._count_events(rendered, rows, report)
-        if not report.loss_on and len(rows):
-            report.loss_on = self.renderer.loss_on(self._parse(batch, rows[0] - first_row))
-        report.engine = self.engine.name
-        if self.engine.note:
-            report.note(self.engine.note)
-        return Labelled(examples, rows, [example.cause for example in rendered]), None
-
-    @staticmethod
-    def _flatten(outcomes: list[Outcome]) -> tuple[list[Rendered], np.ndarray]:
-        rendered = [example for own in outcomes if not isinstance(own, str) for example in own]
-        return rendered, np.repeat(
-            np.arange(len(outcomes)), [0 if isinstance(own, str) else len(own) for own in outcomes]
+        renderer, tokenizer = Renderer(processing_class, settings, self.shapes), tokenizer_of(processing_class)
+        allow_fast = settings.tokenizer_engine == "auto" and not self.is_tokenized
+        self.engine = Engine(tokenizer, allow_fast=allow_fast, expected_characters=expected_characters)
+        self.token_bytes = TokenBytes(tokenizer)
+        stop_ids = [id_ for stop in renderer.stops for id_ in tokenizer.encode(stop, add_special_tokens=False)[-1:]]
+        self.stages: list[Stage] = (
+            [IdLabeller(self.token_bytes, settings, self.columns, renderer.stops)]
+            if self.is_tokenized
+            else [renderer, TextLabeller(renderer, self.engine)]
         )
+        self.stages.append(partial(fit, settings=settings, stop_ids=stop_ids))
 
-    def _parse(self, batch: Batch, index: int) -> Any:
-        return parse_row(python_rows(batch[index : index + 1])[0], self.shapes)
+    def _shapes_for(self, columns: Collection[str]) -> list[Shape]:
+        prefer_text = bool(self.settings.response_template) or not self.settings.wants_answers_only
+        shapes = matching(known_shapes(self.settings.dataset_text_field, prefer_text=prefer_text), columns)
+        return shapes[:1] if "input_ids" in columns else shapes
 
-    def _split_turns(self, batch: Batch, overlong: list[int]) -> dict[int, Outcome]:
-        def fits(examples: list[Rendered]) -> bool:
-            return bool(self.encoder.encode(examples).lengths.max() <= self.settings.max_length)
+    def run(self, rows: SourceRows) -> tuple[Fitted, Counts]:
+        return self.finish(*self.stages[0](rows))
 
-        outcomes: dict[int, Outcome] = {}
-        for index in overlong:
-            if isinstance(chat := self._parse(batch, index), Chat):
-                try:
-                    parts = self.renderer.render_split(chat, fits)
-                except BadRow as problem:
-                    outcomes[index] = f"once split between turns, {problem}"
-                    continue
-                if parts and parts != self.renderer.render(chat):
-                    outcomes[index] = [part._replace(events=[*part.events, "split_between_turns"]) for part in parts]
-        return outcomes
+    def finish(self, batch: StageOutput, counts: Counts) -> tuple[Fitted, Counts]:
+        """The stages after the first, which may have run ahead or in another process."""
+        for stage in self.stages[1:]:
+            batch, more = stage(batch)
+            counts += more
+        if self.settings.on_bad_rows == "error" and (bad := counts.dropped.get("bad_row")):
+            place = self.origin.place(bad.rows[0])
+            raise DataError(f"{self.split} row {bad.rows[0]}{f' ({place})' * bool(place)}: {bad.problem}. {DROP_HINT}")
+        return cast(Fitted, batch), counts
 
-    @staticmethod
-    def _count_events(rendered: list[Rendered], rows: np.ndarray, report: Report) -> None:
-        events = defaultdict(set)
-        for example, row in zip(rendered, rows.tolist(), strict=True):
-            for event in example.events:
-                events[event].add(row)
-            if None in example.stops:
-                events["no_stop_token"].add(row)
-        for event, own in events.items():
-            report.record(event, own)
-        for stop, count in Counter([stop for example in rendered for stop in example.stops]).items():
-            if stop:
-                report.stop_tokens[stop] = report.stop_tokens.get(stop, 0) + count
+    def report(self, counts: Counts, scope: str = "all") -> Report:
+        packing = self.settings.packing_strategy if self.packs else None
+        return Report(split=self.split, scope=scope, max_length=self.settings.max_length, packing=packing) + counts
 
-    def _label_tokens(self, batch: Batch, first_row: int, report: Report) -> tuple[Labelled, pa.Array | None]:
-        if isinstance(batch, list):
-            batch = pa.table(
-                {name: pa.array([row.get(name) for row in batch], pa.list_(pa.int64())) for name in self.columns}
-            )
-        rows = label_token_rows(batch, self.settings, self._id_markers)
-        self._skip(rows.problems, first_row, report)
-        masks = mask_columns(self.columns, self.settings) + ["the response marker"] * bool(self._id_markers)
-        report.loss_on = f"the tokens given by {' and '.join(masks)}" if masks else "every token"
-        report.engine = "none (pre-tokenized)"
-        if "completion_mask" in self.columns and not masks:
-            report.note("'completion_mask' is ignored, as in TRL. Set completion_only_loss=True to use it.")
-        longest = int(rows.examples.lengths.max(initial=0))
-        if self.is_packed_already and longest > (self.settings.max_length or longest):
-            raise DataError(
-                f"The dataset is packed already, in packs of up to {longest} tokens, and max_length is "
-                f"{self.settings.max_length}. Raise max_length, or pass the rows before packing."
-            )
-        return Labelled(rows.examples, rows.kept + first_row, rows.causes), rows.seq_lengths
-
-    def _skip(self, problems: dict[int, str], first_row: int, report: Report) -> None:
-        for index, problem in sorted(problems.items()):
-            row = first_row + index
-            if self.settings.on_bad_rows == "error":
-                place = f" ({self.place_of(row)})" if self.place_of(row) else ""
-                raise DataError(f"{report.split} row {row}{place}: {problem}. {DROP_HINT}")
-            report.drop("bad_row", [row], f"row {row}: {problem}")
-
-    @cached_property
-    def _id_markers(self) -> IdMarkers | None:
-        if not (response := self.settings.response_template):
-            return None
-        return IdMarkers(self.encoder.bytes, response, self.settings.instruction_template, self.renderer.stops)
-
-    @cached_property
-    def _stop_ids(self) -> list[int]:
-        return [
-            id_
-            for stop in self.renderer.stops
-            for id_ in self.renderer.tokenizer.encode(stop, add_special_tokens=False)[-1:]
-        ]
+    def refuse_late_columns(self, number: int, row: Row) -> Row:
+        """A stream without features is read by its first row's columns. Another that would count can't be ignored."""
+        if late := [name for name, value in row.items() if name not in self.columns and value is not None]:
+            shape, names = self._shapes_for(self.columns + late)[0], self.columns + late
+            deciding = [*shape.required] * all(row.get(name) is not None for name in self.shapes[0].required)
+            if self.is_tokenized:
+                deciding += [*mask_columns(names, self.settings), "seq_lengths"]
+                deciding += ["attention_mask"] * ("attention_mask" in late and not all(row["attention_mask"]))
+            if ignored := [name for name in late if name in deciding]:
+                raise DataError(
+                    f"{self.split} row {number} has {ignored}, and the stream's first row doesn't, so it would be "
+                    "trained without them. Give every row the same keys."
+                )
+        return row

@@ -5,64 +5,82 @@ in the same order and reach the same verdict, however the source is sharded.
 """
 
 from collections.abc import Iterator
-from copy import deepcopy
+from dataclasses import replace
 from itertools import count
-from typing import Any
 
 import pyarrow as pa
 import torch
 from datasets import Features, IterableDataset
 
-from trl_ext.errors import DataError, MaskedDataError, warn
-from trl_ext.files import origin_of
-from trl_ext.packing import pack_stream, packed_schema
+from trl_ext.errors import DataError, warn
+from trl_ext.packing import pack_stream
 from trl_ext.pipeline.identity import DataDigest
-from trl_ext.pipeline.stages import Labeler
-from trl_ext.report import Report, enforce, warn_of_losses
-from trl_ext.support import Batch, read_batches, stream_of, table_rows
+from trl_ext.pipeline.stages import Pipeline
+from trl_ext.report import Counts, Report, enforce, refusal, warn_of_losses
+from trl_ext.support import Batch, Row, numbered, read_batches, stream_of, table_rows
+from trl_ext.tokens import count_packs
 
 # Whatever max_masked_fraction allows, an endless stream of dropped rows must not hang the run.
 MAX_ROWS_DROPPED_IN_A_ROW = 20_000
 
 
 class Stream:
-    def __init__(self, source: IterableDataset, labeler: Labeler, report: Report, extra_columns: list[str]) -> None:
-        self.source, self.labeler, self.settings, self.report = source, labeler, labeler.settings, report
-        self.extra_columns = extra_columns
-        self.packs = self.settings.packing and not labeler.is_packed_already
+    def __init__(self, source: IterableDataset, pipeline: Pipeline, extra_columns: list[str]) -> None:
+        self.source, self.pipeline, self.settings = source, pipeline, pipeline.settings
+        if not source.features and not pipeline.is_tokenized:  # an optional key may first appear in a later row
+            optional = dict.fromkeys(name for shape in pipeline.shapes for name in shape.optional)
+            pipeline.columns += [name for name in optional if name not in pipeline.columns]
+        self.extra_columns = [name for name in extra_columns if name not in pipeline.columns]
+        self.report = Report(split=pipeline.split, scope="stream")  # users hold it, so it is updated in place
         self.position = (0, "")  # the rows that training has read, and their digest
         self.position_to_verify: tuple[int, str] | None = None
         self._warned: set[str] = set()
-        self._rows_reported = -1
 
     def dataset(self) -> "PreparedStream":
-        schema = self.labeler.schema
-        if self.packs:
-            schema = packed_schema(schema, self.settings.packing_strategy != "wrapped")
-        features = None if self.extra_columns else Features.from_arrow_schema(schema)
+        features = None if self.extra_columns else Features.from_arrow_schema(self.pipeline.final_schema)
         dataset = stream_of(self.tables, features, PreparedStream)
         dataset.stream = self
         return dataset
-
-    def check_start(self) -> None:
-        """Judge the first rows now. Each pass starts the source afresh, so none is used up."""
-        next((table for table in self._examples(self.batches(0)) if len(table)), None)
 
     def batches(self, epoch: int) -> Iterator[Batch]:
         source = self.source.with_format(None)  # a copy, whose epoch is ours to set
         if self.settings.shuffle_dataset:
             source = source.shuffle(seed=self.settings.seed)
         source.set_epoch(0 if self.settings.keeps_order else epoch)  # a new epoch reorders the shards
-        return read_batches(source, self.labeler.columns + self.extra_columns)
+        return read_batches(source, self.pipeline.columns + self.extra_columns, self.pipeline.refuse_late_columns)
 
-    def tables(self, batches: Iterator[Batch] | None = None) -> Iterator[pa.Table]:
-        """One pass."""
-        examples = self._examples(batches or self.batches(0))
-        if not self.packs:
-            return examples
-        return pack_stream(examples, self.settings.max_length or 0, self.settings.packing_strategy)
+    def tables(self, batches: Iterator[Batch] | None = None, *, only_start: bool = False) -> Iterator[pa.Table]:
+        """One pass, or with `only_start` as far as its first example. Each starts afresh, so no row is used up."""
+        total, has_ended, settings = Counts(), False, self.settings
 
-    def endless_rows(self) -> Iterator[dict[str, Any]]:
+        def examples() -> Iterator[pa.Table]:
+            nonlocal total, has_ended
+            dropped_in_a_row = 0
+            for rows in numbered(batches or self.batches(0)):
+                fitted, counts = self.pipeline.run(rows)
+                total += counts
+                dropped_in_a_row = 0 if counts.rows_kept else dropped_in_a_row + counts.rows_in
+                self._judge(total, "stream", dropped_in_a_row)
+                table, batch = fitted.table(), rows.batch
+                for name in self.extra_columns:
+                    values = pa.array([row.get(name) for row in batch]) if isinstance(batch, list) else batch[name]
+                    table = table.append_column(name, values.take(fitted.rows - rows.first))
+                yield table
+                if only_start and counts.rows_kept:
+                    return
+            has_ended = True
+
+        tables = examples()
+        if self.pipeline.packs:
+            tables = pack_stream(tables, settings.max_length or 0, settings.packing_strategy)
+        for table in tables:
+            total += count_packs(table, settings)
+            self._judge(total, "stream")
+            yield table
+        if has_ended:
+            self._judge(total, "all")
+
+    def endless_rows(self) -> Iterator[Row]:
         """Pass after pass as one sequence, so that a step's number alone says where in it a run is."""
         digest, rows = DataDigest(), 0
 
@@ -90,41 +108,27 @@ class Stream:
                     "or set ignore_data_skip=True to go on regardless."
                 )
 
-    def _examples(self, batches: Iterator[Batch]) -> Iterator[pa.Table]:
-        report = Report(self.report.split, "stream", max_length=self.settings.max_length)
-        report.packing = self.settings.packing_strategy if self.packs else None
-        dropped_in_a_row = 0
-        for batch in batches:
-            first_row = report.rows_in
-            table, rows = self.labeler.examples(batch, self.labeler.render(batch), first_row, report)
-            self._judge(report, more_to_come=True)
-            dropped_in_a_row = 0 if len(table) else dropped_in_a_row + len(batch)
+    def _judge(self, total: Counts, scope: str, dropped_in_a_row: int = 0) -> None:
+        """`report` follows whichever pass has got furthest, so that a row read twice is counted once."""
+        report = replace(self.pipeline.origin.added_to(self.pipeline.report(total, scope)), samples=self.report.samples)
+        try:
+            enforce(report, self.settings, more_to_come=scope == "stream")
             if dropped_in_a_row >= MAX_ROWS_DROPPED_IN_A_ROW:
                 causes = ", ".join(f"{tally.count:,} {cause}" for cause, tally in report.dropped.items())
-                message = (
-                    f"The last {dropped_in_a_row:,} rows of the {report.split} stream were all dropped ({causes})."
-                )
-                raise MaskedDataError(message, self.report)
-            for name in self.extra_columns:
-                values = pa.array([row.get(name) for row in batch]) if isinstance(batch, list) else batch[name]
-                table = table.append_column(name, values.take(rows - first_row))
-            yield table
-        report.scope = "all"
-        self._judge(report, more_to_come=False)
+                rows = f"The last {dropped_in_a_row:,} rows of the {report.split} stream"
+                raise refusal(report, f"{rows} were all dropped ({causes}).")
+        except DataError as error:
+            vars(self.report).update(vars(error.report))
+            raise
+        if self.report.scope != "all" and _progress(report) >= _progress(self.report):
+            vars(self.report).update(vars(report))
+            if (kinds := {*report.dropped, *report.events}) - self._warned:
+                self._warned |= kinds
+                warn_of_losses(report, self.settings)
 
-    def _judge(self, running: Report, *, more_to_come: bool) -> None:
-        """`report` follows whichever pass has got furthest, so that a row read twice is counted once."""
-        if running.rows_in < self._rows_reported or self.report.scope == "all":
-            enforce(running, self.settings, more_to_come=more_to_come)
-            return
-        self._rows_reported = running.rows_in
-        vars(self.report).update(vars(deepcopy(running)), samples=self.report.samples)
-        if not self.settings.shuffle_dataset:
-            origin_of(self.source).add_to(self.report)
-        enforce(self.report, self.settings, more_to_come=more_to_come)
-        if (kinds := {*self.report.dropped, *self.report.events}) - self._warned:
-            self._warned |= kinds
-            warn_of_losses(self.report, self.settings)
+
+def _progress(report: Report) -> tuple[bool, int, int]:
+    return report.scope == "all", report.rows_in, report.trained_tokens
 
 
 class PreparedStream(IterableDataset):
@@ -137,7 +141,7 @@ class StreamRows(torch.utils.data.IterableDataset):
     def __init__(self, stream: Stream, *, endless: bool) -> None:
         self.stream, self.endless = stream, endless
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Row]:
         if self.endless:
             return self.stream.endless_rows()
         return (row for table in self.stream.tables() for row in table_rows(table))

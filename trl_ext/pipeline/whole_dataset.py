@@ -8,23 +8,25 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from datasets import Dataset, is_progress_bar_enabled
 from tqdm.auto import tqdm
 
-from trl_ext.packing import gather, packed_schema, plan_packs, row_lengths
-from trl_ext.pipeline.cache import Built, Sink
-from trl_ext.pipeline.stages import Labeler
-from trl_ext.report import Report
-from trl_ext.spans import Outcome, Rendered
-from trl_ext.support import BATCH_ROWS, collect, discard, read_batches
-from trl_ext.tokens import IGNORE
+from trl_ext.errors import BadRow
+from trl_ext.packing import gather, plan_packs, row_lengths
+from trl_ext.pipeline.cache import PipelineOutput, Sink
+from trl_ext.pipeline.stages import Pipeline, Stage, StageOutput
+from trl_ext.report import Counts
+from trl_ext.settings import Settings
+from trl_ext.spans import Rendered, Texts
+from trl_ext.support import BATCH_ROWS, SourceRows, collect, discard, numbered, read_batches
+from trl_ext.tokens import count_packs
 
 _BYTES_RENDERED_AHEAD = 64 << 20
-_worker_labeler: Labeler
+_worker_stage: Stage
 
 
 @contextmanager
@@ -39,91 +41,81 @@ def _without_full_collections() -> Iterator[None]:
 
 
 @_without_full_collections()
-def build(source: Dataset, labeler: Labeler, split: str, sink: Sink) -> Built:
-    settings = labeler.settings
-    report = Report(split, max_length=settings.max_length)
-    source_rows: list[np.ndarray] = []
+def run_on_dataset(source: Dataset, pipeline: Pipeline, sink: Sink) -> PipelineOutput:
+    total, source_rows, settings = Counts(), [np.zeros(0, np.int64)], pipeline.settings
 
     def example_tables() -> Iterator[pa.Table]:
-        rendered = _render(read_batches(source, labeler.columns), labeler, len(source))
+        nonlocal total
         quiet = not is_progress_bar_enabled()
-        with tqdm(desc=f"Preparing {split}", total=len(source), unit=" rows", delay=1, disable=quiet) as bar:
-            for batch, outcomes in rendered:
-                table, rows = labeler.examples(batch, outcomes, report.rows_in, report)
-                source_rows.append(rows)
-                bar.update(len(batch))
-                yield table
+        with tqdm(desc=f"Preparing {pipeline.split}", total=len(source), unit=" rows", delay=1, disable=quiet) as bar:
+            for started in _first_stage(source, pipeline):
+                fitted, counts = pipeline.finish(*started)
+                total += counts
+                source_rows.append(fitted.rows)
+                bar.update(counts.rows_in)
+                yield fitted.table()
 
-    if labeler.is_packed_already or not settings.packing:
-        dataset = sink(example_tables(), labeler.schema)
-    else:
-        examples = collect(example_tables(), labeler.schema)
-        dataset = _pack(examples.data.table, labeler, report, sink)
+    if pipeline.packs:
+        examples = collect(example_tables(), pipeline.schema)
+        dataset = sink(_packs(examples.data.table, settings), pipeline.final_schema)
         discard(examples)
-    if labeler.is_packed_already:
-        report.packing, report.packs = "in the input", len(dataset)
-    return Built(dataset, report, np.concatenate([np.zeros(0, np.int64), *source_rows]))
+    else:
+        dataset = sink(example_tables(), pipeline.schema)
+    report = pipeline.report(total + count_packs(dataset.data.table, settings))
+    if pipeline.packs or pipeline.is_packed_already:
+        report.packing, report.packs = report.packing or "in the input", len(dataset)
+    return PipelineOutput(dataset, report, np.concatenate(source_rows))
 
 
-def _pack(examples: pa.Table, labeler: Labeler, report: Report, sink: Sink) -> Dataset:
-    settings = labeler.settings
-    assert settings.max_length, "Settings refuses packing without it"
-    order = np.random.default_rng(settings.seed).permutation(len(examples)) if settings.shuffle_dataset else None
-    lengths = row_lengths(examples)
-    plan = plan_packs(lengths if order is None else lengths[order], settings.max_length, settings.packing_strategy)
-    if order is not None:
-        plan = replace(plan, rows=order[plan.rows])
-    is_wrapped = settings.packing_strategy == "wrapped"
-    packs = sink(gather(examples, plan, not is_wrapped), packed_schema(examples.schema, not is_wrapped))
-    report.packing, report.packs = settings.packing_strategy, len(plan)
-    if is_wrapped:  # here it is each pack's first token that goes untrained, not each example's
-        chunks = packs.data.table["labels"].chunks
-        report.trained_tokens = sum(int((pc.list_slice(own, 1).flatten().to_numpy() != IGNORE).sum()) for own in chunks)
-    return packs
+def _packs(examples: pa.Table, settings: Settings) -> Iterator[pa.Table]:
+    size = len(examples)
+    order = np.random.default_rng(settings.seed).permutation(size) if settings.shuffle_dataset else np.arange(size)
+    plan = plan_packs(row_lengths(examples)[order], settings.max_length or 0, settings.packing_strategy)
+    return gather(examples, replace(plan, rows=order[plan.rows]), settings.strategy.isolates)
 
 
-def _render(batches: Iterable[pa.Table], labeler: Labeler, rows: int) -> Iterator[tuple[pa.Table, list[Outcome]]]:
-    """Workers only render. The tokenizers have threads of their own, and don't survive a fork."""
-    workers = min(labeler.settings.dataset_num_proc or 1, -(-rows // BATCH_ROWS))
-    if workers < 2 or labeler.is_tokenized or "fork" not in multiprocessing.get_all_start_methods():
-        yield from _render_here(batches, labeler)
+def _first_stage(source: Dataset, pipeline: Pipeline) -> Iterator[tuple[StageOutput, Counts]]:
+    """Only rendering goes to workers. The tokenizers have threads of their own, and don't survive a fork."""
+    batches = numbered(read_batches(source, pipeline.columns))
+    workers = min(pipeline.settings.dataset_num_proc or 1, -(-len(source) // BATCH_ROWS))
+    if workers > 1 and not pipeline.is_tokenized and "fork" in multiprocessing.get_all_start_methods():
+        yield from _in_workers(batches, pipeline.stages[0], workers)
         return
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (labeler,)) as pool:
-        running: deque[tuple[pa.Table, Future[bytes]]] = deque()
-        for batch in batches:
-            running.append((batch, pool.submit(_render_in_worker, _compact(batch))))
+    ahead: deque[tuple[int, tuple[StageOutput, Counts]]] = deque()  # for as long as the fast engine takes to load
+    for rows in batches:
+        ahead.append((cast(pa.Table, rows.batch).nbytes, pipeline.stages[0](rows)))
+        is_loading = pipeline.engine.load_in_background()
+        while ahead and not (is_loading and sum(size for size, _ in ahead) < _BYTES_RENDERED_AHEAD):
+            yield ahead.popleft()[1]
+    yield from (started for _, started in ahead)
+
+
+def _in_workers(batches: Iterable[SourceRows], render: Stage, workers: int) -> Iterator[tuple[Texts, Counts]]:
+    def received(rows: SourceRows, result: Future[tuple[bytes, Counts]]) -> tuple[Texts, Counts]:
+        packed, counts = result.result()
+        plain = marshal.loads(packed)
+        return Texts(
+            rows, [BadRow(row) if isinstance(row, str) else [*map(Rendered._make, row)] for row in plain]
+        ), counts
+
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (render,)) as pool:
+        running: deque[tuple[SourceRows, Future[tuple[bytes, Counts]]]] = deque()
+        for rows in batches:
+            # Pickling a slice would send all of the table that it is a slice of.
+            compact = cast(pa.Table, rows.batch).take(np.arange(len(rows.batch)))
+            running.append((rows, pool.submit(_render_in_worker, rows._replace(batch=compact))))
             if len(running) > 2 * workers:
-                oldest, outcomes = running.popleft()
-                yield oldest, _unpacked(outcomes.result())
-        yield from ((batch, _unpacked(outcomes.result())) for batch, outcomes in running)
+                yield received(*running.popleft())
+        yield from (received(*waiting) for waiting in running)
 
 
-def _render_here(batches: Iterable[pa.Table], labeler: Labeler) -> Iterator[tuple[pa.Table, list[Outcome]]]:
-    """Renders ahead for as long as the fast engine takes to load."""
-    ahead: deque[tuple[pa.Table, list[Outcome]]] = deque()
-    for batch in batches:
-        ahead.append((batch, labeler.render(batch)))
-        is_loading = not labeler.is_tokenized and labeler.engine.load_in_background()
-        while ahead and not (is_loading and sum(own.nbytes for own, _ in ahead) < _BYTES_RENDERED_AHEAD):
-            yield ahead.popleft()
-    yield from ahead
+def _adopt(render: Stage) -> None:
+    global _worker_stage
+    _worker_stage = render
 
 
-def _adopt(labeler: Labeler) -> None:
-    global _worker_labeler
-    _worker_labeler = labeler
-
-
-def _compact(table: pa.Table) -> pa.Table:
-    """Pickling a slice would send all of the table that it is a slice of."""
-    return table.take(np.arange(len(table)))
-
-
-def _render_in_worker(batch: pa.Table) -> bytes:
+def _render_in_worker(rows: SourceRows) -> tuple[bytes, Counts]:
+    texts, counts = _worker_stage(rows)
+    outcomes = cast(Texts, texts).outcomes
     # As plain tuples, since pickling named ones takes as long as rendering them did.
-    outcomes = _worker_labeler.render(batch)
-    return marshal.dumps([own if isinstance(own, str) else list(map(tuple, own)) for own in outcomes])
-
-
-def _unpacked(outcomes: bytes) -> list[Outcome]:
-    return [own if isinstance(own, str) else list(map(Rendered._make, own)) for own in marshal.loads(outcomes)]
+    return marshal.dumps([row.args[0] if isinstance(row, BadRow) else [*map(tuple, row)] for row in outcomes]), counts

@@ -4,7 +4,8 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from trl_ext.report.report import CAUSES, EVENTS, Report, Sample
+from trl_ext.report.counts import CAUSES, EVENTS
+from trl_ext.report.report import Report, Sample
 
 BRACKETS = {"trained": ("⟦", "⟧"), "cut": ("⟪", "⟫"), "masked": ("", "")}
 _RUN_CHARACTERS = 600

@@ -1,7 +1,10 @@
 """A report to a verdict, and the words for it."""
 
+from dataclasses import replace
+
 from trl_ext.errors import DataError, MaskedDataError, warn
-from trl_ext.report.report import CAUSES, EVENTS, MASKED_CAUSES, Report
+from trl_ext.report.counts import CAUSES, EVENTS, MASKED_CAUSES
+from trl_ext.report.report import Report
 from trl_ext.settings import Settings
 
 # Asked for and lossless, so they are counted without a warning.
@@ -14,21 +17,21 @@ _EVENT_ADVICE = {
 }
 
 
+def refusal(report: Report, message: str, kind: type[DataError] = MaskedDataError) -> DataError:
+    """`message` is saved with the report, so it must hold no example text."""
+    return kind(message, replace(report, failure=message))
+
+
 def enforce(report: Report, settings: Settings, *, more_to_come: bool = False) -> None:
     """Raise if the run shouldn't go on. A stream with `more_to_come` may yet bring a row to train."""
-    if error := _verdict(report, settings, more_to_come):
-        report.failure = str(error)
-        raise error
-
-
-def _verdict(report: Report, settings: Settings, more_to_come: bool) -> DataError | None:
     masked, total, split = report.rows_masked, report.rows_in, report.split
     if settings.overlong == "error" and (overlong := report.dropped.get("overlong")):
-        return DataError(
+        message = (
             f"{overlong.count:,} of {total:,} {split} examples are longer than max_length={settings.max_length}, and "
             f"overlong_strategy is 'error': {overlong.where()}. max_length={report.length_keeping(100)} keeps all of "
             "them whole; or choose overlong_strategy 'truncate', 'drop', 'split' or 'split_turns'."
         )
+        raise refusal(report, message, DataError)
     if masked and masked / total > settings.max_masked_fraction:
         seen = {"stream": " read so far", "sample": " sampled"}.get(report.scope, "")
         headline = (
@@ -36,15 +39,15 @@ def _verdict(report: Report, settings: Settings, more_to_come: bool) -> DataErro
             f"max_masked_fraction is {settings.max_masked_fraction}."
         )
     elif report.rows_kept or more_to_come:
-        return None
+        return
     elif not total:
-        return MaskedDataError(f"The {split} dataset is empty, so there is nothing to train on.", report)
+        raise refusal(report, f"The {split} dataset is empty, so there is nothing to train on.")
     else:
         headline = f"None of the {total:,} {split} examples is left to train on."
     lines = [headline, *_dropped_lines(report, settings)]
     if rows := [tally.rows[0] for cause, tally in report.dropped.items() if cause in MASKED_CAUSES and tally.rows]:
         lines.append(f"To see the tokens: trl-ext check <your options> --rows {min(rows)}")
-    return MaskedDataError("\n".join(lines), report)
+    raise refusal(report, "\n".join(lines))
 
 
 def warn_of_losses(report: Report, settings: Settings) -> None:

@@ -1,10 +1,11 @@
 """Each dialect to one canonical row: a `Chat` or a `Text`."""
 
-from trl_ext.rows.messages import REASONING_KEYS, Message
+from trl_ext.rows.messages import REASONING_KEYS, Message, Tools, shown_role
 from trl_ext.rows.names import ColumnNames, unknown_columns
 from trl_ext.rows.shapes import (
     EXPECTED_COLUMNS,
     IMAGE_COLUMNS,
+    SYSTEM_ROLES,
     TOKEN_COLUMNS,
     Chat,
     Shape,
@@ -12,5 +13,5 @@ from trl_ext.rows.shapes import (
     known_shapes,
     matching,
     parse,
-    shape_of,
+    parse_row,
 )

@@ -1,13 +1,27 @@
 """The many ways to write a message, mapped to the one that chat templates read."""
 
-from typing import Any
+from typing import Final, Required, TypedDict, cast
 
-from trl_ext.errors import BadRow
+from trl_ext.errors import BadRow, from_data
 from trl_ext.files import as_text, decoded
+from trl_ext.support import Json, Row
 
-Message = dict[str, Any]
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+class Message(TypedDict, total=False):
+    """A message as chat templates read it. Json further keys of the user's are passed on."""
+
+    role: Required[str]
+    content: Json  # text, except that a tool's result may be an object
+    tool_calls: list[Row]
+    reasoning_content: str
+    thinking: str
+    reasoning: str
+    weight: float
+
+
+Tools = list[Row] | None
+
+REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     "system": "system",
     "developer": "developer",
@@ -20,7 +34,7 @@ _ROLES = {
 _PLAIN_ROLES = frozenset(("system", "user", "assistant"))
 
 
-def normalize_messages(value: Any, column: str) -> list[Message]:
+def normalize_messages(value: Json, column: str) -> list[Message]:
     """
     >>> normalize_messages([{"from": "Human", "value": [{"type": "text", "text": "Hi"}]}], "conversations")
     [{'role': 'user', 'content': 'Hi'}]
@@ -31,14 +45,19 @@ def normalize_messages(value: Any, column: str) -> list[Message]:
     return [raw if _is_plain(raw) else _normalize(raw, index) for index, raw in enumerate(messages)]
 
 
-def _is_plain(raw: Any) -> bool:
+def shown_role(role: str) -> str:
+    """For a `BadRow`. A role that we don't know may be the message's text in the wrong field."""
+    return repr(role) if role.strip().lower() in _ROLES else from_data(repr(role))
+
+
+def _is_plain(raw: Json) -> bool:
     try:
         return len(raw) == 2 and type(raw["content"]) is str and raw["role"] in _PLAIN_ROLES
     except (KeyError, TypeError):
         return False
 
 
-def _normalize(raw: Any, index: int) -> Message:
+def _normalize(raw: Json, index: int) -> Message:
     if not isinstance(raw, dict):
         raise BadRow(f"message {index} must be an object with a role and content, not {type(raw).__name__}")
     rest = {key: value for key, value in raw.items() if value is not None}
@@ -46,9 +65,9 @@ def _normalize(raw: Any, index: int) -> Message:
     if not isinstance(written_role, str) or not written_role.strip():
         raise BadRow(f"message {index} has no role")
     role = _ROLES.get(written_role.strip().lower(), written_role)
-    name = f"message {index} (role {written_role!r})"
+    name = f"message {index} (role {shown_role(written_role)})"
     if rest.get("weight", 1) not in (0, 1):
-        raise BadRow(f"{name} has weight {rest['weight']!r}; a weight must be 0 or 1")
+        raise BadRow(f"{name} has weight {from_data(repr(rest['weight']))}; a weight must be 0 or 1")
 
     calls = _listed(rest.pop("tool_calls", None), name) + _listed(rest.pop("function_call", None), name)
     if role == "function_call":
@@ -62,26 +81,26 @@ def _normalize(raw: Any, index: int) -> Message:
     if (calls or has_reasoning) and role != "assistant":
         raise BadRow(f"{name} holds tool calls or reasoning, which only the assistant's messages can")
 
-    message: Message = {"role": role}
+    message: Row = {"role": role}
     if role == "tool" and isinstance(content, dict | list):
         message["content"] = content
     elif content is not None or not (calls or has_reasoning):
         message["content"] = as_text(content, f"the content of {name}")
     if calls:
         message["tool_calls"] = [_normalize_call(call, name) for call in calls]
-    return message | rest
+    return cast(Message, message | rest)
 
 
-def _listed(calls: Any, name: str) -> list[Any]:
+def _listed(calls: Json, name: str) -> list[Json]:
     calls = decoded(calls, f"the tool call in {name}")
     return [] if calls is None else list(calls) if isinstance(calls, list) else [calls]
 
 
-def _are_parts(items: list[Any]) -> bool:
+def _are_parts(items: list[Json]) -> bool:
     return bool(items) and all(isinstance(item, dict) and item.keys() == {"type", "text"} for item in items)
 
 
-def _read_parts(parts: list[Any], message: Message, calls: list[Any], name: str) -> str:
+def _read_parts(parts: list[Json], message: Row, calls: list[Json], name: str) -> str:
     """Return the text of `parts`, moving their reasoning into `message` and their tool calls into `calls`."""
     text = ""
     for part in parts:
@@ -97,15 +116,17 @@ def _read_parts(parts: list[Any], message: Message, calls: list[Any], name: str)
             inner = _first(part, "tool_call", "value")
             calls += _listed(inner or {key: value for key, value in part.items() if key != "type"}, name)
         else:
-            raise BadRow(f"{name} has a part of type {kind!r}; only text, reasoning and tool calls can be trained")
+            raise BadRow(
+                f"{name} has a part of type {from_data(repr(kind))}; only text, reasoning and tool calls can be trained"
+            )
     return text
 
 
-def _first(part: dict[str, Any], *keys: str) -> Any:
+def _first(part: Row, *keys: str) -> Json:
     return next((part[key] for key in keys if part.get(key) is not None), None)
 
 
-def _normalize_call(call: Any, name: str) -> dict[str, Any]:
+def _normalize_call(call: Json, name: str) -> Row:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise BadRow(f"a tool call in {name} has no function name")
@@ -116,7 +137,7 @@ def _normalize_call(call: Any, name: str) -> dict[str, Any]:
     return {"type": "function", **outer, "function": {"name": function["name"], "arguments": arguments or {}}}
 
 
-def normalize_tools(value: Any) -> list[Any] | None:
+def normalize_tools(value: Json) -> Tools:
     """A list of schemas, or None: Llama's template writes its tool preamble even for an empty list."""
     tools = decoded(value, "'tools'")
     if not tools:

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
-from trl_ext.errors import BadRow, DataError
+from trl_ext.errors import BadRow, DataError, from_data
 from trl_ext.files import origin_of
 from trl_ext.rows.shapes import EXPECTED_COLUMNS, Shape, matching
-from trl_ext.support import Row, column_names
+from trl_ext.support import AnyDataset, Row, column_names
 
 
 class ColumnNames:
@@ -28,7 +27,8 @@ class ColumnNames:
         mapped = {self.mapping[_plain(name)]: name for name in columns if _plain(name) in self.mapping}
         others = {self._new_name(name): name for name in columns if _plain(name) not in self.mapping}
         if len(mapped) + len(others) < len(columns):
-            raise BadRow(f"two of the columns {list(columns)} differ only in case or spaces, or are mapped to one name")
+            names = from_data(str(list(columns)))
+            raise BadRow(f"two of the columns {names} differ only in case or spaces, or are mapped to one name")
         return others | mapped
 
     def _new_name(self, name: str) -> str:
@@ -37,7 +37,7 @@ class ColumnNames:
     def of_row(self, row: Row) -> Row:
         return {new: row[old] for new, old in self._old_names(tuple(row)).items()}
 
-    def of_dataset(self, dataset: Any) -> Any:
+    def of_dataset(self, dataset: AnyDataset) -> AnyDataset:
         if origin_of(dataset).prepared:
             self._seen |= {name: name for name in self.mapping}  # the mapping was for the rows that it came from
             return dataset

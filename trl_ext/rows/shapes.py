@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trl_ext.errors import BadRow
 from trl_ext.files import as_text, decoded
-from trl_ext.rows.messages import Message, normalize_messages, normalize_tools
-from trl_ext.support import Row
+from trl_ext.rows.messages import Message, Tools, normalize_messages, normalize_tools
+from trl_ext.support import Json, Row
 
 TOKEN_COLUMNS = ("labels", "assistant_masks", "completion_mask", "attention_mask", "seq_lengths")
 IMAGE_COLUMNS = frozenset({"image", "images"})  # either sends a dataset down TRL's vision path
+SYSTEM_ROLES = ("system", "developer")
 _CHAT_OPTIONS = ("tools", "functions", "chat_template_kwargs")
 EXPECTED_COLUMNS = (
     "'messages', 'conversations', 'prompt' with 'completion', 'instruction' with 'output', "
@@ -21,8 +22,8 @@ EXPECTED_COLUMNS = (
 @dataclass(slots=True)
 class Chat:
     messages: list[Message]
-    tools: list[Any] | None = None
-    template_kwargs: dict[str, Any] | None = None
+    tools: Tools = None
+    template_kwargs: Row | None = None
     prompt_length: int | None = None  # how many messages are the prompt, in prompt/completion data
 
 
@@ -52,19 +53,21 @@ def _chat_options(row: Row) -> Row:
     return options
 
 
-def _messages(row: Row) -> Row:
-    messages = row.get("messages")
-    if isinstance(system := row.get("system"), str) and system:
+def _with_system(messages: Json, row: Row) -> Json:
+    """A `system` column opens a conversation that has no system message."""
+    if (system := row.get("system")) and system == system:  # pandas writes NaN for none
         messages = normalize_messages(messages, "messages")
-        if messages[0]["role"] not in ("system", "developer"):
-            messages = [{"role": "system", "content": system}, *messages]
-    return {"messages": decoded(messages, "'messages'") if type(messages) is str else messages, **_chat_options(row)}
+        if messages[0]["role"] not in SYSTEM_ROLES:
+            return normalize_messages([{"role": "system", "content": system}], "system") + messages
+    return messages
 
 
-def _with_system(messages: list[Message], row: Row) -> Row:
-    if row.get("system") and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": as_text(row["system"], "'system'")}, *messages]
-    converted = {"messages": messages, **_chat_options(row)}
+def _messages(row: Row) -> Row:
+    return {"messages": _with_system(decoded(row.get("messages"), "'messages'"), row), **_chat_options(row)}
+
+
+def _as_chat(messages: list[Message], row: Row) -> Row:
+    converted = {"messages": _with_system(messages, row), **_chat_options(row)}
     if "tools" in converted:  # these formats list bare functions, and templates expect OpenAI's wrapper
         converted["tools"] = [
             tool if "function" in tool else {"type": "function", "function": tool} for tool in converted["tools"]
@@ -77,7 +80,7 @@ def _exchange(question: str, answer: str) -> list[Message]:
 
 
 def _sharegpt(row: Row) -> Row:
-    return _with_system(normalize_messages(row.get("conversations"), "conversations"), row)
+    return _as_chat(normalize_messages(row.get("conversations"), "conversations"), row)
 
 
 def _alpaca(row: Row) -> Row:
@@ -88,13 +91,11 @@ def _alpaca(row: Row) -> Row:
     question = as_text(row.get("instruction"), "'instruction'")
     if row.get("input") not in (None, ""):
         question += "\n\n" + as_text(row["input"], "'input'")
-    return _with_system(messages + _exchange(question, as_text(row.get("output"), "'output'")), row)
+    return _as_chat(messages + _exchange(question, as_text(row.get("output"), "'output'")), row)
 
 
 def _question_answer(row: Row) -> Row:
-    return _with_system(
-        _exchange(as_text(row.get("question"), "'question'"), as_text(row.get("answer"), "'answer'")), row
-    )
+    return _as_chat(_exchange(as_text(row.get("question"), "'question'"), as_text(row.get("answer"), "'answer'")), row)
 
 
 def _prompt_completion(row: Row) -> Row:
@@ -175,3 +176,7 @@ def parse(converted: Row) -> Chat | Text:
         return Text(prompt + completion, len(prompt))
     messages = normalize_messages(prompt, "prompt") + normalize_messages(completion, "completion")
     return Chat(messages, tools, kwargs, len(prompt))
+
+
+def parse_row(row: Row, shapes: list[Shape]) -> Chat | Text:
+    return parse(shape_of(row, shapes).convert(row))

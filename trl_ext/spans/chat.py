@@ -2,18 +2,30 @@
 
 from bisect import bisect_right
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 from trl_ext.errors import BadRow
-from trl_ext.rows import Message
+from trl_ext.rows import Message, Tools, shown_role
 from trl_ext.settings import Settings
 from trl_ext.spans.conversation import Reader, Reading
 from trl_ext.spans.layouts import Layouts
 from trl_ext.spans.markers import Markers
-from trl_ext.spans.rendered import Rendered
-from trl_ext.spans.tracers import Kind, Mark
+from trl_ext.spans.tracers import Traced, Tracer
 from trl_ext.spans.turns import Turn
 from trl_ext.templates import Grammar
+
+
+class Rendered(NamedTuple):
+    """An example as text."""
+
+    text: str
+    spans: Sequence[tuple[int, int]] | None  # the characters to train, or None for all of them
+    stops: Sequence[str | None] = ()  # what ends each trained turn
+    events: Sequence[str] = ()  # keys of `report.EVENTS`
+    cause: str = "empty"  # why it has nothing to train, should that be so
+    cuts: Sequence[int] = ()  # no token may cross these, which makes a quoted control token plain text
+    is_chat: bool = True  # a chat template writes its own BOS
 
 
 def answers_in(messages: list[Message]) -> list[int]:
@@ -33,15 +45,15 @@ class ChatRenderer:
         if self.sanitizes is None:
             self.sanitizes = bool(getattr(grammar.template.tokenizer, "sanitize_control_tokens", False))
 
-    def read(self, messages: list[Message], tools: Any) -> Reading:
+    def read(self, messages: list[Message], tools: Tools) -> Reading:
         is_plain = not tools
         if sum(map(len, messages)) != 2 * len(messages):
-            # Masking a prompt by its weight takes the marks of the exact path.
+            # Masking a prompt by its weight takes the tracers of the exact path.
             is_plain = is_plain and all(m.get("weight") != 0 or m["role"] == "assistant" for m in messages)
-            messages = [{key: value for key, value in message.items() if key != "weight"} for message in messages]
+            messages = [cast(Message, {k: v for k, v in message.items() if k != "weight"}) for message in messages]
         return (self.layouts.read(messages) if is_plain else None) or self.reader.read(messages, tools)
 
-    def render(self, messages: list[Message], tools: Any, trained: list[int] | None) -> list[Rendered]:
+    def render(self, messages: list[Message], tools: Tools, trained: list[int] | None) -> list[Rendered]:
         reading = self.read(messages, tools)
         if not reading.missing:
             return [self._example(messages, tools, reading, trained)]
@@ -49,9 +61,9 @@ class ChatRenderer:
         examples, waiting = [], trained or []
         while True:
             cut = self._unrolling_point(messages, tools, reading, waiting) if may_unroll else 0
-            own = [index for index in waiting if index >= cut]
-            if own or not cut:
-                examples.append(self._example(messages, tools, reading, None if trained is None else own))
+            in_this_one = [index for index in waiting if index >= cut]
+            if in_this_one or not cut:
+                examples.append(self._example(messages, tools, reading, None if trained is None else in_this_one))
             if not (waiting := [index for index in waiting if index < cut]):
                 break
             messages = messages[: waiting[-1] + 1]
@@ -60,9 +72,9 @@ class ChatRenderer:
             examples = [example._replace(events=[*example.events, "unrolled"]) for example in reversed(examples)]
         return examples
 
-    def _unrolling_point(self, messages: list[Message], tools: Any, reading: Reading, trained: list[int]) -> int:
+    def _unrolling_point(self, messages: list[Message], tools: Tools, reading: Reading, trained: list[int]) -> int:
         """The turns before this message need an example that ends earlier. 0 if there are none."""
-        missing = Counter(mark.message for mark in reading.missing)
+        missing = Counter(tracer.message for tracer in reading.missing)
         for index in reversed(trained):
             if (
                 missing[index]
@@ -73,17 +85,19 @@ class ChatRenderer:
                 return next((i for i in range(index, len(messages)) if messages[i]["role"] == "user"), index + 1)
         return 0
 
-    def _missing_when_last(self, messages: list[Message], tools: Any, index: int) -> list[Mark]:
+    def _missing_when_last(self, messages: list[Message], tools: Tools, index: int) -> list[Tracer]:
         return list(self.reader.read([{"role": "user", "content": "?"}, messages[index]], tools).missing)
 
-    def _example(self, messages: list[Message], tools: Any, reading: Reading, trained: list[int] | None) -> Rendered:
+    def _example(self, messages: list[Message], tools: Tools, reading: Reading, trained: list[int] | None) -> Rendered:
         events, cuts = [], []
         if reading.missing:
             events += self._judge_missing(messages, tools, reading, trained)
         if tools and not self.grammar.renders_tools:
             events.append("tools_not_rendered")
         if reading.found:
-            quoted = [(position, mark.text or "") for position, mark in reading.found if mark.kind is Kind.QUOTE]
+            quoted = [
+                (position, tracer.text or "") for position, tracer in reading.found if tracer.kind is Traced.QUOTE
+            ]
             cuts = sorted({at for position, text in quoted for at in self._control_cuts(position, text)})
             events += ["quotes_control_token"] * bool(cuts)
 
@@ -121,7 +135,7 @@ class ChatRenderer:
         self, markers: Markers, messages: list[Message], reading: Reading, trained: list[int]
     ) -> list[Turn]:
         answers = answers_in(messages)
-        quotes = [(position, mark.message) for position, mark in reading.found if mark.kind is Kind.QUOTE]
+        quotes = [(position, tracer.message) for position, tracer in reading.found if tracer.kind is Traced.QUOTE]
         in_prompts = [position for position, index in quotes if index < 0 or messages[index]["role"] != "assistant"]
         turns = markers.find(reading.text, [position for position, _ in quotes], in_prompts)
         if trained == answers or not turns:
@@ -137,22 +151,24 @@ class ChatRenderer:
         return [turn for turn, index in zip(turns, answers, strict=True) if index in chosen]
 
     def _judge_missing(
-        self, messages: list[Message], tools: Any, reading: Reading, trained: list[int] | None
+        self, messages: list[Message], tools: Tools, reading: Reading, trained: list[int] | None
     ) -> list[str]:
         """Dropped reasoning is counted. Any other text that the template drops makes the row bad."""
         events, chosen = [], set(range(len(messages)) if trained is None else trained)
-        for mark in reading.missing:
-            role = messages[mark.message]["role"]
+        for tracer in reading.missing:
+            role = messages[tracer.message]["role"]
             # Some templates treat the text beside a tool call as reasoning, and show it only while it is recent.
-            is_reasoning = mark.kind is Kind.REASONING or (
-                mark.kind is Kind.TEXT
-                and "tool_calls" in messages[mark.message]
-                and all(own.kind is not Kind.TEXT for own in self._missing_when_last(messages, tools, mark.message))
+            is_reasoning = tracer.kind is Traced.REASONING or (
+                tracer.kind is Traced.TEXT
+                and "tool_calls" in messages[tracer.message]
+                and all(
+                    lost.kind is not Traced.TEXT for lost in self._missing_when_last(messages, tools, tracer.message)
+                )
             )
             if not is_reasoning:
-                what = "a tool call of " if mark.kind is Kind.CALL else "the text of "
-                raise BadRow(f"the chat template drops {what}message {mark.message} (role {role!r})")
-            if mark.message in chosen:
+                what = "a tool call of " if tracer.kind is Traced.CALL else "the text of "
+                raise BadRow(f"the chat template drops {what}message {tracer.message} (role {shown_role(role)})")
+            if tracer.message in chosen:
                 events = ["reasoning_not_rendered"]
         return events
 
@@ -175,7 +191,11 @@ def _all_but_weightless(messages: list[Message], reading: Reading) -> list[tuple
     if not weightless:
         return None
     holes = [(turn.start, turn.end) for turn in reading.require_turns() if turn.message in weightless]
-    ends = {mark.message: at + len((mark.text or "").rstrip()) for at, mark in reading.found if mark.kind is Kind.TEXT}
+    ends = {
+        tracer.message: at + len((tracer.text or "").rstrip())
+        for at, tracer in reading.found
+        if tracer.kind is Traced.TEXT
+    }
     for index in weightless.difference(answers_in(messages)):
         if content := str(messages[index]["content"]).strip():
             if not reading.text.endswith(content, 0, ends.get(index, 0)):

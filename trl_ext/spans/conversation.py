@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from trl_ext.errors import BadRow
-from trl_ext.rows import Message
-from trl_ext.spans.tracers import Kind, Mark, Markup, Positions, find_positions
+from trl_ext.rows import Message, Tools
+from trl_ext.spans.tracers import Markup, Positions, Traced, Tracer, find_positions
 from trl_ext.spans.turns import Turn, TurnFinder, tagged_turns
+from trl_ext.support import Json
 from trl_ext.templates import Grammar, TemplateRefusal, UnknownSpans
 
 
@@ -16,8 +16,8 @@ from trl_ext.templates import Grammar, TemplateRefusal, UnknownSpans
 class Reading:
     text: str
     turns: list[Turn] | BadRow  # the problem is raised only if the turns are needed
-    found: tuple[tuple[int, Mark], ...] = ()
-    missing: tuple[Mark, ...] = ()
+    found: tuple[tuple[int, Tracer], ...] = ()
+    missing: tuple[Tracer, ...] = ()
 
     def require_turns(self) -> list[Turn]:
         if isinstance(self.turns, BadRow):
@@ -32,10 +32,10 @@ class Reader:
         self.grammar, self.template = grammar, grammar.template
         essential = {stop for stops in grammar.known_stops for stop in stops if stop} | {*markers}
         self.markup = Markup(essential | grammar.control_tokens)
-        # A template may act on a control token or on an empty message. Then mark less.
+        # A template may act on a control token or on an empty message. Then trace less.
         self._attempts = [(self.markup, True), (self.markup, False), (Markup(essential), False)]
 
-    def read(self, messages: list[Message], tools: Any) -> Reading:
+    def read(self, messages: list[Message], tools: Tools) -> Reading:
         readings, refusals = [], []
         for variant in _spellings(messages):
             try:
@@ -43,7 +43,7 @@ class Reader:
             except TemplateRefusal as refusal:
                 refusals.append(refusal)
                 continue
-            kept_objects = all(isinstance(variant[mark.message].get("content"), str) for mark in reading.missing)
+            kept_objects = all(isinstance(variant[tracer.message].get("content"), str) for tracer in reading.missing)
             if kept_objects and not isinstance(reading.turns, BadRow):
                 return reading
             readings.append(reading)
@@ -51,44 +51,50 @@ class Reader:
             raise refusals[0]
         return min(readings, key=lambda reading: (len(reading.missing), isinstance(reading.turns, BadRow)))
 
-    def _read(self, messages: list[Message], tools: Any) -> Reading:
+    def _read(self, messages: list[Message], tools: Tools) -> Reading:
         text = self.template.render(messages, tools)
         positions = self._positions(messages, tools, text)
         if positions is None:
             contents = [(index, message.get("content")) for index, message in enumerate(messages)]
             missing = [
-                Mark(index, Kind.TEXT) for index, own in contents if isinstance(own, str) and _is_absent(own, text)
+                Tracer(index, Traced.TEXT)
+                for index, said in contents
+                if isinstance(said, str) and _is_absent(said, text)
             ]
             return Reading(text, UnknownSpans("it rewrites the text of the messages"), (), tuple(missing))
         turns: list[Turn] | BadRow
         try:
             if self.template.has_generation_tags:
-                turns = tagged_turns(self.grammar.units, messages, text, positions.found)
+                turns = tagged_turns(self.grammar.lexer, messages, text, positions.found)
             else:
                 turns = TurnFinder(self.grammar, messages, text, positions.found).turns()
         except BadRow as problem:
-            turns = problem if isinstance(problem, UnknownSpans) else UnknownSpans(f"on a test conversation, {problem}")
+            turns = (
+                problem
+                if isinstance(problem, UnknownSpans)
+                else UnknownSpans(f"on a test conversation, {problem.args[0]}")
+            )
         return Reading(
             text, turns, tuple(positions.found), (*positions.missing, *_lost_objects(messages, text, positions))
         )
 
-    def _positions(self, messages: list[Message], tools: Any, text: str) -> Positions | None:
-        for markup, mark_blanks in self._attempts:
+    def _positions(self, messages: list[Message], tools: Tools, text: str) -> Positions | None:
+        for markup, trace_blanks in self._attempts:
             try:
-                if positions := find_positions(self.template, messages, tools, text, markup, mark_blanks=mark_blanks):
+                if positions := find_positions(self.template, messages, tools, text, markup, trace_blanks=trace_blanks):
                     return positions
             except TemplateRefusal:
                 continue
         return None
 
 
-def _lost_objects(messages: list[Message], text: str, positions: Positions) -> Iterator[Mark]:
-    """A tool result such as [1, 2] has no string to carry a mark, so it is looked for as it would be spelled."""
-    marked = {mark.message for mark in (*positions.missing, *(mark for _, mark in positions.found))}
+def _lost_objects(messages: list[Message], text: str, positions: Positions) -> Iterator[Tracer]:
+    """A tool result such as [1, 2] has no string to carry a tracer, so it is looked for as it would be spelled."""
+    traced = {tracer.message for tracer in (*positions.missing, *(tracer for _, tracer in positions.found))}
     for index, message in enumerate(messages):
         content = message.get("content", "")
-        if not isinstance(content, str) and index not in marked and _json_text(content) not in text:
-            yield Mark(index, Kind.TEXT)
+        if not isinstance(content, str) and index not in traced and _json_text(content) not in text:
+            yield Tracer(index, Traced.TEXT)
 
 
 def _is_absent(content: str, text: str) -> bool:
@@ -106,7 +112,7 @@ def _spellings(messages: list[Message]) -> Iterator[list[Message]]:
         yield [_with_arguments_as_text(message) for message in as_text]
 
 
-def _json_text(value: Any) -> str:
+def _json_text(value: Json) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

@@ -1,44 +1,45 @@
 """Rows of any shape to text and the spans to train."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import NamedTuple
 
 from trl_ext.errors import BadRow, DataError
 from trl_ext.files import as_utf8
-from trl_ext.rows import Chat, Shape, Text, parse, shape_of
+from trl_ext.report import Counts
+from trl_ext.rows import Chat, Shape, Text, parse_row
 from trl_ext.settings import Settings
-from trl_ext.spans.chat import ChatRenderer, answers_in
+from trl_ext.spans.chat import ChatRenderer, Rendered, answers_in
 from trl_ext.spans.markers import Markers
-from trl_ext.spans.rendered import Rendered
 from trl_ext.spans.split_turns import split_turns
-from trl_ext.support import Batch, Row, python_rows
-from trl_ext.templates import ChatTemplate, Grammar, Units
-from trl_ext.tokenizer import tokenizer_of
+from trl_ext.support import SourceRows, python_rows
+from trl_ext.templates import ChatTemplate, Grammar, Lexer
+from trl_ext.tokenizer import ProcessingClass, tokenizer_of
 
-# The examples of one row, or what is wrong with it.
-Outcome = list[Rendered] | str
+Outcome = list[Rendered] | BadRow  # of one row
+
+
+class Texts(NamedTuple):
+    source: SourceRows
+    outcomes: list[Outcome]
 
 
 class Renderer:
-    def __init__(self, processing_class: Any, settings: Settings) -> None:
-        self.processing_class, self.tokenizer, self.settings = (
-            processing_class,
-            tokenizer_of(processing_class),
-            settings,
-        )
+    def __init__(self, processing_class: ProcessingClass, settings: Settings, shapes: Sequence[Shape] = ()) -> None:
+        self.processing_class, self.settings, self.shapes = processing_class, settings, list(shapes)
+        self.tokenizer = tokenizer_of(processing_class)
         self._chat_renderer = lru_cache(256)(self._new_chat_renderer)
         self._eos = self.tokenizer.eos_token or ""
 
     @cached_property
-    def _units(self) -> Units:
-        return Units(token.content for token in getattr(self.tokenizer, "added_tokens_decoder", {}).values())
+    def _lexer(self) -> Lexer:
+        return Lexer(token.content for token in getattr(self.tokenizer, "added_tokens_decoder", {}).values())
 
     def _new_chat_renderer(self, with_tools: bool, kwargs_as_json: str) -> ChatRenderer:
         template = ChatTemplate(self.processing_class, with_tools, json.loads(kwargs_as_json))
-        return ChatRenderer(Grammar(template, self._units, with_tools), self.settings)
+        return ChatRenderer(Grammar(template, self._lexer, with_tools), self.settings)
 
     @cached_property
     def stops(self) -> list[str]:
@@ -52,18 +53,19 @@ class Renderer:
         response, instruction = self.settings.response_template, self.settings.instruction_template
         return Markers([response or ""], [instruction] if instruction else [], self.stops)
 
-    def render_batch(self, batch: Batch, shapes: list[Shape]) -> list[Outcome]:
+    def __call__(self, rows: SourceRows) -> tuple[Texts, Counts]:
+        """The stage. It is pure Python, and may run in another process."""
         outcomes: list[Outcome] = []
-        for row in python_rows(batch):
+        for row in python_rows(rows.batch):
             try:
-                examples = self.render(parse_row(row, shapes))
+                examples = self.render(parse_row(row, self.shapes))
                 for example in examples:
                     if not example.text.isascii():
                         as_utf8(example.text)
                 outcomes.append(examples)
             except BadRow as problem:
-                outcomes.append(str(problem))
-        return outcomes
+                outcomes.append(problem)
+        return Texts(rows, outcomes), Counts(rows_in=len(outcomes))
 
     def render(self, row: Chat | Text) -> list[Rendered]:
         if isinstance(row, Text):
@@ -75,7 +77,7 @@ class Renderer:
         renderer = self._renderer_for(chat)
         messages = renderer.grammar.template.with_known_roles(chat.messages)
         return split_turns(
-            messages, self._trained(chat), lambda own, trained: renderer.render(own, chat.tools, trained), fits
+            messages, self._trained(chat), lambda part, trained: renderer.render(part, chat.tools, trained), fits
         )
 
     def _renderer_for(self, chat: Chat) -> ChatRenderer:
@@ -121,7 +123,3 @@ class Renderer:
             )
         end = len(text.rstrip()) if self._eos else len(text)
         return Rendered(text, [(row.prompt_length, end)], [self._eos or None], is_chat=False)
-
-
-def parse_row(row: Row, shapes: list[Shape]) -> Chat | Text:
-    return parse(shape_of(row, shapes).convert(row))

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from itertools import takewhile
 
-from trl_ext.rows import Message
-from trl_ext.spans.rendered import Rendered
+from trl_ext.rows import SYSTEM_ROLES, Message
+from trl_ext.spans.chat import Rendered
 
 
 def split_turns(
@@ -18,7 +18,7 @@ def split_turns(
     An exchange runs from one user message to the next, so a tool call stays with its result. One that can't fit alone
     is returned overlong.
     """
-    system = len(list(takewhile(lambda message: message["role"] in ("system", "developer"), messages)))
+    system = len(list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages)))
     edges = [
         system,
         *(i for i in range(system + 1, len(messages)) if messages[i]["role"] == "user" != messages[i - 1]["role"]),
@@ -28,8 +28,8 @@ def split_turns(
 
     def part(first: int, last: int) -> list[Rendered]:
         indices = [*range(system), *range(edges[first], edges[last])]
-        own = None if trained is None else [new for new, old in enumerate(indices) if old in chosen]
-        return render([messages[index] for index in indices], own)
+        chosen_here = None if trained is None else [new for new, old in enumerate(indices) if old in chosen]
+        return render([messages[index] for index in indices], chosen_here)
 
     if trained and trained[0] >= edges[-2]:  # the last answer alone gets as much of its history as fits
         count = _most_that_fit(exchanges, lambda n: fits(part(exchanges - n, exchanges)))

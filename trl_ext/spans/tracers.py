@@ -1,24 +1,25 @@
 """Find where each message went in a rendering.
 
-The conversation is rendered a second time with a numbered mark after each piece of its text. If that rendering less
-its marks is the real one, the marks' positions are exact, whatever the messages say and however the template trims,
-escapes or moves them. A mark that is missing is text that the template dropped.
+The conversation is rendered a second time with a numbered tracer after each piece of its text. If that rendering less
+its tracers is the real one, the tracers' positions are exact, whatever the messages say and however the template trims,
+escapes or moves them. A tracer that is missing is text that the template dropped.
 """
 
 import re
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
-from trl_ext.rows import REASONING_KEYS, Message
+from trl_ext.rows import REASONING_KEYS, Message, Tools
+from trl_ext.support import Json, Row
 from trl_ext.templates import TAG, ChatTemplate, any_of, replace_generation_tags
 
-# Marks go between tags, never around them, so a template's own tests such as `startswith("<think>")` still hold.
+# Tracers go between tags, never around them, so a template's own tests such as `startswith("<think>")` still hold.
 _TAGS = re.compile(f"({TAG})")
 
 
-class Kind(Enum):
+class Traced(Enum):
     TEXT = auto()
     REASONING = auto()  # also text before a tag in an answer, as templates cut `<think>…</think>` out of it
     CALL = auto()
@@ -28,16 +29,16 @@ class Kind(Enum):
     TAG_CLOSE = auto()
 
 
-class Mark(NamedTuple):
+class Tracer(NamedTuple):
     message: int
-    kind: Kind
-    text: str | None = None  # the markup that a QUOTE is in, or what follows the last mark of a message
+    kind: Traced
+    text: str | None = None  # the markup that a QUOTE is in, or what follows the last tracer of a message
 
 
 @dataclass
 class Positions:
-    found: list[tuple[int, Mark]]  # in the order of the text
-    missing: list[Mark]
+    found: list[tuple[int, Tracer]]  # in the order of the text
+    missing: list[Tracer]
 
 
 class Markup:
@@ -55,100 +56,104 @@ class Markup:
 
 
 def find_positions(
-    template: ChatTemplate, messages: list[Message], tools: Any, text: str, markup: Markup, *, mark_blanks: bool
+    template: ChatTemplate, messages: list[Message], tools: Tools, text: str, markup: Markup, *, trace_blanks: bool
 ) -> Positions | None:
-    """The marks' positions in `text`, or None if marking changed what the template does."""
-    marker = _Marker(next(stem for n in count() if (stem := f"zq{n}j") not in text), markup, mark_blanks)
-    marked = [marker.message(message, index) for index, message in enumerate(messages)]
+    """The tracers' positions in `text`, or None if tracing changed what the template does."""
+    tracing = _Tracing(next(stem for n in count() if (stem := f"zq{n}j") not in text), markup, trace_blanks)
+    traced = [tracing.message(message, index) for index, message in enumerate(messages)]
     if tools and markup.occurs_in(str(tools)):
-        tools = marker.quotes(tools, -1)
+        tools = tracing.quotes(tools, -1)
     source = None
     if template.has_generation_tags and template.source:
-        opening, closing = marker.new(Mark(-1, Kind.TAG_OPEN)), marker.new(Mark(-1, Kind.TAG_CLOSE))
+        opening, closing = tracing.new(Tracer(-1, Traced.TAG_OPEN)), tracing.new(Tracer(-1, Traced.TAG_CLOSE))
         source = replace_generation_tags(template.source, opening, closing)
-    parts = re.split(rf"{marker.stem}(o|c|\d+)j", template.render(marked, tools, source=source))
+    parts = re.split(rf"{tracing.stem}(o|c|\d+)j", template.render(traced, tools, source=source))
     if "".join(parts[::2]) != text:
         return None
     found, seen, position = [], set(), 0
     for before, name in zip(parts[::2], parts[1::2], strict=False):
         position += len(before)
-        mark = marker.marks[name]
+        tracer = tracing.tracers[name]
         # Templates repeat a call's name in the header of its result.
-        if name not in seen or mark.kind is not Kind.CALL:
-            found.append((position, mark))
+        if name not in seen or tracer.kind is not Traced.CALL:
+            found.append((position, tracer))
         seen.add(name)
-    needed = (Kind.TEXT, Kind.REASONING, Kind.CALL)
-    return Positions(found, [mark for name, mark in marker.marks.items() if name not in seen and mark.kind in needed])
+    needed = (Traced.TEXT, Traced.REASONING, Traced.CALL)
+    return Positions(
+        found, [tracer for name, tracer in tracing.tracers.items() if name not in seen and tracer.kind in needed]
+    )
 
 
-class _Marker:
-    def __init__(self, stem: str, markup: Markup, mark_blanks: bool) -> None:
-        self.stem, self.markup, self.mark_blanks = stem, markup, mark_blanks
-        self.marks: dict[str, Mark] = {}
+class _Tracing:
+    def __init__(self, stem: str, markup: Markup, trace_blanks: bool) -> None:
+        self.stem, self.markup, self.trace_blanks = stem, markup, trace_blanks
+        self.tracers: dict[str, Tracer] = {}
 
-    def new(self, mark: Mark) -> str:
-        # The tags' marks go in the template's source, and fixed names let it stay compiled.
-        name = {Kind.TAG_OPEN: "o", Kind.TAG_CLOSE: "c"}.get(mark.kind) or str(len(self.marks))
-        self.marks[name] = mark
+    def new(self, tracer: Tracer) -> str:
+        # The tags' tracers go in the template's source, and fixed names let it stay compiled.
+        name = {Traced.TAG_OPEN: "o", Traced.TAG_CLOSE: "c"}.get(tracer.kind) or str(len(self.tracers))
+        self.tracers[name] = tracer
         return f"{self.stem}{name}j"
 
     def message(self, message: Message, index: int) -> Message:
-        marked, content = dict(message), message.get("content")
+        traced, content = dict(message), message.get("content")
         is_answer = message["role"] == "assistant"
         if isinstance(content, str):
-            marked["content"] = self._text(content, index, Kind.REASONING if is_answer else Kind.TEXT, Kind.TEXT)
+            traced["content"] = self._text(content, index, Traced.REASONING if is_answer else Traced.TEXT, Traced.TEXT)
         elif content:
-            marked["content"] = self._object(content, index)
+            traced["content"] = self._object(content, index)
         thoughts = {message[key] for key in REASONING_KEYS if message.get(key)}
         for thought in sorted(thoughts):
-            text = self._text(thought, index, Kind.REASONING, Kind.REASONING)
-            marked |= {key: text for key in REASONING_KEYS if message.get(key) == thought}
+            text = self._text(thought, index, Traced.REASONING, Traced.REASONING)
+            traced |= {key: text for key in REASONING_KEYS if message.get(key) == thought}
         if "tool_calls" in message:
-            marked["tool_calls"] = [self._call(call, index) for call in message["tool_calls"]]
-        return marked
+            traced["tool_calls"] = [self._call(call, index) for call in message["tool_calls"]]
+        return cast(Message, traced)
 
-    def _call(self, call: dict[str, Any], index: int) -> dict[str, Any]:
+    def _call(self, call: Row, index: int) -> Row:
         function = self.quotes(call["function"], index)
-        return call | {"function": function | {"name": function["name"] + self.new(Mark(index, Kind.CALL))}}
+        return call | {"function": function | {"name": function["name"] + self.new(Tracer(index, Traced.CALL))}}
 
-    def _text(self, text: str, index: int, before_tag: Kind, at_end: Kind) -> str:
+    def _text(self, text: str, index: int, before_tag: Traced, at_end: Traced) -> str:
         pieces = _TAGS.split(text)
         ends, position = [], 0
         for number, piece in enumerate(pieces):
             if number % 2 == 0 and (words := piece.rstrip()):
                 ends.append((position + len(words), at_end if number == len(pieces) - 1 else before_tag))
             position += len(piece)
-        # An empty answer stays unmarked, since templates often test for one.
-        if not ends and self.mark_blanks and (text.strip() or before_tag is Kind.TEXT):
-            ends = [(len(text.rstrip()), at_end if text.strip() else Kind.BLANK)]
-        inserts = [(end, Mark(index, kind, text[end:] if end == ends[-1][0] else None)) for end, kind in ends]
+        # An empty answer stays untraced, since templates often test for one.
+        if not ends and self.trace_blanks and (text.strip() or before_tag is Traced.TEXT):
+            ends = [(len(text.rstrip()), at_end if text.strip() else Traced.BLANK)]
+        inserts = [(end, Tracer(index, kind, text[end:] if end == ends[-1][0] else None)) for end, kind in ends]
         return self._insert(text, inserts + self._quoted(text, index))
 
-    def _quoted(self, text: str, index: int) -> list[tuple[int, Mark]]:
+    def _quoted(self, text: str, index: int) -> list[tuple[int, Tracer]]:
         if not self.markup.occurs_in(text):
             return []
-        return [(quote.start() + 1, Mark(index, Kind.QUOTE, quote[0])) for quote in self.markup.pattern.finditer(text)]
+        return [
+            (quote.start() + 1, Tracer(index, Traced.QUOTE, quote[0])) for quote in self.markup.pattern.finditer(text)
+        ]
 
-    def _insert(self, text: str, inserts: list[tuple[int, Mark]]) -> str:
+    def _insert(self, text: str, inserts: list[tuple[int, Tracer]]) -> str:
         parts, done = [], 0
-        for position, mark in sorted(inserts, key=lambda insert: insert[0]):
-            parts += [text[done:position], self.new(mark)]
+        for position, tracer in sorted(inserts, key=lambda insert: insert[0]):
+            parts += [text[done:position], self.new(tracer)]
             done = position
         return "".join(parts) + text[done:]
 
-    def _object(self, value: Any, index: int) -> Any:
-        """A tool result that is no string is marked in its first key, if it has one."""
+    def _object(self, value: Json, index: int) -> Json:
+        """A tool result that is no string is traced in its first key, if it has one."""
         if isinstance(value, list) and value:
             return [self._object(value[0], index), *self.quotes(value[1:], index)]
         value = self.quotes(value, index)
         if isinstance(value, str):
-            return value + self.new(Mark(index, Kind.TEXT))
+            return value + self.new(Tracer(index, Traced.TEXT))
         if not isinstance(value, dict) or not value:
             return value
         (key, item), *others = value.items()
-        return {key + self.new(Mark(index, Kind.TEXT)): item, **dict(others)}
+        return {key + self.new(Tracer(index, Traced.TEXT)): item, **dict(others)}
 
-    def quotes(self, value: Any, index: int) -> Any:
+    def quotes(self, value: Json, index: int) -> Json:
         if isinstance(value, str):
             return self._insert(value, self._quoted(value, index))
         if isinstance(value, dict):

@@ -8,8 +8,8 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from trl_ext.rows import Message
-from trl_ext.spans.tracers import Kind, Mark
-from trl_ext.templates import Grammar, Units, UnknownSpans
+from trl_ext.spans.tracers import Traced, Tracer
+from trl_ext.templates import Grammar, Lexer, UnknownSpans
 
 
 class Turn(NamedTuple):
@@ -21,12 +21,12 @@ class Turn(NamedTuple):
 
 @dataclass
 class _Run:
-    """Neighbouring marks of one message. An empty answer has a run without marks, where it would begin."""
+    """Neighbouring tracers of one message. An empty answer has a run without tracers, where it would begin."""
 
     message: int
     first: int
     last: int
-    marks: list[Mark]
+    tracers: list[Tracer]
 
 
 def is_quoted(quotes: Sequence[int], start: int, end: int) -> bool:
@@ -34,12 +34,14 @@ def is_quoted(quotes: Sequence[int], start: int, end: int) -> bool:
     return at < len(quotes) and quotes[at] <= end - (end - start > 1)
 
 
-def _runs(messages: list[Message], found: list[tuple[int, Mark]]) -> list[_Run]:
+def _runs(messages: list[Message], found: list[tuple[int, Tracer]]) -> list[_Run]:
     runs = []
-    marks = [(position, mark) for position, mark in found if mark.message >= 0 and mark.kind is not Kind.QUOTE]
-    for message, group in groupby(marks, lambda pair: pair[1].message):
-        own = list(group)
-        runs.append(_Run(message, own[0][0], own[-1][0], [mark for _, mark in own]))
+    tracers = [
+        (position, tracer) for position, tracer in found if tracer.message >= 0 and tracer.kind is not Traced.QUOTE
+    ]
+    for message, group in groupby(tracers, lambda pair: pair[1].message):
+        placed = list(group)
+        runs.append(_Run(message, placed[0][0], placed[-1][0], [tracer for _, tracer in placed]))
     last_of = {run.message: run.last for run in runs}
     reached = 0
     for index, message in enumerate(messages):
@@ -47,41 +49,41 @@ def _runs(messages: list[Message], found: list[tuple[int, Mark]]) -> list[_Run]:
             runs.append(_Run(index, reached, reached, []))
         elif index in last_of and (index or len(runs) < 2 or runs[0].message == 0):  # a system prompt may be moved
             reached = max(reached, last_of[index])
-    return sorted(runs, key=lambda run: (run.first, not run.marks))
+    return sorted(runs, key=lambda run: (run.first, not run.tracers))
 
 
-def tagged_turns(units: Units, messages: list[Message], text: str, found: list[tuple[int, Mark]]) -> list[Turn]:
+def tagged_turns(lexer: Lexer, messages: list[Message], text: str, found: list[tuple[int, Tracer]]) -> list[Turn]:
     """The template's own generation tags, less any whitespace behind the stop token."""
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    spoke = {mark.message for _, mark in found}
+    spoke = {tracer.message for _, tracer in found}
     turns: list[Turn] = []
     start, latest = 0, -1
     inside: list[int] = []
-    for position, mark in found:
-        if mark.kind is Kind.TAG_OPEN:
+    for position, tracer in found:
+        if tracer.kind is Traced.TAG_OPEN:
             start, inside = position, []
-        elif mark.kind is Kind.TAG_CLOSE and answers:
+        elif tracer.kind is Traced.TAG_CLOSE and answers:
             # A block without a message's text in it closes the answer before it, or is an empty answer.
             upcoming = answers[min(bisect_right(answers, latest), len(answers) - 1)]
             follows_answer = latest >= 0 and messages[latest]["role"] == "assistant"
             owner = latest if follows_answer and (upcoming != latest + 1 or upcoming in spoke) else upcoming
             owner = next((index for index in inside if messages[index]["role"] == "assistant"), owner)
-            stop = units.last_tag(text[start:position])
+            stop = lexer.last_tag(text[start:position])
             turns.append(Turn(owner, start, start + len(text[start:position].rstrip()) if stop else position, stop))
-        elif mark.message >= 0:
-            latest = mark.message
+        elif tracer.message >= 0:
+            latest = tracer.message
             inside.append(latest)
     return turns
 
 
 class TurnFinder:
-    """Finds the turns of one rendering, each from the marks around it, so the cost is linear in its length."""
+    """Finds the turns of one rendering, each from the tracers around it, so the cost is linear in its length."""
 
-    def __init__(self, grammar: Grammar, messages: list[Message], text: str, found: list[tuple[int, Mark]]) -> None:
+    def __init__(self, grammar: Grammar, messages: list[Message], text: str, found: list[tuple[int, Tracer]]) -> None:
         self.grammar, self.messages, self.text = grammar, messages, text
-        self.quotes = [position for position, mark in found if mark.kind is Kind.QUOTE]
+        self.quotes = [position for position, tracer in found if tracer.kind is Traced.QUOTE]
         self.runs = _runs(messages, found)
-        self.marked = {run.message for run in self.runs}
+        self.traced = {run.message for run in self.runs}
         self.system = messages[0]["content"] if messages[0]["role"] == "system" else None
 
     def turns(self) -> list[Turn]:
@@ -89,12 +91,12 @@ class TurnFinder:
         limits, limit = [], len(self.text)
         for run in reversed(self.runs):
             limits.append(limit)
-            limit = run.first if run.marks else limit
+            limit = run.first if run.tracers else limit
         turns: list[Turn] = []
         for number, (run, limit) in enumerate(zip(self.runs, reversed(limits), strict=True)):
             if self.messages[run.message]["role"] == "assistant":
                 previous = self.runs[number - 1] if number else None
-                start = self._start(run, previous, turns[-1].end if turns else 0, run.first if run.marks else limit)
+                start = self._start(run, previous, turns[-1].end if turns else 0, run.first if run.tracers else limit)
                 # The next in the text, which need not be the next message: Gemma puts a result inside the call's turn.
                 following = self.runs[number + 1].message if number + 1 < len(self.runs) else run.message + 1
                 role = self.messages[following]["role"] if following < len(self.messages) else None
@@ -103,27 +105,27 @@ class TurnFinder:
 
     def _start(self, run: _Run, previous: _Run | None, floor: int, ceiling: int) -> int:
         role = self.messages[previous.message]["role"] if previous else None
-        if previous and not self.marked.issuperset(range(previous.message, run.message)):
-            role = None  # an empty message without a mark lies between them
-        trail = previous.marks[-1].text if previous and role in ("user", "tool") else None
+        if previous and not self.traced.issuperset(range(previous.message, run.message)):
+            role = None  # an empty message without a tracer lies between them
+        trail = previous.tracers[-1].text if previous and role in ("user", "tool") else None
         if (
             previous
             and trail is not None
             and self.text.startswith(self.grammar.required_after(role, trail), previous.last)
         ):
             prompt = self.grammar.prompt_after(role, trail, self.system)
-            return previous.last + self.grammar.units.shared_length(prompt, self.text, previous.last)
+            return previous.last + self.grammar.lexer.shared_length(prompt, self.text, previous.last)
         header = self.grammar.header
         start = self._find(header, max(floor, previous.last if previous else 0), ceiling) if header else None
         if start is not None:
             start += len(header)
-            return start + self.grammar.units.shared_length(self.grammar.prefill, self.text, start)
+            return start + self.grammar.lexer.shared_length(self.grammar.prefill, self.text, start)
         if role == "assistant":
             return floor  # the template joins consecutive answers
         raise UnknownSpans(f"the text before message {run.message} is not its generation prompt")
 
     def _end(self, run: _Run, following: str | None, start: int, limit: int) -> tuple[int, str | None]:
-        is_call = any(mark.kind is Kind.CALL for mark in run.marks)
+        is_call = any(tracer.kind is Traced.CALL for tracer in run.tracers)
         stops = self.grammar.call_stops if is_call else self.grammar.text_stops
         floor = max(start, run.last)
         expected = stops.earlier if following else stops.last
@@ -138,7 +140,7 @@ class TurnFinder:
             if following == "assistant" and (position := self._find(self.grammar.header, floor, limit)):
                 return position, None
             raise UnknownSpans(f"nothing shows where the tool call in message {run.message} ends")
-        trail = (run.marks[-1].text or "") if run.marks else ""
+        trail = (run.tracers[-1].text or "") if run.tracers else ""
         return floor + len(commonprefix([trail, self.text[floor : floor + len(trail)]])), None
 
     def _find(self, markup: str, start: int, end: int) -> int | None:

@@ -3,9 +3,13 @@
 from trl_ext.support.batches import (
     BATCH_BYTES,
     BATCH_ROWS,
+    AnyDataset,
     Batch,
+    Json,
     Row,
+    SourceRows,
     column_names,
+    numbered,
     python_rows,
     read_batches,
     stream_of,
@@ -21,12 +25,15 @@ from trl_ext.support.ranks import (
     on_any_rank,
 )
 from trl_ext.support.storage import (
+    changed_files,
     collect,
+    digest,
     discard,
     new_folder,
     open_arrow,
-    read_versioned,
+    stored_json,
     write_arrow,
     write_json,
     write_text,
+    write_with_checksums,
 )

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import islice
-from typing import Any, TypeAlias
+from itertools import islice, starmap
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,12 +17,24 @@ BATCH_BYTES = 16 << 20
 
 Json: TypeAlias = Any  # a value in the user's data
 Row: TypeAlias = dict[str, Json]
-Batch: TypeAlias = pa.Table | list[Row]
+Batch: TypeAlias = pa.Table | list[Row]  # a list where a stream has no features
+AnyDataset: TypeAlias = Dataset | IterableDataset
 
 
-def read_batches(dataset: Dataset | IterableDataset, columns: list[str]) -> Iterator[Batch]:
+class SourceRows(NamedTuple):
+    """What the first stage takes."""
+
+    batch: Batch
+    first: int  # the number of its first row in the split
+
+
+def read_batches(
+    dataset: AnyDataset, columns: list[str], check: Callable[[int, Row], Row] = lambda number, row: row
+) -> Iterator[Batch]:
+    """Where the dataset has no features, `check` is shown each row with all its keys."""
     if not dataset.features:
-        rows = (_without_nulls({name: row.get(name) for name in columns}) for row in _formatted(dataset, None))
+        checked = starmap(check, enumerate(_formatted(dataset, None)))
+        rows = (_without_nulls({name: row.get(name) for name in columns}) for row in checked)
         while batch := list(islice(rows, BATCH_ROWS)):
             yield batch
         return
@@ -33,14 +45,21 @@ def read_batches(dataset: Dataset | IterableDataset, columns: list[str]) -> Iter
             yield table.slice(start, step)
 
 
-def _formatted(dataset: Any, kind: str | None) -> Any:
+def numbered(batches: Iterable[Batch]) -> Iterator[SourceRows]:
+    first = 0
+    for batch in batches:
+        yield SourceRows(batch, first)
+        first += len(batch)
+
+
+def _formatted(dataset: AnyDataset, kind: str | None) -> AnyDataset:
     copy = dataset.with_format(kind)
     if isinstance(dataset, IterableDataset):
         copy.set_epoch(dataset.epoch)  # a copy starts again at 0, and would never be reshuffled
     return copy
 
 
-def column_names(dataset: Dataset | IterableDataset) -> list[str]:
+def column_names(dataset: AnyDataset) -> list[str]:
     if (
         isinstance(dataset, Dataset)
         and "input_ids" not in dataset.features
@@ -60,7 +79,7 @@ def python_rows(batch: Batch) -> list[Row]:
     return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
-def _values(array: pa.Array) -> list[Any]:
+def _values(array: pa.Array) -> list[Json]:
     """Like `to_pylist`, but a column at a time, with JSON read exactly and without a struct's null fields.
 
     Arrow gives each struct in a column every field that any of them has, so such a null is not the user's.
@@ -75,11 +94,13 @@ def _values(array: pa.Array) -> list[Any]:
         names, fields = [field.name for field in kind], array.flatten()
         structs = zip(*map(_values, fields), strict=True)
         if any(field.null_count for field in fields):
-            values: list[Any] = [{k: v for k, v in zip(names, own, strict=True) if v is not None} for own in structs]
+            values: list[Json] = [
+                {k: v for k, v in zip(names, struct, strict=True) if v is not None} for struct in structs
+            ]
         elif names == ["role", "content"]:  # nearly all chat data, and a literal is three times as fast
             values = [{"role": role, "content": content} for role, content in structs]
         else:
-            values = [dict(zip(names, own, strict=True)) for own in structs]
+            values = [dict(zip(names, struct, strict=True)) for struct in structs]
     elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
         items = iter(_values(array.flatten()))
         values = [list(islice(items, length)) for length in pc.list_value_length(array).fill_null(0).to_pylist()]
@@ -90,7 +111,7 @@ def _values(array: pa.Array) -> list[Any]:
     return values
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: Json) -> Json:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
@@ -100,7 +121,7 @@ def _without_nulls(value: Any) -> Any:
 
 def stream_of(
     tables: Callable[[], Iterable[pa.Table]], features: Features | None, kind: type[IterableDataset] = IterableDataset
-) -> Any:
+) -> IterableDataset:
     # `from_generator` would pickle and hash the tokenizer, and leave a lock file in the cache.
     return kind(ExamplesIterable(partial(_keyed_rows, tables), {}), DatasetInfo(features=features))
 

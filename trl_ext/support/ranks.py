@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from accelerate import PartialState
@@ -16,7 +16,7 @@ def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized() and PartialState().num_processes > 1
 
 
-def from_every_rank(value: Any) -> list[Any]:
+def from_every_rank(value: T) -> list[T]:
     return gather_object([value]) if is_distributed() else [value]
 
 
@@ -38,7 +38,7 @@ def failing_together() -> Iterator[None]:
     except Exception as error:
         failure = error
     if on_any_rank(failure is not None):
-        rank, first = next(pair for pair in enumerate(from_every_rank(_portable(failure))) if pair[1] is not None)
+        rank, first = next((rank, error) for rank, error in enumerate(from_every_rank(_portable(failure))) if error)
         raise failure if failure and rank == PartialState().process_index else first
 
 

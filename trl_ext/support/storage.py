@@ -1,6 +1,6 @@
 """Writing to disk so that nothing half-written is taken for complete, and building datasets in bounded memory."""
 
-import atexit
+import hashlib
 import json
 import os
 import shutil
@@ -11,13 +11,14 @@ from contextlib import contextmanager
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
+import xxhash
 from datasets import Dataset
 from datasets.table import InMemoryTable, MemoryMappedTable
 
 from trl_ext.errors import DataError
+from trl_ext.support.batches import Json
 
 MEMORY_BUDGET_BYTES = 512 << 20
 
@@ -33,23 +34,49 @@ def write_text(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, document: Any) -> None:
+def write_json(path: Path, document: Json) -> None:
     write_text(path, json.dumps(document, indent=2) + "\n")
 
 
-def read_versioned(path: Path, newest_known: int) -> dict[str, Any]:
-    """Read one of our JSON files, refusing a format from a later release."""
+def digest(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+@contextmanager
+def stored_json(path: Path, newest_known: int) -> Iterator[dict[str, Json]]:
+    """One of our JSON files. A key that the block misses is damage, and a later release's format is refused."""
     try:
         document = json.loads(path.read_text(encoding="utf-8"))
-        is_newer = document["format_version"] > newest_known
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DataError(f"{path} is missing or damaged ({error}). Copy it again, or write it anew.") from error
-    if is_newer:
-        raise DataError(
-            f"{path} has format version {document['format_version']}, and this release reads up to {newest_known}. "
-            "Upgrade trl_ext."
-        )
-    return document
+        if (version := document["format_version"]) > newest_known:
+            raise DataError(
+                f"{path} has format version {version}, and this release reads up to {newest_known}. Upgrade trl_ext."
+            )
+        yield document
+    except DataError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise DataError(f"{path} is missing or damaged ({cause}). Copy it again, or write it anew.") from error
+
+
+def write_with_checksums(path: Path, document: dict[str, Json]) -> None:
+    """Write `document` with a checksum of each file in its folder, and one of itself."""
+    files = [file for file in sorted(path.parent.rglob("*")) if file.is_file()]
+    document = document | {"files": {file.relative_to(path.parent).as_posix(): _checksum(file) for file in files}}
+    write_json(path, document | {"checksum": digest(document)})
+
+
+def changed_files(path: Path, document: dict[str, Json]) -> list[Path]:
+    """Those that are not as `write_with_checksums` left them."""
+    if document["checksum"] != digest({key: value for key, value in document.items() if key != "checksum"}):
+        return [path]
+    files = {path.parent / name: checksum for name, checksum in document["files"].items()}
+    return [file for file, checksum in files.items() if not file.is_file() or _checksum(file) != checksum]
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 @contextmanager
@@ -77,15 +104,8 @@ def _flush(path: Path) -> None:
 
 
 @cache
-def _scratch_folder() -> Path:
-    folder, owner = tempfile.mkdtemp(prefix="trl_ext-"), os.getpid()
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == owner:  # not a forked loader worker
-            shutil.rmtree(folder, ignore_errors=True)
-
-    return Path(folder)
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="trl_ext-", ignore_cleanup_errors=True)
 
 
 def write_arrow(path: Path, tables: Iterable[pa.Table], schema: pa.Schema) -> None:
@@ -107,7 +127,7 @@ def collect(tables: Iterable[pa.Table], schema: pa.Schema) -> Dataset:
         held.append(table)
         size += table.nbytes
         if size > MEMORY_BUDGET_BYTES:
-            path = _scratch_folder() / f"{uuid.uuid4().hex}.arrow"
+            path = Path(_scratch_folder().name, f"{uuid.uuid4().hex}.arrow")
             write_arrow(path, chain((held.pop(0) for _ in range(len(held))), remaining), schema)
             return open_arrow(path)
     whole = pa.concat_tables(held) if held else schema.empty_table()

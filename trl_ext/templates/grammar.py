@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from trl_ext.errors import BadRow
 from trl_ext.rows import Message
-from trl_ext.templates.lexer import Units
+from trl_ext.templates.lexer import Lexer
 from trl_ext.templates.template import ChatTemplate, TemplateRefusal
 
 _HERE, _NEXT, _CALL_ID = "zHere", "zNext", "call00001"
@@ -34,15 +34,15 @@ class Stops(NamedTuple):
 
 
 def _say(role: str, content: str, **more: object) -> Message:
-    return {"role": role, "content": content, **more}
+    return cast(Message, {"role": role, "content": content, **more})
 
 
 _QUESTION = _say("user", "zQuestion")
 
 
 class Grammar:
-    def __init__(self, template: ChatTemplate, units: Units, with_tools: bool) -> None:
-        self.template, self.units = template, units
+    def __init__(self, template: ChatTemplate, lexer: Lexer, with_tools: bool) -> None:
+        self.template, self.lexer = template, lexer
         self._tools = _TOOLS if with_tools else None
         self.prompt_after = lru_cache(1024)(self._prompt_after)
         self.check_generation_prompt = cache(self._check_generation_prompt)
@@ -80,7 +80,7 @@ class Grammar:
         prompt, context = self.prompt_after(role, trail, None), self._ending_with(role, _HERE + trail)
         answer = _say("assistant", _NEXT)
         endings = [[answer], [answer | {"reasoning_content": "zThought"}], [answer, _QUESTION, _say("assistant", "z")]]
-        return prompt[: min(self.units.shared_length(prompt, self._after(context + ending)) for ending in endings)]
+        return prompt[: min(self.lexer.shared_length(prompt, self._after(context + ending)) for ending in endings)]
 
     @cached_property
     def prefill(self) -> str:
@@ -90,8 +90,8 @@ class Grammar:
     def header(self) -> str:
         """What opens the assistant's turn, without the end of the message before it."""
         required = self.required_after("user", "")
-        own = required[self.units.shared_length(required, self._after([_say("user", _HERE)])) :]
-        return own or required.removeprefix(self.text_stops.earlier or "").lstrip()
+        header = required[self.lexer.shared_length(required, self._after([_say("user", _HERE)])) :]
+        return header or required.removeprefix(self.text_stops.earlier or "").lstrip()
 
     def _check_generation_prompt(self) -> None:
         """Without one, nothing shows where the template's header ends and the model's own text starts."""
@@ -110,33 +110,33 @@ class Grammar:
         chat = [_QUESTION, _say("assistant", _HERE)]
         last = self._after(chat)
         if (prompt := self.prompt_after("user", "", None).strip()) and last.rstrip().endswith(prompt):
-            last = self.units.first_tag(last) or ""  # the template always appends the generation prompt
+            last = self.lexer.first_tag(last) or ""  # the template always appends the generation prompt
         return last, self._after([*chat, _say("user", _NEXT), _say("assistant", "zAnswer")])
 
     @cached_property
     def text_stops(self) -> Stops:
         last, earlier = self.text_endings
-        if shared := last[: self.units.shared_length(last, earlier)].strip():
+        if shared := last[: self.lexer.shared_length(last, earlier)].strip():
             stop = self._stop_in(shared) or shared
             return Stops(stop, stop)
         # The closer depends on what follows, or there is none and the next role's token stops the turn.
-        return Stops(self._stop_in(last), self.units.first_tag(earlier))
+        return Stops(self._stop_in(last), self.lexer.first_tag(earlier))
 
     @cached_property
     def call_stops(self) -> Stops:
         chat = [_QUESTION, self._call(_HERE)]
         last = self._after(chat)
         earlier = self._after([*chat, _say("tool", _NEXT, name="zTool", tool_call_id=_CALL_ID), _say("assistant", "z")])
-        shared = self.units.shared_length(last, earlier)
+        shared = self.lexer.shared_length(last, earlier)
         text = self.text_stops
         if text.last != text.earlier and (text.last is None or last[shared:].strip()):
-            return Stops(text.last and self._stop_in(last[shared:]), self.units.first_tag(earlier[shared:]))
+            return Stops(text.last and self._stop_in(last[shared:]), self.lexer.first_tag(earlier[shared:]))
         stop = text.last if text.last and text.last in last[:shared] else self._stop_in(last[:shared])
         return Stops(stop, stop) if stop else text
 
     def _stop_in(self, closer: str) -> str | None:
         eos = self.template.tokenizer.eos_token
-        return eos if eos and eos in closer else self.units.last_tag(closer)
+        return eos if eos and eos in closer else self.lexer.last_tag(closer)
 
     @cached_property
     def known_stops(self) -> list[Stops]:
@@ -160,9 +160,9 @@ class Grammar:
         tokens = {token.content for token in added if token.special and token.content.strip()}
         with suppress(BadRow):
             reasoned = _say("assistant", _NEXT, reasoning_content="zThought")
-            around_reasoning = self.units.tags(self._after([_say("user", _HERE), reasoned]) + self.prefill)
-            frame = {*self.units.tags(self.text_endings[1]), *self.units.tags(self.header)} - {
-                *self.units.tags(self.prefill)
+            around_reasoning = self.lexer.tags(self._after([_say("user", _HERE), reasoned]) + self.prefill)
+            frame = {*self.lexer.tags(self.text_endings[1]), *self.lexer.tags(self.header)} - {
+                *self.lexer.tags(self.prefill)
             }
             tokens = tokens.difference(around_reasoning) | frame.intersection(token.content for token in added)
         return tokens

@@ -11,7 +11,7 @@ def any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(set(texts), key=lambda text: (-len(text), text)))) or "(?!)"
 
 
-class Units:
+class Lexer:
     def __init__(self, added_tokens: Iterable[str]) -> None:
         odd_tokens = [token for token in added_tokens if token.strip() and not re.fullmatch(rf"{TAG}|\w+", token)]
         self._tag = re.compile(f"{any_of(odd_tokens)}|{TAG}")
@@ -20,7 +20,7 @@ class Units:
     def shared_length(self, known: str, text: str, start: int = 0) -> int:
         """How many characters of `known` stand in `text` at `start`, in whole units.
 
-        >>> Units([]).shared_length("<a><think>", "<a></think>")
+        >>> Lexer([]).shared_length("<a><think>", "<a></think>")
         3
         """
         if text.startswith(known, start):

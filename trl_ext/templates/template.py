@@ -4,13 +4,17 @@ import json
 import re
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jinja2 import TemplateSyntaxError
 
-from trl_ext.errors import BadRow, DataError
-from trl_ext.rows import Message
-from trl_ext.tokenizer import chat_template_of, tokenizer_of
+from trl_ext.errors import BadRow, DataError, from_data
+from trl_ext.rows import Message, Tools, shown_role
+from trl_ext.support import Row
+from trl_ext.tokenizer import ProcessingClass, chat_template_of, tokenizer_of
+
+if TYPE_CHECKING:
+    from minijinja import Environment
 
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 
@@ -29,7 +33,7 @@ def replace_generation_tags(source: str, opening: str = "", closing: str = "") -
 class ChatTemplate:
     """One variant of the template, with one set of `chat_template_kwargs`."""
 
-    def __init__(self, processing_class: Any, with_tools: bool, kwargs: dict[str, Any]) -> None:
+    def __init__(self, processing_class: ProcessingClass, with_tools: bool, kwargs: Row) -> None:
         self.tokenizer = tokenizer_of(processing_class)
         self.kwargs = dict(kwargs)
         self.source = _choose_source(processing_class, with_tools, self.kwargs.pop("chat_template", None))
@@ -41,18 +45,16 @@ class ChatTemplate:
 
     def _renders_text(self) -> bool:
         try:
-            chat = [{"role": "user", "content": "zQuestion"}, {"role": "assistant", "content": "zAnswer"}]
+            chat: list[Message] = [
+                {"role": "user", "content": "zQuestion"},
+                {"role": "assistant", "content": "zAnswer"},
+            ]
             return "zAnswer" in self.render(chat)
         except TemplateRefusal:
             return False
 
     def render(
-        self,
-        messages: list[Message],
-        tools: list[Any] | None = None,
-        *,
-        prompt: bool = False,
-        source: str | None = None,
+        self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, source: str | None = None
     ) -> str:
         if self._wants_parts:
             messages = [_with_parts(message) for message in messages]
@@ -65,8 +67,8 @@ class ChatTemplate:
                     f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message} Fix it, or "
                     "set chat_template_path to another."
                 ) from error
-            roles = ", ".join(message["role"] for message in messages[:12]) + ", ..." * (len(messages) > 12)
-            raise TemplateRefusal(f"the chat template fails on it (roles: {roles}): {error}") from error
+            roles = ", ".join(shown_role(message["role"]) for message in messages[:12]) + ", ..." * (len(messages) > 12)
+            raise TemplateRefusal(f"the chat template fails on it (roles: {roles}): {from_data(str(error))}") from error
 
     def with_known_roles(self, messages: list[Message]) -> list[Message]:
         """`developer` is OpenAI's newer name for `system`, which most templates have never heard of."""
@@ -91,7 +93,7 @@ class ChatTemplate:
         self._minijinja = None
 
     @cached_property
-    def _minijinja(self) -> Any:
+    def _minijinja(self) -> "Environment | None":
         if self._wants_parts or not self.source:
             return None
         try:
@@ -111,13 +113,15 @@ class ChatTemplate:
             return None
 
 
-def _choose_source(processing_class: Any, with_tools: bool, requested: str | None) -> str | None:
+def _choose_source(processing_class: ProcessingClass, with_tools: bool, requested: str | None) -> str | None:
     tokenizer = tokenizer_of(processing_class)
     templates = chat_template_of(processing_class)
     if isinstance(templates, dict):
         name = requested or ("tool_use" if with_tools and "tool_use" in templates else "default")
         if name not in templates and "{" not in name:
-            raise BadRow(f"the tokenizer has the chat templates {sorted(templates)} and none named {name!r}")
+            raise BadRow(
+                f"the tokenizer has the chat templates {sorted(templates)} and none named {from_data(repr(name))}"
+            )
         return templates.get(name, name)
     # mistral-common's tokenizers render chats in code, and have no template to show.
     if not (requested or templates) and "MistralCommon" not in type(tokenizer).__name__:

@@ -5,20 +5,20 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain, islice, pairwise
 from os.path import commonprefix
-from typing import Any
 
 import numpy as np
+from tokenizers import Encoding
 
 from trl_ext.errors import DataError
 from trl_ext.spans import Rendered
 from trl_ext.support import BATCH_ROWS, offsets_of
-from trl_ext.tokenizer import added_special_ids, tokenizer_of
+from trl_ext.tokenizer import Tokenizer, added_special_ids, tokenizer_of
 from trl_ext.tokens.engine import Engine, reference_encode
 from trl_ext.tokens.examples import IGNORE, Examples, labels_for, tokens_in_spans
 from trl_ext.tokens.token_bytes import TokenBytes
 
 
-def count_tokens(texts: Iterable[str], tokenizer: Any) -> list[int]:
+def count_tokens(texts: Iterable[str], tokenizer: Tokenizer) -> list[int]:
     """The number of tokens in each text, without special tokens: `len(tokenizer.tokenize(text))`, batched."""
     if isinstance(texts, str | bytes):
         raise DataError("count_tokens takes a list of strings. For a single text, pass [text].")
@@ -63,8 +63,8 @@ class Encoder:
         edges = self.bytes.edges(ids)
         bases = edges[offsets]
         positions = [_byte_positions(example) for example in rendered]
-        is_exact = is_whole | (np.diff(bases) == [own.pop() for own in positions])
-        counts = [len(own) for own in positions]
+        is_exact = is_whole | (np.diff(bases) == [places.pop() for places in positions])
+        counts = list(map(len, positions))
         flat = np.fromiter(chain.from_iterable(positions), np.int64) + np.repeat(bases[:-1], counts)
         spans = np.minimum(flat, np.repeat(bases[1:], counts)).reshape(-1, 2)
         trained = tokens_in_spans(edges[:-1], edges[1:], spans)
@@ -99,7 +99,7 @@ class Encoder:
                 return ids[len(lead) :], trained[len(lead) :]
         return self._label(text, spans)
 
-    def _label(self, text: str, spans: np.ndarray, encoding: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    def _label(self, text: str, spans: np.ndarray, encoding: Encoding | None = None) -> tuple[np.ndarray, np.ndarray]:
         if not getattr(self.tokenizer, "is_fast", False):
             return self._label_by_prefixes(text, spans)
         encoding = encoding or reference_encode(self.tokenizer, [text]).encodings[0]
@@ -122,7 +122,7 @@ class Encoder:
             trained[len(commonprefix([before, ids])) : agreed + (agreed < len(through))] = True
         return np.array(ids, np.int32), trained
 
-    def _ids(self, text: str) -> Any:
+    def _ids(self, text: str) -> list[int]:
         return reference_encode(self.tokenizer, [text])["input_ids"][0]
 
     @cached_property

@@ -5,21 +5,22 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from transformers import PreTrainedTokenizerFast
+from transformers import BatchEncoding, PreTrainedTokenizerFast
 
 from trl_ext.support import offsets_of
+from trl_ext.tokenizer import Tokenizer
 
 # Loading the fast engine takes about as long as the reference takes for this much text.
 CHARACTERS_TO_REPAY_LOADING = 8_000_000
 _FIRST_SAMPLE_CHARACTERS, _SAMPLE_CHARACTERS = 100_000, 4_000
 
 
-def reference_encode(tokenizer: Any, texts: list[str], **options: Any) -> Any:
-    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
+def reference_encode(tokenizer: Tokenizer, texts: list[str]) -> BatchEncoding:
+    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
 
 
 class Engine:
-    def __init__(self, tokenizer: Any, *, allow_fast: bool, expected_characters: int = 0) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, allow_fast: bool, expected_characters: int = 0) -> None:
         self.tokenizer = tokenizer
         self.name = "tokenizers" if getattr(tokenizer, "is_fast", False) else type(tokenizer).__name__
         self.note = ""
@@ -56,15 +57,15 @@ class Engine:
         """Start loading the fast engine if it will pay, and tell whether that is still going on."""
         if self._may_load and max(self._seen, self._expected) >= CHARACTERS_TO_REPAY_LOADING:
             self._may_load = False
-            self._loader = threading.Thread(target=self._load, args=(self.tokenizer.backend_tokenizer,))
+            self._loader = threading.Thread(target=self._load)
             self._loader.start()
         return self._loader is not None and self._loader.is_alive()
 
-    def _load(self, reference: Any) -> None:
+    def _load(self) -> None:
         try:
             import fastokens
 
-            fast = fastokens.Tokenizer.from_json_str(reference.to_str())
+            fast = fastokens.Tokenizer.from_json_str(self.tokenizer.backend_tokenizer.to_str())
             fast.no_truncation()
             fast.no_padding()
             self._fast = fast
@@ -80,7 +81,7 @@ class Engine:
         ids, offsets = np.frombuffer(flat, np.int32), np.frombuffer(edges, np.int64)
         sample = self._sample(texts)
         expected = reference_encode(self.tokenizer, [texts[i] for i in sample])["input_ids"] if sample else []
-        if any(ids[offsets[i] : offsets[i + 1]].tolist() != own for i, own in zip(sample, expected, strict=True)):
+        if [ids[offsets[i] : offsets[i + 1]].tolist() for i in sample] != expected:
             self._fast, self.name, self.has_doubtful_output = None, "tokenizers", self._fast_batches > 0
             self.note = "Tokenized with tokenizers, as fastokens gave other ids on a sample of this data."
             return None

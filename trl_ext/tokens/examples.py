@@ -1,7 +1,8 @@
 """A batch of tokenized examples, as flat arrays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +41,15 @@ class Examples:
 
     def table(self) -> pa.Table:
         return pa.Table.from_arrays([list_array(flat, self.offsets) for flat in (self.ids, self.labels)], schema=SCHEMA)
+
+
+class Labelled(NamedTuple):
+    """Examples at their full length."""
+
+    examples: Examples
+    rows: np.ndarray  # the source row of each, ascending
+    causes: Sequence[str]  # why each has nothing to train, should that be so
+    seq_lengths: pa.Array | None = None  # where the examples came packed
 
 
 def tokens_in_spans(starts: np.ndarray, ends: np.ndarray, spans: np.ndarray) -> np.ndarray:

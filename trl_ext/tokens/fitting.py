@@ -1,31 +1,46 @@
-"""Fit examples to the length rules, and account for every row and token."""
+"""The stage that fits examples to the length rules, and accounts for every row and token."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from trl_ext.report import Report
+from trl_ext.report import Counts, tallies
 from trl_ext.settings import Settings
-from trl_ext.support import cut_into_pieces
-from trl_ext.tokens.examples import IGNORE, Examples
+from trl_ext.support import cut_into_pieces, offsets_of
+from trl_ext.tokens.examples import IGNORE, Labelled
 
 
-@dataclass
-class Labelled:
-    """Examples at their full length."""
+class Fitted(NamedTuple):
+    """The pieces of `whole` that lie within max_length, and which of them are trained on."""
 
-    examples: Examples
-    rows: np.ndarray  # the source row of each, ascending
-    causes: Sequence[str]  # why each has nothing to train, should that be so
+    whole: Labelled
+    targets: np.ndarray  # the positions in `whole` that have a label
+    owners: np.ndarray  # the example of each piece
+    starts: np.ndarray
+    sizes: np.ndarray
+    is_kept: np.ndarray
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.whole.rows[self.owners[self.is_kept]]
+
+    def table(self) -> pa.Table:
+        table = self.whole.examples.pieces(self.starts[self.is_kept], self.sizes[self.is_kept]).table()
+        if self.whole.seq_lengths is None:
+            return table
+        return table.append_column("seq_lengths", self.whole.seq_lengths.take(self.owners[self.is_kept]))
 
 
-def fit(labelled: Labelled, settings: Settings, stop_ids: list[int], report: Report) -> tuple[Examples, np.ndarray]:
-    """The examples to train on, and the index of the labelled example that each came from."""
+def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fitted, Counts]:
     examples, rows = labelled.examples, labelled.rows
     starts, lengths = examples.offsets[:-1], examples.lengths
     limit = settings.max_length or np.iinfo(np.int64).max
     targets = np.flatnonzero(examples.labels != IGNORE)
+    if labelled.seq_lengths is not None:  # nothing predicts the first token of a packed document
+        targets = np.setdiff1d(targets, offsets_of(labelled.seq_lengths.flatten()))
     trained = _count(targets, starts, lengths)
 
     causes = np.full(len(rows), "", object)
@@ -36,17 +51,20 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int], report: Rep
     if settings.overlong == "error":  # the whole row must count, or its other examples would hide the one at fault
         causes[np.isin(rows, rows[causes == "overlong"])] = "overlong"
     measured = (causes == "") | (causes == "overlong")
-    for length, count in zip(*np.unique(lengths[measured], return_counts=True), strict=True):
-        report.lengths[int(length)] = report.lengths.get(int(length), 0) + int(count)
 
-    owners, skipped, sizes = _pieces(np.where(causes == "", lengths, 0), limit, settings)
+    owners, skipped, sizes = _pieces(lengths, limit, settings)
     piece_starts = starts[owners] + skipped
-    piece_trained = _count(targets, piece_starts, sizes)
-    useful = piece_trained > 0
-    if settings.overlong == "split":
-        report.fragments_dropped += int((~useful).sum())
-    owners, skipped, sizes, piece_starts = owners[useful], skipped[useful], sizes[useful], piece_starts[useful]
+    piece_trained, is_wanted = _count(targets, piece_starts, sizes), (causes == "")[owners]
+    fitted = Fitted(labelled, targets, owners, piece_starts, sizes, is_wanted & (piece_trained > 0))
+    owners, skipped, sizes, piece_starts, piece_trained = (
+        values[fitted.is_kept] for values in (owners, skipped, sizes, piece_starts, piece_trained)
+    )
     is_kept = np.isin(np.arange(len(rows)), owners)
+    counts = Counts(examples=len(owners), tokens=int(sizes.sum()), lengths=dict(Counter(lengths[measured].tolist())))
+    if not settings.joins_examples or labelled.seq_lengths is not None:  # else `count_packs` does
+        counts.trained_tokens = int(piece_trained.sum())
+    if settings.overlong == "split":
+        counts.fragments_dropped = int((is_wanted & ~fitted.is_kept).sum())
 
     if (beyond := np.flatnonzero(~is_kept & (causes == ""))).size:
         causes[beyond] = "answer_beyond_max_length"
@@ -55,25 +73,28 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int], report: Rep
         else:
             ends = starts[beyond] + lengths[beyond]
             reach = ends - targets[np.searchsorted(targets, ends) - 1] + 1
-        report.length_to_reach_answers = max(report.length_to_reach_answers, int(reach.max()))
-        report.length_to_keep_answers = max(report.length_to_keep_answers, int(lengths[beyond].max()))
+        counts.length_to_reach_answers, counts.length_to_keep_answers = int(reach.max()), int(lengths[beyond].max())
 
-    report.examples += len(owners)
-    report.tokens += int(sizes.sum())
-    report.trained_tokens += int(piece_trained.sum())
     if (was_cut := measured & (lengths > limit)).any() and settings.overlong != "keep":
         stops = targets[np.isin(examples.labels[targets], stop_ids)]
-        report.tokens_lost += int(lengths[measured].sum() - sizes.sum())
-        report.trained_tokens_lost += int(trained[measured].sum() - piece_trained.sum())
-        report.stop_tokens_lost += int(
+        counts.tokens_lost = int(lengths[measured].sum() - sizes.sum())
+        counts.trained_tokens_lost = int(trained[measured].sum() - piece_trained.sum())
+        counts.stop_tokens_lost = int(
             _count(stops, starts, lengths)[measured].sum() - _count(stops, piece_starts, sizes).sum()
         )
-        report.record("split" if settings.overlong == "split" else "truncated", np.unique(rows[was_cut & is_kept]))
+        counts.events = tallies(truncated=rows[was_cut & is_kept])
         if settings.overlong == "split":
-            has_prompt = trained < lengths - 1
-            report.record("answer_cut_from_prompt", np.unique(rows[owners[(skipped > 0) & has_prompt[owners]]]))
-    _count_rows(rows, is_kept, causes, report)
-    return examples.pieces(piece_starts, sizes), owners
+            lacks_prompt = (skipped > 0) & (trained < lengths - 1)[owners]
+            counts.events = tallies(split=rows[was_cut & is_kept], answer_cut_from_prompt=rows[owners[lacks_prompt]])
+    return fitted, counts + _count_rows(rows, is_kept, causes)
+
+
+def count_packs(packs: pa.Table, settings: Settings) -> Counts:
+    """Where packs join their examples, it is each pack's first token that goes untrained, not each example's."""
+    if not settings.joins_examples or "seq_lengths" in packs.column_names:
+        return Counts()
+    targets = (pc.list_slice(chunk, 1).flatten().to_numpy() != IGNORE for chunk in packs["labels"].chunks)
+    return Counts(trained_tokens=sum(int(is_target.sum()) for is_target in targets))
 
 
 def _count(positions: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -89,13 +110,13 @@ def _pieces(lengths: np.ndarray, limit: int, settings: Settings) -> tuple[np.nda
     return owners, (lengths[owners] - sizes) * (settings.truncation_mode == "keep_end"), sizes
 
 
-def _count_rows(rows: np.ndarray, is_kept: np.ndarray, causes: np.ndarray, report: Report) -> None:
+def _count_rows(rows: np.ndarray, is_kept: np.ndarray, causes: np.ndarray) -> Counts:
     """A row is kept if any of its examples is. Otherwise the first one's cause is the row's."""
-    kept_rows = np.unique(rows[is_kept])
-    report.rows_kept += len(kept_rows)
-    in_kept_row = np.isin(rows, kept_rows)
-    report.record("example_dropped", np.unique(rows[~is_kept & in_kept_row]))
+    in_kept_row = np.isin(rows, rows[is_kept])
     dropped, first = np.unique(rows[~in_kept_row], return_index=True)
     row_causes = causes[~in_kept_row][first]
-    for cause in sorted(set(row_causes)):
-        report.drop(cause, dropped[row_causes == cause])
+    return Counts(
+        rows_kept=len(np.unique(rows[is_kept])),
+        dropped=tallies(**{cause: dropped[row_causes == cause] for cause in sorted(set(row_causes))}),
+        events=tallies(example_dropped=rows[~is_kept & in_kept_row]),
+    )

@@ -1,17 +1,18 @@
-"""Rows that come as ids, to labels."""
+"""The stage from rows that come as ids to labelled examples."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trl_ext.errors import DataError
+from trl_ext.errors import BadRow, DataError
+from trl_ext.report import Counts, bad_rows
 from trl_ext.settings import Settings
 from trl_ext.spans import Markers
-from trl_ext.support import offsets_of
-from trl_ext.tokens.examples import IGNORE, Examples, labels_for, tokens_in_spans
+from trl_ext.support import SourceRows, offsets_of
+from trl_ext.tokens.examples import Examples, Labelled, labels_for, tokens_in_spans
 from trl_ext.tokens.token_bytes import TokenBytes, as_bytes
 
 
@@ -39,64 +40,67 @@ class IdMarkers:
         return tokens_in_spans(edges[:-1], edges[1:], np.array([turn[1:3] for turn in turns], np.int64).reshape(-1, 2))
 
 
-@dataclass
-class TokenRows:
-    examples: Examples
-    kept: np.ndarray  # the rows that are well-formed
-    problems: dict[int, str]
-    causes: list[str]
-    seq_lengths: pa.Array | None
-
-
-def mask_columns(columns: list[str], settings: Settings) -> list[str]:
+def mask_columns(columns: Collection[str], settings: Settings) -> list[str]:
     """The columns that decide the labels, as in TRL: `labels` alone if it is there."""
-    if "labels" in columns:
-        return ["labels"]
-    wanted = ["assistant_masks"] + ["completion_mask"] * bool(settings.completion_only_loss)
-    used = [name for name in wanted if name in columns]
-    if not used and settings.wants_answers_only and not settings.response_template:
-        raise DataError(
-            "The loss is set to answers only, but the pre-tokenized data doesn't say where they are. Add a 'labels' "
-            "column, 'assistant_masks' or (with completion_only_loss) 'completion_mask', or set response_template."
+    masks = ["assistant_masks"] + ["completion_mask"] * bool(settings.completion_only_loss)
+    return ["labels"] if "labels" in columns else [name for name in masks if name in columns]
+
+
+class IdLabeller:
+    def __init__(self, token_bytes: TokenBytes, settings: Settings, columns: list[str], stops: list[str]) -> None:
+        self.settings, self.columns, response = settings, columns, settings.response_template
+        self.markers = IdMarkers(token_bytes, response, settings.instruction_template, stops) if response else None
+
+    def __call__(self, rows: SourceRows) -> tuple[Labelled, Counts]:
+        table, kind = rows.batch, pa.list_(pa.int64())
+        if isinstance(table, list):
+            table = pa.table({name: pa.array([row.get(name) for row in table], kind) for name in self.columns})
+        masks = mask_columns(table.column_names, self.settings)
+        if not masks and not self.markers and self.settings.wants_answers_only:
+            raise DataError(
+                "The loss is set to answers only, but the pre-tokenized data doesn't say where they are. Add a "
+                "'labels' column, 'assistant_masks' or (with completion_only_loss) 'completion_mask', or set "
+                "response_template."
+            )
+        problems = _find_problems(table, [*masks, "attention_mask"])
+        kept = np.setdiff1d(np.arange(len(table)), list(problems)).astype(np.int64)
+        deciding = " and ".join(masks + ["the response marker"] * bool(self.markers))
+        counts = Counts(
+            loss_on=f"the tokens given by {deciding}" if deciding else "every token",
+            engine="none (pre-tokenized)",
+            rows_in=len(table),
+            dropped=bad_rows({rows.first + index: BadRow(problem) for index, problem in problems.items()}),
         )
-    return used
+        if "completion_mask" in table.column_names and not deciding:
+            counts.notes = ["'completion_mask' is ignored, as in TRL. Set completion_only_loss=True to use it."]
+        return self._labelled(table.take(kept) if problems else table, kept + rows.first, masks), counts
 
+    def _labelled(self, table: pa.Table, rows: np.ndarray, masks: list[str]) -> Labelled:
+        def flat(name: str) -> np.ndarray:
+            return pc.list_flatten(table[name]).to_numpy().astype(np.int32, copy=False)
 
-def label_token_rows(table: pa.Table, settings: Settings, markers: IdMarkers | None) -> TokenRows:
-    masks = mask_columns(table.column_names, settings)
-    problems = _find_problems(table, [*masks, "attention_mask"])
-    kept = np.setdiff1d(np.arange(len(table)), list(problems)).astype(np.int64)
-    if problems:
-        table = table.take(kept)
+        ids, offsets = flat("input_ids"), offsets_of(pc.list_value_length(table["input_ids"]).to_numpy())
+        labels, seq_lengths = ids, None
+        for name in masks:
+            labels = flat(name) if name == "labels" else labels_for(labels, flat(name) != 0)
+        if "seq_lengths" in table.column_names:
+            seq_lengths = table["seq_lengths"].combine_chunks().cast(pa.list_(pa.int32()))
+            if (longest := np.diff(offsets).max(initial=0)) > (self.settings.max_length or longest):
+                raise DataError(
+                    f"The dataset is packed already, in packs of up to {longest} tokens, and max_length is "
+                    f"{self.settings.max_length}. Raise max_length, or pass the rows before packing."
+                )
+        elif "attention_mask" in table.column_names and not (real := flat("attention_mask") != 0).all():
+            ids, labels, offsets = ids[real], labels[real], offsets_of(real)[offsets]
 
-    def flat(name: str) -> np.ndarray:
-        return pc.list_flatten(table[name]).to_numpy().astype(np.int32, copy=False)
-
-    ids, offsets = flat("input_ids"), offsets_of(pc.list_value_length(table["input_ids"]).to_numpy())
-    labels = ids
-    for name in masks:
-        labels = flat(name) if name == "labels" else labels_for(labels, flat(name) != 0)
-    seq_lengths = (
-        table["seq_lengths"].combine_chunks().cast(pa.list_(pa.int32()))
-        if "seq_lengths" in table.column_names
-        else None
-    )
-    if (
-        "attention_mask" in table.column_names
-        and seq_lengths is None
-        and not (real := flat("attention_mask") != 0).all()
-    ):
-        ids, labels, offsets = ids[real], labels[real], offsets_of(real)[offsets]
-
-    causes = ["labels_masked" if masks else "empty"] * len(kept)
-    if markers and len(ids):
-        documents = offsets if seq_lengths is None else offsets_of(flat("seq_lengths"))
-        last_only = settings.train_on_turns == "last"
-        trained = np.concatenate([markers.trained(ids[a:b], last_only=last_only) for a, b in pairwise(documents)])
-        labels = np.where(trained, labels, np.int32(IGNORE))
-        found = np.diff(offsets_of(trained)[offsets]) > 0
-        causes = [cause if has_marker else "marker_not_found" for cause, has_marker in zip(causes, found, strict=True)]
-    return TokenRows(Examples(ids, labels, offsets), kept, problems, causes, seq_lengths)
+        causes = ["labels_masked" if masks else "empty"] * len(rows)
+        if self.markers and len(ids):
+            documents = pairwise(offsets if seq_lengths is None else offsets_of(flat("seq_lengths")))
+            last_only = self.settings.train_on_turns == "last"
+            trained = np.concatenate([self.markers.trained(ids[a:b], last_only=last_only) for a, b in documents])
+            labels = labels_for(labels, trained)
+            causes = np.where(np.diff(offsets_of(trained)[offsets]) > 0, causes, "marker_not_found").tolist()
+        return Labelled(Examples(ids, labels, offsets), rows, causes, seq_lengths)
 
 
 def _find_problems(table: pa.Table, aligned: list[str]) -> dict[int, str]:
@@ -107,17 +111,17 @@ def _find_problems(table: pa.Table, aligned: list[str]) -> dict[int, str]:
         kind = getattr(column.type, "value_type", None)
         if kind is None or not (pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind)):
             raise DataError(f"Column {name!r} holds {column.type}. It must hold a flat list of whole numbers per row.")
-        own = pc.list_value_length(column).fill_null(-1).to_numpy()
+        sizes = pc.list_value_length(column).fill_null(-1).to_numpy()
         values = column.flatten()
-        lengths = own if lengths is None else lengths
-        for row in np.flatnonzero(own < 0).tolist():
+        lengths = sizes if lengths is None else lengths
+        for row in np.flatnonzero(sizes < 0).tolist():
             problems.setdefault(row, f"{name!r} is null")
         if len(values) and (values.null_count or (name == "input_ids" and pc.min(values).as_py() < 0)):
             wrong = pc.less(values, 0).fill_null(True) if name == "input_ids" else values.is_null()
             for row in pc.list_parent_indices(column).filter(wrong).unique().to_pylist():
                 problems.setdefault(row, f"{name!r} holds a null or a negative id")
         if name == "seq_lengths":
-            own = np.diff(offsets_of(values.fill_null(0).to_numpy())[offsets_of(np.maximum(own, 0))])
-        for row in np.flatnonzero(own != lengths).tolist():
-            problems.setdefault(row, f"{name!r} covers {own[row]} tokens and 'input_ids' has {lengths[row]}")
+            sizes = np.diff(offsets_of(values.fill_null(0).to_numpy())[offsets_of(np.maximum(sizes, 0))])
+        for row in np.flatnonzero(sizes != lengths).tolist():
+            problems.setdefault(row, f"{name!r} covers {sizes[row]} tokens and 'input_ids' has {lengths[row]}")
     return problems

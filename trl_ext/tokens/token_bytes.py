@@ -2,19 +2,19 @@
 
 import re
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from tokenizers import AddedToken
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from trl_ext.tokenizer import component
+from trl_ext.support import Row
+from trl_ext.tokenizer import Tokenizer, component
 
-# Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_TO_BYTE = {256 + n: byte for n, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)}
+_TO_BYTE = {ord(char): byte for byte, char in bytes_to_unicode().items()}
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def steps(part: Any) -> list[dict[str, Any]]:
+def steps(part: Row | None) -> list[Row]:
     if part is None:
         return []
     if part["type"] != "Sequence":
@@ -23,13 +23,13 @@ def steps(part: Any) -> list[dict[str, Any]]:
 
 
 class TokenBytes:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self._pieces: dict[int, str] = {}
         self._lengths = np.zeros(0, np.int64)  # 0 until a token is first seen; a run meets a fraction of them
 
     @cached_property
-    def added(self) -> dict[int, Any]:
+    def added(self) -> dict[int, AddedToken]:
         return dict(getattr(self.tokenizer, "added_tokens_decoder", {}))
 
     @cached_property

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
 
 IMPLEMENTATION = "trl_ext_documents"
 
@@ -40,7 +41,7 @@ def _mask(**arguments: Any) -> Any:
 
 
 def _attend(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **kwargs: Any
+    module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
     mask, boundaries = attention_mask, kwargs.get("cu_seq_lens_q")
     if not isinstance(mask, _LazyMask):
@@ -57,7 +58,7 @@ def _attend(
         outputs, start = [], 0
         # One `split` has one `cat` for a gradient, where a slice per document would each make a pack-sized one.
         for length, *document in zip(mask.lengths, *(states.split(mask.lengths) for states in flat), strict=True):
-            states = [own.transpose(0, 1)[None] for own in document]
+            states = [part.transpose(0, 1)[None] for part in document]
             outputs.append(_stock_attention(module, *states, mask.block(start, length), **kwargs)[0][0])
             start += length
         output = torch.cat(outputs)
@@ -84,17 +85,14 @@ def _varlen_applies(query: torch.Tensor, value: torch.Tensor, mask: _LazyMask, k
 
 
 def _attend_varlen(
-    flat: list[torch.Tensor],
-    mask: _LazyMask,
-    boundaries: torch.Tensor,
-    scale: float | None,
+    flat: list[torch.Tensor], mask: _LazyMask, boundaries: torch.Tensor, scale: float | None
 ) -> torch.Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     query, key, value = flat
     lengths = mask.lengths or []
     edges, longest = boundaries[: len(lengths) + 1].to(query.device), max(lengths)  # TRL pads them with empty documents
-    states = [own.to(_compute_dtype(value)) for own in flat]
+    states = [part.to(_compute_dtype(value)) for part in flat]
     window = (mask.window - 1 if mask.window else -1, 0)
     grouped = query.shape[1] != key.shape[1]
     return varlen_attn(*states, edges, edges, longest, longest, scale=scale, window_size=window, enable_gqa=grouped)
@@ -105,7 +103,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 
 @contextmanager
-def per_document_attention(config: Any) -> Iterator[None]:
+def per_document_attention(config: PretrainedConfig) -> Iterator[None]:
     """Switch for one step alone, so that `generate` and the saved config never see it."""
     text_config = config.get_text_config()
     previous, text_config._attn_implementation = text_config._attn_implementation, IMPLEMENTATION

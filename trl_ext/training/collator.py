@@ -1,22 +1,26 @@
 """The completion-only collator."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
-from typing import Any
+from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
+import pyarrow as pa
 import torch
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_ext.errors import MaskedDataError, warn
-from trl_ext.report import Report, Tally
+from trl_ext.files import Origin
+from trl_ext.pipeline import Pipeline
+from trl_ext.report import CAUSES, Counts, Report
+from trl_ext.rows import TOKEN_COLUMNS
 from trl_ext.settings import Settings
-from trl_ext.spans import Renderer
-from trl_ext.support import offsets_of
-from trl_ext.tokenizer import tokenizer_of
-from trl_ext.tokens import IGNORE, IdMarkers, TokenBytes, labels_for
+from trl_ext.support import Row, SourceRows
+from trl_ext.tokenizer import ProcessingClass, tokenizer_of
+from trl_ext.tokens import IGNORE
+from trl_ext.training.batch_guard import ModelInputs
 
-MAX_UNMATCHED_IN_A_ROW = 256
+MAX_UNTRAINED_IN_A_ROW = 256
 
 
 class DataCollatorForCompletionOnlyLM:
@@ -36,7 +40,7 @@ class DataCollatorForCompletionOnlyLM:
         response_template: str | Sequence[int],
         instruction_template: str | Sequence[int] | None = None,
         *,
-        tokenizer: Any,
+        tokenizer: ProcessingClass,
         mlm: bool = False,
         ignore_index: int = IGNORE,
         padding_free: bool = False,
@@ -52,19 +56,18 @@ class DataCollatorForCompletionOnlyLM:
         self.instruction_template = None if instruction_template is None else self._as_text(instruction_template)
         self.ignore_index, self.padding_free, self.pad_to_multiple_of = ignore_index, padding_free, pad_to_multiple_of
         settings = Settings(response_template=self.response_template, instruction_template=self.instruction_template)
-        stops = Renderer(tokenizer, settings).stops
-        self._markers = IdMarkers(TokenBytes(self.tokenizer), self.response_template, self.instruction_template, stops)
-        self.unmatched_rows = self._rows = self._unmatched_in_a_row = 0
+        self._pipeline = Pipeline(tokenizer, replace(settings, max_length=None), ["input_ids"], "collated", Origin())
+        self._total = Counts()
+        self.unmatched_rows = self._untrained_in_a_row = 0
 
     def _as_text(self, marker: str | Sequence[int]) -> str:
         return marker if isinstance(marker, str) else self.tokenizer.decode(marker, clean_up_tokenization_spaces=False)
 
-    def __call__(self, examples: list[Any]) -> dict[str, Any]:
+    def __call__(self, examples: Sequence[Row | Sequence[int]]) -> ModelInputs:
         return self.torch_call(examples)
 
-    def torch_call(self, examples: list[Any]) -> dict[str, Any]:
-        rows = [self._labelled(row if isinstance(row, Mapping) else {"input_ids": row}) for row in examples]
-        self._report_unmatched(rows)
+    def torch_call(self, examples: Sequence[Row | Sequence[int]]) -> ModelInputs:
+        rows = self._labelled([row if isinstance(row, Mapping) else {"input_ids": row} for row in examples])
         pad_id = next((id_ for id_ in (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id) if id_ is not None), 0)
         # Before 1.17, TRL keeps the documents of a pack apart only in a flattened batch.
         flatten = self.padding_free or "seq_lengths" in rows[0]
@@ -77,44 +80,47 @@ class DataCollatorForCompletionOnlyLM:
         if self.tokenizer.padding_side == "left":
             shifts = (batch["attention_mask"] == 0).sum(1).tolist()
             return {
-                name: torch.stack([row.roll(n) for row, n in zip(own, shifts, strict=True)])
-                for name, own in batch.items()
+                name: torch.stack([row.roll(n) for row, n in zip(tensor, shifts, strict=True)])
+                for name, tensor in batch.items()
             }
         return batch
 
-    def _labelled(self, example: Mapping[str, Any]) -> dict[str, Any]:
-        if "input_ids" not in example:
-            raise ValueError(
-                f"The collator needs tokenized rows with 'input_ids', and got {list(example)}. Tokenize first."
-            )
-        ids = np.asarray(example["input_ids"], np.int64)
-        labels = np.asarray(example.get("labels", ids), np.int64)
-        if "attention_mask" in example and "seq_lengths" not in example:
-            real = np.asarray(example["attention_mask"]) != 0
-            ids, labels = ids[real], labels[real]
-        edges = offsets_of(example.get("seq_lengths", [len(ids)]))
-        trained = np.concatenate([self._markers.trained(ids[a:b]) for a, b in pairwise(edges)])
-        row = {"input_ids": ids, "labels": labels_for(labels, trained)}
-        return row | {"seq_lengths": np.diff(edges).tolist()} if "seq_lengths" in example else row
+    def _labelled(self, examples: list[Row]) -> list[Row]:
+        """Every row, also those that preparation would drop: a batch must keep its size."""
+        rows: list[Row] = []
+        counts = Counts()
+        for names, alike in groupby(examples, lambda row: [n for n in ("input_ids", *TOKEN_COLUMNS) if n in row]):
+            group = list(alike)
+            if "input_ids" not in names:
+                raise ValueError(
+                    f"The collator needs tokenized rows with 'input_ids', and got {list(group[0])}. Tokenize first."
+                )
+            table = pa.table({name: [np.asarray(row[name], np.int64) for row in group] for name in names})
+            fitted, more = self._pipeline.run(SourceRows(table, self._total.rows_in + len(rows)))
+            labelled = fitted.whole.examples.table()
+            if fitted.whole.seq_lengths is not None:
+                labelled = labelled.append_column("seq_lengths", fitted.whole.seq_lengths)
+            rows += labelled.to_pylist()
+            counts += more
+        self._judge(counts, rows)
+        return rows
 
-    def _report_unmatched(self, rows: list[dict[str, Any]]) -> None:
-        unmatched = [row for row in rows if (row["labels"][1:] == IGNORE).all()]
-        self._rows += len(rows)
-        self.unmatched_rows += len(unmatched)
-        self._unmatched_in_a_row = self._unmatched_in_a_row + len(rows) if len(unmatched) == len(rows) else 0
-        if not unmatched:
-            return
-        markers = " and ".join(repr(marker) for marker in (self.response_template, self.instruction_template) if marker)
-        ending = self.tokenizer.decode(unmatched[0]["input_ids"][-40:])
-        message = (
-            f"Could not find a response after {markers} in {len(unmatched)} of this batch's {len(rows)} rows "
-            f"({self.unmatched_rows:,} of {self._rows:,} so far), so nothing in them is trained. Check the markers, "
-            f"and that truncation leaves the answer. The first ends: {ending!r}"
-        )
-        if self._unmatched_in_a_row >= MAX_UNMATCHED_IN_A_ROW:
-            report = Report(scope="stream", rows_in=self._rows, rows_kept=self._rows - self.unmatched_rows)
-            report.dropped["marker_not_found"] = Tally(self.unmatched_rows)
-            raise MaskedDataError(
-                f"The last {self._unmatched_in_a_row} rows had no token to train on. {message}", report
-            )
-        warn(message)
+    def _judge(self, counts: Counts, rows: list[Row]) -> None:
+        first, self._total = self._total.rows_in, self._total + counts
+        self._untrained_in_a_row = 0 if counts.rows_kept else self._untrained_in_a_row + len(rows)
+        for cause, tally in counts.dropped.items():
+            share = f"{tally.count} of this batch's {len(rows)} rows"
+            share += f" ({self._total.dropped[cause].count:,} of {self._total.rows_in:,} so far)"
+            message = f"Nothing is trained in {share}, as {CAUSES[cause]}."
+            if cause == "marker_not_found":
+                self.unmatched_rows += tally.count
+                markers = " and ".join(map(repr, filter(None, (self.response_template, self.instruction_template))))
+                message = (
+                    f"Could not find a response after {markers} in {share}, so nothing in them is trained. Check the "
+                    "markers, and that truncation leaves the answer."
+                )
+            ending = f" The first ends: {self.tokenizer.decode(rows[tally.rows[0] - first]['input_ids'][-40:])!r}"
+            if self._untrained_in_a_row >= MAX_UNTRAINED_IN_A_ROW:
+                message = f"The last {self._untrained_in_a_row} rows had no token to train on. {message}"
+                raise MaskedDataError(message + ending, Report(scope="stream", failure=message) + self._total)
+            warn(message + ending)

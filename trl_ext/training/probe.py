@@ -1,12 +1,15 @@
 """Two questions put to the real model on a tiny pack: do documents leak, and does our attention agree with its own?"""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
+from torch import nn
+from transformers import PretrainedConfig
 
+from trl_ext.tokenizer import Tokenizer
 from trl_ext.training.attention import per_document_attention
+from trl_ext.training.batch_guard import Collate, ModelInputs
 
 _DOCUMENT_LENGTH = 8
 _TRIALS = 3
@@ -15,7 +18,7 @@ _TRIALS = 3
 class Probe:
     """`collate` turns packed rows into a batch on the model's device, as training does."""
 
-    def __init__(self, model: Any, config: Any, tokenizer: Any, collate: Callable[[list[dict[str, Any]]], Any]) -> None:
+    def __init__(self, model: nn.Module, config: PretrainedConfig, tokenizer: Tokenizer, collate: Collate) -> None:
         self.model, self.config, self.collate = model, config, collate
         self._generator = torch.Generator().manual_seed(0)
         size = min(len(tokenizer), getattr(config.get_text_config(), "vocab_size", len(tokenizer)), 2000)
@@ -24,11 +27,11 @@ class Probe:
     def _document(self, length: int = _DOCUMENT_LENGTH) -> list[int]:
         return self._ids[torch.randint(len(self._ids), (length,), generator=self._generator)].tolist()
 
-    def _batch(self, *rows: list[list[int]]) -> dict[str, Any]:
+    def _batch(self, *rows: list[list[int]]) -> ModelInputs:
         packs = [{"input_ids": sum(row, []), "seq_lengths": [len(document) for document in row]} for row in rows]
         return {name: value for name, value in self.collate(packs).items() if name != "labels"}
 
-    def _logits(self, batch: dict[str, Any], *, per_document: bool) -> torch.Tensor:
+    def _logits(self, batch: ModelInputs, *, per_document: bool) -> torch.Tensor:
         switch = per_document_attention(self.config) if per_document else nullcontext()
         with _untouched(self.model, batch["input_ids"].device), switch:
             logits = self.model(**batch, use_cache=False).logits
@@ -79,7 +82,7 @@ def _distance(reference: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def _untouched(model: Any, device: torch.device) -> Iterator[None]:
+def _untouched(model: nn.Module, device: torch.device) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     devices = [] if device.type in ("cpu", "xla") else [device]
     for module, _ in modes:

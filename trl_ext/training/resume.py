@@ -4,16 +4,16 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from datasets import Dataset
+from transformers import TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from trl_ext.errors import DataError, warn
-from trl_ext.pipeline import DataDigest, Identity, Stream, differences
+from trl_ext.pipeline import DataDigest, Identity, Stream, differences, with_later_options
 from trl_ext.rows import IMAGE_COLUMNS
-from trl_ext.support import read_batches, read_versioned, write_json
+from trl_ext.support import read_batches, stored_json, write_json
 
 FORMAT_VERSION = 1
 STATE_FILE = "trl_ext_state.json"
@@ -36,11 +36,11 @@ class SeededLengthSampler(LengthGroupedSampler):
         return super().__iter__()
 
 
-def data_seed(args: Any) -> int:
+def data_seed(args: TrainingArguments) -> int:
     return args.seed if args.data_seed is None else args.data_seed
 
 
-def unprepared_identity(dataset: Any) -> Identity:
+def unprepared_identity(dataset: object) -> Identity:
     """For data that we didn't prepare. Images would take too long to read."""
     if not isinstance(dataset, Dataset):
         return {}
@@ -48,7 +48,7 @@ def unprepared_identity(dataset: Any) -> Identity:
     return {"data": DataDigest(read_batches(dataset, columns)).hexdigest(), "size": len(dataset)}
 
 
-def run_identity(data: Identity, args: Any, is_stream: bool) -> Identity:
+def run_identity(data: Identity, args: TrainingArguments, is_stream: bool) -> Identity:
     """The data's identity, and the options that decide which rows make up step k."""
     batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
     order: Identity = {"global_batch_size": batch, "streaming": is_stream}
@@ -69,14 +69,15 @@ def check_state(checkpoint: Path, identity: Identity, stream: Stream | None) -> 
         if checkpoint.is_dir():
             warn(f"{checkpoint} has no {STATE_FILE}, so it can't be checked that the data is still the same.")
         return
-    state = read_versioned(checkpoint / STATE_FILE, FORMAT_VERSION)
-    if changes := differences(state["identity"], identity):
+    with stored_json(checkpoint / STATE_FILE, FORMAT_VERSION) as state:
+        changes, position = differences(with_later_options(state["identity"]), identity), state["stream_position"]
+        if stream and position:
+            stream.position_to_verify = tuple(position)
+    if changes:
         raise DataError(
             f"Can't resume from {checkpoint}, as the run would not see the same batches: {'; '.join(changes)}. Undo "
             "that, or set ignore_data_skip=True to go on regardless."
         )
-    if stream and state["stream_position"]:
-        stream.position_to_verify = tuple(state["stream_position"])
 
 
 def last_complete_checkpoint(output_dir: str) -> str:

@@ -3,25 +3,27 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from typing import Any
 
 import trl
 from datasets import Dataset, IterableDataset
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 from trl_ext.config import SFTConfig
 from trl_ext.files import origin_of
 from trl_ext.report import Report, enforce
 from trl_ext.rows import IMAGE_COLUMNS
 from trl_ext.settings import Settings
+from trl_ext.support import AnyDataset, Row
+from trl_ext.tokenizer import ProcessingClass
 from trl_ext.tokens import IGNORE
+from trl_ext.training.batch_guard import Collate
 from trl_ext.training.collator import DataCollatorForCompletionOnlyLM
 
 _CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
 _TEXT_ONLY_OPTIONS = ("response_template", "train_on_turns", "overlong_strategy", "min_tokens", "max_tokens")
 
 
-def as_sft_config(args: Any, model: Any) -> Any:
+def as_sft_config(args: TrainingArguments | None, model: str | PreTrainedModel) -> trl.SFTConfig:
     if args is None:
         name = model if isinstance(model, str) else model.config.name_or_path
         return SFTConfig(f"{name.rpartition('/')[2]}-SFT")
@@ -32,12 +34,12 @@ def as_sft_config(args: Any, model: Any) -> Any:
     return args
 
 
-class Handover:
-    def __init__(self, config: Any, train_dataset: Any, collator: Any) -> None:
+class TrlArguments:
+    def __init__(self, config: trl.SFTConfig, train_dataset: AnyDataset, collator: Collate | None) -> None:
         self.config, self.settings = config, Settings.from_args(config)
         self.train_dataset = self.original_train_dataset = train_dataset
-        self.collator = collator
-        self._shown: dict[str, Any] = {}
+        self.collator: Collate | None = collator
+        self._shown: dict[str, object] = {}
 
         first_row = self._first_row(train_dataset)
         self.has_images = not IMAGE_COLUMNS.isdisjoint(first_row)
@@ -48,7 +50,7 @@ class Handover:
         if self.skips_preparation:
             self._refuse_options_of_preparation()
         if prepared := origin_of(train_dataset).prepared:
-            stored = prepared["identity"]
+            stored = prepared.identity
             if not self.settings.packing and self.settings.packing_strategy == "bfd":
                 self.settings = replace(
                     self.settings, packing=stored["packing"], packing_strategy=stored["packing_strategy"]
@@ -56,7 +58,7 @@ class Handover:
         if not self.has_images:
             self._hide_what_we_do_ourselves(first_row)
 
-    def _first_row(self, dataset: Any) -> dict[str, Any]:
+    def _first_row(self, dataset: AnyDataset) -> Row:
         if not isinstance(dataset, Dataset | IterableDataset):
             return {}  # TRL says what is wrong with it
         if (row := next(iter(dataset), None)) is None:
@@ -90,7 +92,7 @@ class Handover:
             cause = "Vision data goes through TRL's own collator" if self.has_images else "skip_prepare_dataset is set"
             raise ValueError(f"{cause}, so {', '.join(unusable)} would be ignored. Leave that unset.")
 
-    def _hide_what_we_do_ourselves(self, first_row: dict[str, Any]) -> None:
+    def _hide_what_we_do_ourselves(self, first_row: Row) -> None:
         settings = self.settings
         # TRL would swap the template for this, or fail on one that it doesn't know.
         self._shown["assistant_only_loss"] = False
@@ -117,7 +119,7 @@ class Handover:
         finally:
             vars(self.config).update(originals)
 
-    def late_collator(self, processing_class: Any) -> DataCollatorForCompletionOnlyLM | None:
+    def late_collator(self, processing_class: ProcessingClass) -> DataCollatorForCompletionOnlyLM | None:
         """With preparation skipped, only a collator can apply the config's markers."""
         if not self.settings.response_template:
             return None

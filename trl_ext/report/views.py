@@ -1,8 +1,12 @@
-"""The report as text. Brackets carry the meaning, and colour only repeats it."""
+"""The report as text, and as HTML with no script and nothing to fetch. Brackets carry what colour repeats."""
 
+from collections.abc import Iterable
+
+import jinja2
 from rich.console import Console
 from rich.text import Text
 
+from trl_ext.report import content
 from trl_ext.report.content import BRACKETS, facts, headline, length_bars, printable, sample_title, visible_runs
 from trl_ext.report.report import Report
 
@@ -41,3 +45,10 @@ def print_report(report: Report, console: Console, *, whole: bool = False) -> No
 
 def plain_text(report: Report) -> str:
     return _styled(report, whole=False).plain + (f"\n{printable(report.failure)}\n" if report.failure else "")
+
+
+def html_page(reports: Iterable[Report], *, whole: bool = False, standalone: bool = True) -> str:
+    loader = jinja2.PackageLoader("trl_ext", "report")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    page = environment.get_template("report.html", globals={"content": content})
+    return page.render(reports=reports, whole=whole, standalone=standalone)

@@ -1,0 +1,121 @@
+"""What a stage did with a batch. The counts of stages and of batches add up to those of a split."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+from trl_ext.errors import BadRow
+
+ROWS_LISTED = 10
+
+# Why a row had no token to train on. These count towards `max_masked_fraction`.
+MASKED_CAUSES = {
+    "answer_beyond_max_length": "the answer lies beyond max_length",
+    "marker_not_found": "the response marker was not found",
+    "no_assistant_turn": "there is no assistant turn",
+    "zero_weights": "each turn to train has weight 0",
+    "labels_masked": "the labels are masked in the input",
+    "empty": "there is no text to train on",
+    "masked_in_batch": "the collated batch has no label for it",
+}
+CAUSES = MASKED_CAUSES | {
+    "bad_row": "the row is malformed",
+    "below_min_tokens": "shorter than min_tokens",
+    "above_max_tokens": "longer than max_tokens",
+    "overlong": "longer than max_length",
+}
+# What happened to rows that were not dropped for it.
+EVENTS = {
+    "truncated": "truncated to max_length",
+    "split": "split into fragments",
+    "answer_cut_from_prompt": "split so that an answer is trained without all of its prompt",
+    "split_between_turns": "split between exchanges",
+    "unrolled": "unrolled into several examples to keep their reasoning",
+    "example_dropped": "kept only in part: one of their examples was filtered out or had nothing to train",
+    "reasoning_not_rendered": "missing reasoning that the chat template left out",
+    "tools_not_rendered": "missing their tools, which the chat template does not render",
+    "quotes_control_token": "quoting a control token in their content",
+    "answer_without_marker": "kept with an answer untrained, as no response marker comes before it",
+    "no_stop_token": "trained on a turn that ends without a stop token",
+}
+
+
+@dataclass
+class Tally:
+    """A count of rows, with the first few of them."""
+
+    count: int = 0
+    rows: list[int] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)  # "file:line", where the rows came from a file
+    detail: str = ""  # where the first bad row is and what is wrong with it, without its text
+    problem: str = field(default="", compare=False, repr=False)  # the same with its text, so never saved
+
+    def __add__(self, other: "Tally") -> "Tally":
+        # Rows that a file's reader skipped have no number, and come first.
+        first, second = sorted((self, other), key=lambda tally: (not tally.count, tally.rows))
+        rows, places = sorted(self.rows + other.rows), first.places + second.places
+        return replace(first, count=self.count + other.count, rows=rows[:ROWS_LISTED], places=places[:ROWS_LISTED])
+
+    def where(self) -> str:
+        """
+        >>> Tally(3, [0, 4], ["a.csv:2", "a.csv:7"]).where()
+        'rows 0, 4, ... (a.csv:2, a.csv:7)'
+        """
+        places = ", ".join(self.places[:5])
+        if not self.rows:
+            return places
+        rows = ", ".join(map(str, self.rows[:5])) + (", ..." if self.count > len(self.rows[:5]) else "")
+        return f"row{'s' * (self.count > 1)} {rows}" + (f" ({places})" if places else "")
+
+
+@dataclass
+class Counts:
+    """`rows_in == rows_kept + rows_dropped` once a batch has passed all stages, and each dropped row has one cause."""
+
+    loss_on: str = field(default="", metadata={"add": lambda earlier, later: earlier or later})
+    engine: str = field(default="", metadata={"add": lambda earlier, later: later or earlier})
+    rows_in: int = 0
+    rows_kept: int = 0
+    dropped: dict[str, Tally] = field(default_factory=dict)
+    events: dict[str, Tally] = field(default_factory=dict)
+    examples: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0  # those that the loss sees
+    tokens_lost: int = 0
+    trained_tokens_lost: int = 0
+    stop_tokens_lost: int = 0
+    fragments_dropped: int = 0
+    stop_tokens: dict[str, int] = field(default_factory=dict)
+    lengths: dict[int, int] = field(default_factory=dict)  # before fitting to max_length
+    length_to_reach_answers: int = field(default=0, metadata={"add": max})
+    length_to_keep_answers: int = field(default=0, metadata={"add": max})
+    notes: list[str] = field(default_factory=list, metadata={"add": lambda a, b: list(dict.fromkeys(a + b))})
+
+    def __add__(self, other: "Counts") -> Self:
+        rules = {spec.name: spec.metadata.get("add", _add) for spec in fields(Counts)}
+        return replace(self, **{name: add(getattr(self, name), getattr(other, name)) for name, add in rules.items()})
+
+    @property
+    def rows_dropped(self) -> int:
+        return sum(tally.count for tally in self.dropped.values())
+
+    @property
+    def rows_masked(self) -> int:
+        return sum(tally.count for cause, tally in self.dropped.items() if cause in MASKED_CAUSES)
+
+
+def _add(a: Any, b: Any) -> Any:
+    return a | {key: a[key] + n if key in a else n for key, n in b.items()} if isinstance(a, dict) else a + b
+
+
+def tallies(**rows_by_key: Iterable[int]) -> dict[str, Tally]:
+    numbers = {key: sorted(set(map(int, rows))) for key, rows in rows_by_key.items()}
+    return {key: Tally(len(rows), rows[:ROWS_LISTED]) for key, rows in numbers.items() if rows}
+
+
+def bad_rows(problems: Mapping[int, BadRow]) -> dict[str, Tally]:
+    if not problems:
+        return {}
+    rows = sorted(problems)
+    detail = f"row {rows[0]}: {problems[rows[0]].redacted()}"
+    return {"bad_row": Tally(len(rows), rows[:ROWS_LISTED], detail=detail, problem=str(problems[rows[0]]))}

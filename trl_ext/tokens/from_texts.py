@@ -1,0 +1,71 @@
+"""The stage from rendered rows to labelled examples."""
+
+from collections import Counter, defaultdict
+from itertools import chain
+
+import numpy as np
+
+from trl_ext.errors import BadRow
+from trl_ext.report import Counts, bad_rows, tallies
+from trl_ext.rows import Chat, Text, parse_row
+from trl_ext.spans import Outcome, Rendered, Renderer, Texts
+from trl_ext.support import Batch, python_rows
+from trl_ext.tokens.encoder import Encoder
+from trl_ext.tokens.engine import Engine
+from trl_ext.tokens.examples import Labelled
+
+
+class TextLabeller:
+    """Cutting between turns happens here too, as only the tokenizer knows which chats are too long."""
+
+    def __init__(self, renderer: Renderer, engine: Engine) -> None:
+        self.renderer, self.settings, self.engine, self.encoder = renderer, renderer.settings, engine, Encoder(engine)
+
+    def __call__(self, texts: Texts) -> tuple[Labelled, Counts]:
+        (batch, first), outcomes = texts
+        rendered, indices = _flattened(outcomes)
+        examples = self.encoder.encode(rendered)
+        if self.settings.overlong == "split_turns":
+            overlong = np.unique(indices[examples.lengths > self.settings.max_length]).tolist()
+            if parts := {index: cut for index in overlong if (cut := self._split_turns(self._parsed(batch, index)))}:
+                outcomes = [parts.get(index, outcome) for index, outcome in enumerate(outcomes)]
+                rendered, indices = _flattened(outcomes)
+                examples = self.encoder.encode(rendered)
+        rows, events = indices + first, defaultdict(list)
+        for example, row in zip(rendered, rows.tolist(), strict=True):
+            for event in example.events:
+                events[event].append(row)
+            if None in example.stops:
+                events["no_stop_token"].append(row)
+        counts = Counts(
+            loss_on=self.renderer.loss_on(self._parsed(batch, indices[0])) if rendered else "",
+            engine=self.engine.name,
+            dropped=bad_rows({row: bad for row, bad in enumerate(outcomes, first) if isinstance(bad, BadRow)}),
+            events=tallies(**events),
+            stop_tokens=dict(Counter([stop for example in rendered for stop in example.stops if stop])),
+            notes=[self.engine.note] if self.engine.note else [],
+        )
+        return Labelled(examples, rows, [example.cause for example in rendered]), counts
+
+    def _parsed(self, batch: Batch, index: int) -> Chat | Text:
+        return parse_row(python_rows(batch[index : index + 1])[0], self.renderer.shapes)
+
+    def _split_turns(self, row: Chat | Text) -> Outcome | None:
+        def fits(examples: list[Rendered]) -> bool:
+            return bool(self.encoder.encode(examples).lengths.max() <= self.settings.max_length)
+
+        if isinstance(row, Text):
+            return None
+        try:
+            parts = self.renderer.render_split(row, fits)
+        except BadRow as problem:
+            return BadRow(f"once split between turns, {problem.args[0]}")
+        if parts == self.renderer.render(row):
+            return None
+        return [part._replace(events=[*part.events, "split_between_turns"]) for part in parts]
+
+
+def _flattened(outcomes: list[Outcome]) -> tuple[list[Rendered], np.ndarray]:
+    """The examples, and the index of the outcome that each belongs to."""
+    lists = [[] if isinstance(outcome, BadRow) else outcome for outcome in outcomes]
+    return list(chain.from_iterable(lists)), np.repeat(np.arange(len(lists)), list(map(len, lists)))
