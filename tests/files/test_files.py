@@ -99,6 +99,7 @@ def test_a_guess_gives_the_clean_result_and_is_stated(name):
         (("Preço?", "São João"), "cp1252"),
         (("Cost?", "5 €"), "cp1252"),
         (("Ora?", "è"), "cp1252"),
+        (("£5", "½ cup, x²"), "cp1252"),
     ],
 )
 def test_a_short_file_in_a_legacy_encoding_is_guessed_with_a_warning(pair, encoding):
@@ -110,6 +111,10 @@ def test_a_short_file_in_a_legacy_encoding_is_guessed_with_a_warning(pair, encod
 def test_a_named_encoding_is_no_guess_and_ascii_is_never_taken_for_an_escaped_one():
     assert list(load("a.csv", as_csv([("Q", "Да")]).encode("cp866"), encoding="cp866")) == [chat("Q", "Да")]
     assert list(load("a.csv", as_csv([("~{ab~}", "+AGE-")]))) == [chat("~{ab~}", "+AGE-")]
+
+
+def test_a_byte_order_mark_outweighs_stray_bytes():
+    assert list(load("a.csv", b"\xef\xbb\xbftext\nok\nb\xe9d\xe9\n", on_bad_rows="drop")) == [{"text": "ok"}]
 
 
 def test_an_accent_far_into_a_file_decides_its_encoding():

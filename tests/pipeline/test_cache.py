@@ -35,8 +35,8 @@ def test_the_cache_goes_by_content_and_never_by_name(cache):
     extended.add_tokens("Question")
     changes = [
         {"rows": numbered_chats(8) + [chat("Question 8", "Answer 9 and")]},
-        {"own": edited},
-        {"own": extended},
+        {"tok": edited},
+        {"tok": extended},
         {"train_on_turns": "last"},
     ]
     assert not any(hits(**change)[0] for change in changes)

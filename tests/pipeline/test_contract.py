@@ -145,3 +145,24 @@ def test_labels_and_counts_are_the_same_for_any_batch_size(rows, overlong, size)
     assert [row for fitted, _ in parts for row in fitted.rows] == whole.rows.tolist()
     assert sum((part for _, part in parts), Counts()) == counts
     assert counts.rows_in == len(rows) == counts.rows_kept + counts.rows_dropped
+
+
+def test_counts_add_up_each_by_its_rule():
+    a = Counts(loss_on="first", engine="old", length_to_reach_answers=5, length_to_keep_answers=9, notes=["x"])
+    b = Counts(loss_on="second", engine="new", length_to_reach_answers=7, length_to_keep_answers=8, notes=["x", "y"])
+    expected = Counts(
+        loss_on="first", engine="new", length_to_reach_answers=7, length_to_keep_answers=9, notes=["x", "y"]
+    )
+    assert a + b == expected == Counts() + expected + Counts()
+
+
+@pytest.mark.parametrize("mode", ["keep_start", "keep_end"])
+def test_the_advised_length_is_the_least_that_reaches_the_answer(mode):
+    rows = [{"input_ids": [5] * 9, "labels": [-100] * 4 + [5] + [-100] * 4}, {"input_ids": [5, 6], "labels": [5, 6]}]
+    report = prepare(rows, chatml_tokenizer(), max_length=3, truncation_mode=mode, max_masked_fraction=1).report
+    assert report.length_to_reach_answers == {"keep_start": 5, "keep_end": 6}[mode]
+
+
+def test_rows_that_come_packed_are_counted_once_under_wrapped():
+    rows = [{"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}]
+    assert prepare(rows, chatml_tokenizer(), packing=True, packing_strategy="wrapped").report.trained_tokens == 2

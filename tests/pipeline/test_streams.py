@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from datasets import IterableDataset
-from helpers import chat, dataset, numbered_chats, prepare
+from helpers import chat, dataset, numbered_chats, prepare, trained_runs, trainer
 from recording import Recording, sharded_stream, token_rows
 from vocabularies import chatml_tokenizer
 
@@ -102,3 +102,9 @@ def test_a_broken_line_is_counted_and_no_wrong_line_is_named(shuffles, model_fol
     report = json.loads(capsys.readouterr().out)["splits"]["train"]
     assert (report["rows_in"], report["dropped"]["bad_row"]["places"]) == (20, ["a.jsonl:20"])
     assert report["dropped"]["no_assistant_turn"]["places"] == ([] if shuffles else ["a.jsonl:19"])
+
+
+def test_a_formatted_stream_trains_its_text_whatever_keys_it_had():
+    given = {"formatting_func": lambda row: row["messages"][0]["content"]}
+    built = trainer(dataset([chat("Q", "A")]).to_iterable_dataset(), given=given, max_steps=1)
+    assert [trained_runs(row, chatml_tokenizer()) for row in built.train_dataset] == [["Q<|im_end|>"]]

@@ -129,9 +129,13 @@ def test_masked_labels_are_not_blamed_on_the_marker():
 def test_rows_of_any_kind_and_keys_share_a_batch():
     tokenizer = chatml_tokenizer()
     ids = tokenizer.encode("x:yz")
-    rows = [torch.tensor(ids), {"input_ids": ids, "assistant_masks": [False, False, False, True]}, {"input_ids": []}]
+    rows = [
+        torch.tensor(ids),
+        {"input_ids": ids, "assistant_masks": [False, False, False, True], "labels": None},
+        {"input_ids": []},
+    ]
     labels = DataCollatorForCompletionOnlyLM(":", tokenizer=tokenizer)(rows)["labels"]
-    assert [tokenizer.decode(row[row != -100]) for row in labels] == ["yz", "z", ""]
+    assert [tokenizer.decode(row[row != -100]) for row in labels] == ["yz", "z", ""] and labels.dtype == torch.int64
 
 
 def test_masks_reach_it_when_preparation_is_skipped():

@@ -1,5 +1,6 @@
 """Bytes on disk to lines of text."""
 
+import codecs
 import gzip
 import io
 import re
@@ -19,8 +20,8 @@ from trl_ext.support import Row
 Record = tuple[int, Row | BadRow]
 
 _BLOCK = 1 << 20
-# Other scripts come in words of high bytes. Without one, chardet would take a lone "è" for Cyrillic.
-_LATIN_ENCODINGS = ("cp1252", "cp1250", "cp1254", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+# Other scripts come in words of high bytes. Without one, chardet would take a lone "è" or "£" for another letter.
+_WITHOUT_FOREIGN_WORDS = ("cp1252", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 
 
 class TextFile:
@@ -42,9 +43,10 @@ class TextFile:
             sample = next((block for block in blocks if not block.isascii() or 0 in block[:2]), b"")
         # UTF-8 with a few stray bytes is UTF-8 with bad rows, not another encoding.
         text = sample.decode(errors="ignore")
-        if 0 not in sample[:2] and len(text) - len(text.encode("ascii", "ignore")) >= len(sample) - len(text.encode()):
+        decoded, stray = len(text) - len(text.encode("ascii", "ignore")), len(sample) - len(text.encode())
+        if sample.startswith(codecs.BOM_UTF8) or (0 not in sample[:2] and decoded >= stray):
             return "utf-8"
-        only = None if re.search(rb"[\x80-\xff]{2}", sample) else _LATIN_ENCODINGS
+        only = None if re.search(rb"[\x80-\xff]{2}", sample) else _WITHOUT_FOREIGN_WORDS
         era = chardet.EncodingEra.MODERN_WEB
         guess = chardet.detect(
             sample, encoding_era=era, max_bytes=len(sample), include_encodings=only, prefer_superset=True

@@ -147,7 +147,9 @@ class Preparation:
     def _run_stream(self, extras: list[str]) -> Prepared:
         if self.settings.shuffle_dataset:  # a row's number no longer tells its line
             self.origin = replace(self.origin, sources=[])
-        stream = Stream(self.source, self._pipeline(self.settings), extras)
+        stream = Stream(
+            self.source, self._pipeline(self.settings), extras, is_formatted=self.source is not self.original
+        )
         head: Batch = next(stream.batches(0), [])
         try:
             deque(stream.tables(only_start=True), maxlen=0)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import cast
 
+import numpy as np
+
 from trl_ext.errors import DROP_HINT, DataError
 from trl_ext.files import Origin
 from trl_ext.packing import packed_schema
@@ -24,6 +26,8 @@ Stage = Callable[..., tuple[StageOutput, Counts]]  # each takes what the one bef
 
 
 class Pipeline:
+    bad_row_hint = DROP_HINT
+
     def __init__(
         self,
         processing_class: ProcessingClass,
@@ -75,7 +79,9 @@ class Pipeline:
             counts += more
         if self.settings.on_bad_rows == "error" and (bad := counts.dropped.get("bad_row")):
             place = self.origin.place(bad.rows[0])
-            raise DataError(f"{self.split} row {bad.rows[0]}{f' ({place})' * bool(place)}: {bad.problem}. {DROP_HINT}")
+            raise DataError(
+                f"{self.split} row {bad.rows[0]}{f' ({place})' * bool(place)}: {bad.problem}. {self.bad_row_hint}"
+            )
         return cast(Fitted, batch), counts
 
     def report(self, counts: Counts, scope: str = "all") -> Report:
@@ -89,7 +95,7 @@ class Pipeline:
             deciding = [*shape.required] * all(row.get(name) is not None for name in self.shapes[0].required)
             if self.is_tokenized:
                 deciding += [*mask_columns(names, self.settings), "seq_lengths"]
-                deciding += ["attention_mask"] * ("attention_mask" in late and not all(row["attention_mask"]))
+                deciding += ["attention_mask"] * ("attention_mask" in late and not np.all(row["attention_mask"]))
             if ignored := [name for name in late if name in deciding]:
                 raise DataError(
                     f"{self.split} row {number} has {ignored}, and the stream's first row doesn't, so it would be "

@@ -25,12 +25,16 @@ MAX_ROWS_DROPPED_IN_A_ROW = 20_000
 
 
 class Stream:
-    def __init__(self, source: IterableDataset, pipeline: Pipeline, extra_columns: list[str]) -> None:
+    def __init__(
+        self, source: IterableDataset, pipeline: Pipeline, extra_columns: list[str], *, is_formatted: bool
+    ) -> None:
         self.source, self.pipeline, self.settings = source, pipeline, pipeline.settings
         if not source.features and not pipeline.is_tokenized:  # an optional key may first appear in a later row
             optional = dict.fromkeys(name for shape in pipeline.shapes for name in shape.optional)
             pipeline.columns += [name for name in optional if name not in pipeline.columns]
         self.extra_columns = [name for name in extra_columns if name not in pipeline.columns]
+        # A formatted row keeps its old keys, and only its text counts.
+        self._checks = () if is_formatted else (pipeline.refuse_late_columns,)
         self.report = Report(split=pipeline.split, scope="stream")  # users hold it, so it is updated in place
         self.position = (0, "")  # the rows that training has read, and their digest
         self.position_to_verify: tuple[int, str] | None = None
@@ -47,7 +51,7 @@ class Stream:
         if self.settings.shuffle_dataset:
             source = source.shuffle(seed=self.settings.seed)
         source.set_epoch(0 if self.settings.keeps_order else epoch)  # a new epoch reorders the shards
-        return read_batches(source, self.pipeline.columns + self.extra_columns, self.pipeline.refuse_late_columns)
+        return read_batches(source, self.pipeline.columns + self.extra_columns, *self._checks)
 
     def tables(self, batches: Iterator[Batch] | None = None, *, only_start: bool = False) -> Iterator[pa.Table]:
         """One pass, or with `only_start` as far as its first example. Each starts afresh, so no row is used up."""

@@ -8,7 +8,7 @@ from trl_ext.support import Json, Row
 
 
 class Message(TypedDict, total=False):
-    """A message as chat templates read it. Json further keys of the user's are passed on."""
+    """A message as chat templates read it. Any further keys of the user's are passed on."""
 
     role: Required[str]
     content: Json  # text, except that a tool's result may be an object

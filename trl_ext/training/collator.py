@@ -57,6 +57,7 @@ class DataCollatorForCompletionOnlyLM:
         self.ignore_index, self.padding_free, self.pad_to_multiple_of = ignore_index, padding_free, pad_to_multiple_of
         settings = Settings(response_template=self.response_template, instruction_template=self.instruction_template)
         self._pipeline = Pipeline(tokenizer, replace(settings, max_length=None), ["input_ids"], "collated", Origin())
+        self._pipeline.bad_row_hint = "Fix the row."
         self._total = Counts()
         self.unmatched_rows = self._untrained_in_a_row = 0
 
@@ -89,7 +90,9 @@ class DataCollatorForCompletionOnlyLM:
         """Every row, also those that preparation would drop: a batch must keep its size."""
         rows: list[Row] = []
         counts = Counts()
-        for names, alike in groupby(examples, lambda row: [n for n in ("input_ids", *TOKEN_COLUMNS) if n in row]):
+        for names, alike in groupby(
+            examples, lambda row: [n for n in ("input_ids", *TOKEN_COLUMNS) if row.get(n) is not None]
+        ):
             group = list(alike)
             if "input_ids" not in names:
                 raise ValueError(
@@ -100,7 +103,10 @@ class DataCollatorForCompletionOnlyLM:
             labelled = fitted.whole.examples.table()
             if fitted.whole.seq_lengths is not None:
                 labelled = labelled.append_column("seq_lengths", fitted.whole.seq_lengths)
-            rows += labelled.to_pylist()
+            # As arrays, since torch would take an empty list for floats.
+            rows += [
+                row | {n: np.array(row[n], np.int64) for n in ("input_ids", "labels")} for row in labelled.to_pylist()
+            ]
             counts += more
         self._judge(counts, rows)
         return rows
