@@ -6,7 +6,7 @@ TRAINER_TESTS := tests/training tests/report tests/spans/test_label_cases.py tes
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install quickstart test lint deepspeed
+.PHONY: install quickstart test lint deepspeed architectures gpu
 
 install: .venv/installed
 
@@ -22,6 +22,15 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+architectures: .venv/installed-dev
+	$(BIN)/pytest --quiet --numprocesses 2 tests/architectures.py
+
+# The CUDA tests, then the step benchmarks. DATA is the folder that docs/performance.md describes.
+gpu: .venv/installed-dev
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU.')"
+	$(BIN)/pytest --quiet tests/training/test_attention.py -k on_cuda
+	$(BIN)/python -m benchmarks --data "$(DATA)" --only fold shared-prefix step whole-model
 
 # ZeRO-2 and ZeRO-3 on two CPU ranks. DeepSpeed stays out of the environment, where it would slow every import.
 deepspeed: .venv/installed-dev .venv/deepspeed

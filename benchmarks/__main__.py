@@ -16,7 +16,10 @@ BENCHMARKS = {
     "other-data": preparation.others,
     "turns": preparation.turns,
     "packing": packing.run,
-    "step": step.run,
+    "fold": step.fold,
+    "whole-model": step.whole_model,
+    "shared-prefix": step.shared_prefix,
+    "step": step.packed,
     "growth": growth.run,
     "learning": learning.run,
 }

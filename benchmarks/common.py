@@ -35,15 +35,17 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def in_turn(works: dict[str, Callable[[], Any]], rounds: int = 3) -> tuple[dict[str, float], dict[str, Any]]:
-    """Median seconds and last result of each, run alternately after one warm-up."""
-    results = {name: work() for name, work in works.items()}
+def in_turn(
+    works: dict[str, Callable[[], Any]], rounds: int = 3, warm_up: bool = True
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """Median seconds and last result of each, run alternately."""
+    results = {name: work() for name, work in works.items() if warm_up}
     seconds: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
         for name, work in works.items():
             took, results[name] = timed(work)
             seconds[name].append(took)
-    return {name: statistics.median(own) for name, own in seconds.items()}, results
+    return {name: statistics.median(times) for name, times in seconds.items()}, results
 
 
 def show(name: str, **figures: Any) -> None:

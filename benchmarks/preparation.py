@@ -48,8 +48,8 @@ def compare(name: str, template: str, rows: list[dict[str, Any]], **options: Any
 
     def build(side: str, source: Dataset, workers: int | None = None) -> tuple[float, Any]:
         model = vocabularies.tiny_model(tokenizer, hidden_size=8)
-        own = options | {"packing": True, "max_length": 2048, "dataset_num_proc": workers}
-        return timed(lambda: build_trainer(side, model, tokenizer, source, **own))
+        shared = options | {"packing": True, "max_length": 2048, "dataset_num_proc": workers}
+        return timed(lambda: build_trainer(side, model, tokenizer, source, **shared))
 
     for side in ("stock", "ours"):
         build(side, Dataset.from_list(rows[:200]))
@@ -105,7 +105,7 @@ def turns(data: Path, scale: float) -> None:
             for count, each in exchanges.items()
         }
         works = {
-            str(count): lambda rows=rows, own=tokenizer: trl_ext.prepare_dataset(rows, own, config)
+            str(count): lambda rows=rows, tokenizer=tokenizer: trl_ext.prepare_dataset(rows, tokenizer, config)
             for count, rows in sets.items()
         }
         seconds, _ = in_turn(works)

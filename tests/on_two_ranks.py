@@ -6,9 +6,13 @@ import warnings
 from pathlib import Path
 
 import datasets
+import folds
 from datasets import IterableDataset
 from helpers import numbered_chats
 from recording import Recording, sharded_stream, token_rows
+from vocabularies import chatml_tokenizer, tiny_model
+
+from trl_ext import SFTTrainer
 
 RANK = int(os.environ.get("RANK", 0))
 MASKED = {"input_ids": [5, 6], "labels": [-100, -100]}
@@ -46,6 +50,14 @@ def resumed(rows, **more):
     return {"unbroken": unbroken["seen"], "resumed": train(rows(), "resumed/checkpoint-11", **options)["seen"]}
 
 
+def folded(architecture, kind=SFTTrainer, spoilt=False, **options):
+    model = tiny_model(chatml_tokenizer(), architecture, initializer_range=0.1)
+    if spoilt:  # only a folded batch has one row
+        model.model.norm.register_forward_hook(lambda _, __, out: out * 2 if len(out) == 1 else out)
+    done = folds.run(kind, model, **options)
+    return {"losses": done.losses, "moved": done.moved["model.embed_tokens.weight"].tolist(), "tokens": done.tokens}
+
+
 def turns_masked():
     yield from [{"input_ids": [5, 6], "labels": [5, 6]}] * 1000
     yield from [MASKED] * 1000
@@ -68,6 +80,11 @@ SCENARIOS = {
         token_rows(9), sharded_stream(token_rows(7), token_rows(30, 7)), per_device_eval_batch_size=1, **ORDERED
     ).evaluate()["eval_loss"],
     "loss": lambda: train(token_rows(38), gradient_accumulation_steps=2, **SAME_BATCH),
+    "folded": lambda: folded("llama", per_device_train_batch_size=2, gradient_accumulation_steps=2),
+    "folded hybrid": lambda: folded(
+        "lfm2", per_device_train_batch_size=1, packing=True, packing_strategy="shared_prefix", max_length=64
+    ),
+    "fold fails on one rank": lambda: folded("llama", spoilt=RANK == 1, per_device_train_batch_size=4),
     "shared disk": lambda: prepared("shared"),
     "own disks": lambda: prepared(f"own{RANK}"),
     "resume": lambda: resumed(lambda: token_rows(38)),

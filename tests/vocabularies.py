@@ -100,14 +100,30 @@ def chatml_tokenizer():
     return tok
 
 
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_SIZES = {
+    "qwen3_moe": _EXPERTS,
+    "qwen3_5_text": _LINEAR,
+    "qwen3_next": _LINEAR | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 4},
+    "mamba2": {"num_heads": 8, "head_dim": 8, "n_groups": 2, "state_size": 4, "chunk_size": 16},
+}
+
+
 def tiny_model(tokenizer, architecture="qwen2", **overrides):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": len(tokenizer)}
-    if architecture != "mamba":
+    if architecture not in ("mamba", "mamba2"):
         sizes["num_attention_heads"] = 4
-    if architecture not in ("gpt2", "bloom", "mpt", "mamba"):
+    if architecture not in ("gpt2", "bloom", "mpt", "mamba", "mamba2", "rwkv"):
         sizes |= {"num_key_value_heads": 2, "intermediate_size": 64, "head_dim": 8, "tie_word_embeddings": True}
-    if architecture == "qwen3_moe":
-        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    sizes |= _SIZES.get(architecture, {})
     tokens = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(architecture, **sizes | tokens | overrides)

@@ -25,7 +25,7 @@ class SFTConfig(trl.SFTConfig):
     packing_strategy: str = _option(
         "packing_strategy",
         "bfd (or binpack) fills packs best; bfd_split also splits overlong rows; sequential keeps the order of the "
-        "rows; wrapped joins all rows and cuts anywhere.",
+        "rows; wrapped joins all rows and cuts anywhere; shared_prefix joins rows that open alike.",
     )
     overlong_strategy: str = _option(
         "overlong_strategy", "What happens to an example longer than max_length. split_turns cuts between exchanges."
@@ -64,6 +64,11 @@ class SFTConfig(trl.SFTConfig):
         metadata={"help": "The sampler: random, unless packing_strategy is sequential.", "choices": _SAMPLERS},
     )
 
+    # Later options come last, so that the earlier ones keep their places.
+    share_prefixes: bool = field(
+        default=True, metadata={"help": "Fold each batch: skip its padding, and compute a shared prefix once."}
+    )
+
     def __post_init__(self) -> None:
         if self.packing_strategy == "binpack":
             self.packing_strategy = "bfd"
@@ -80,6 +85,11 @@ class SFTConfig(trl.SFTConfig):
         settings = Settings.from_args(self)
         if self.eval_packing and self.max_length is None:
             raise ValueError("eval_packing needs max_length, the size of a pack. Set it to a number.")
+        if settings.strategy.shares and not (self.share_prefixes and self.per_document_attention):
+            raise ValueError(
+                "packing_strategy='shared_prefix' makes packs that only fit once they are folded, so it needs "
+                "share_prefixes and per_document_attention. Leave those on, or use packing_strategy='bfd'."
+            )
         if settings.keeps_order and (self.train_sampling_strategy != "sequential" or not self.dataloader_in_order):
             raise ValueError(
                 "packing_strategy='sequential' keeps the order of the rows, so train_sampling_strategy must be "

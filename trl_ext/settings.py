@@ -10,6 +10,7 @@ class PackingStrategy(NamedTuple):
     isolates: bool = True  # a pack's documents can't see each other, and `seq_lengths` tells them apart
     fills_in_order: bool = False
     splits: bool = False  # an overlong row is spread over several packs
+    shares: bool = False  # an opening that a pack's rows share counts once towards its size
 
 
 PACKING_STRATEGIES = {
@@ -18,6 +19,7 @@ PACKING_STRATEGIES = {
     "bfd_split": PackingStrategy(splits=True),
     "sequential": PackingStrategy(fills_in_order=True),
     "wrapped": PackingStrategy(isolates=False, fills_in_order=True, splits=True),
+    "shared_prefix": PackingStrategy(shares=True),
 }
 CHOICES = {
     "packing_strategy": tuple(PACKING_STRATEGIES),

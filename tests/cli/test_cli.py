@@ -1,5 +1,6 @@
 import bz2
 import json
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -102,7 +103,7 @@ def test_files_that_a_folders_splits_leave_out_are_named(run):
     def checked(**options):
         return json.loads(run("check", "--json", **{"dataset_name": "set"} | options)[1])["splits"]["train"]
 
-    assert checked()["rows_in"] == 5 and "'train': set/unit_test_help.jsonl. A glob" in checked()["notes"][-1]
+    assert checked()["rows_in"] == 5 and "'train': set/unit_test_help.jsonl. A glob" in checked()["notes"][0]
     assert checked(dataset_name="set/**")["rows_in"] == 7
     write_jsonl("set/train_sft-00.jsonl", numbered_chats(8))
     assert checked(dataset_train_split="train_sft")["rows_in"] == 8
@@ -375,3 +376,14 @@ def test_prepare_overwrites_nothing_and_writes_nothing_when_the_data_fails(run):
     assert [path.name for path in Path("mine").iterdir()] == ["notes.txt"]
     assert run("prepare", output_dir="prepared", max_length=10)[0] == 1
     assert not list(Path().glob("*prepared*"))
+
+
+def test_check_says_what_sharing_saves_and_suggests_the_strategy_where_it_pays(run):
+    assert "Sharing prefixes within a batch saves" in (out := run("check")[1]) and "shared_prefix" not in out
+    write_jsonl("data.jsonl", [chat(f"Q{n}", "A", system="Rule. " * 60) for n in range(64)])
+    assert "'shared_prefix' would save 9" in run("check")[1]
+    shared = {"packing": True, "packing_strategy": "shared_prefix", "per_device_train_batch_size": 1}
+    out = run("check", **shared)[1]
+    assert re.search(r"steps per epoch +1\n +Examples per step +64.0", out) and "would save" not in out
+    assert run("prepare", output_dir="prepared", **shared)[0] == run("train", dataset_name="prepared")[0] == 0
+    assert (saved_report()["packing"], saved_report()["packs"]) == ("shared_prefix", 1)

@@ -5,8 +5,10 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import on_two_ranks
 import pytest
+import trl
 from helpers import environment, numbered_chats, python, two_ranks, write_jsonl
 from recording import Recording, token_rows
 
@@ -59,6 +61,17 @@ def test_the_loss_equals_one_processs_at_the_same_global_batch(seen):
     alone = on_two_ranks.train(token_rows(38), gradient_accumulation_steps=4, **on_two_ranks.SAME_BATCH)
     assert len(alone["losses"]) == 3
     assert seen("loss")[0]["losses"] == pytest.approx(alone["losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"), [("folded", "llama"), ("folded hybrid", "lfm2"), ("fold fails on one rank", "llama")]
+)
+def test_folded_steps_equal_stocks_in_one_process(seen, name, architecture):
+    alone = on_two_ranks.folded(architecture, trl.SFTTrainer)
+    for result in seen(name):
+        assert result["losses"] == pytest.approx(alone["losses"], abs=1e-4)
+        np.testing.assert_allclose(result["moved"], alone["moved"], atol=1e-4)
+        assert (result["tokens"][0] >= 4 * 27) == ("fails" in name)
 
 
 def test_data_is_prepared_once_on_a_shared_disk_and_on_each_of_two(launch, seen):

@@ -25,7 +25,7 @@ RUN = {
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
 
-@pytest.mark.parametrize("strategy", ["bfd", "sequential"])
+@pytest.mark.parametrize("strategy", ["bfd", "sequential", "shared_prefix"])
 @pytest.mark.parametrize("streams", [False, True])
 def test_a_resumed_run_sees_the_batches_of_an_unbroken_one(strategy, streams):
     def build():

@@ -10,10 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from datasets import IterableDataset
+from datasets import Dataset, IterableDataset
 from rich.console import Console
 
 from trl_ext.cli.options import Options, parse
+from trl_ext.cli.sharing import sharing_note
 from trl_ext.cli.sources import preparations_without_model
 from trl_ext.cli.status import DATA_FAILURE, PASSED, UsageError, usage_errors
 from trl_ext.errors import DataError, DataWarning
@@ -78,6 +79,8 @@ def _report(preparation: Preparation, options: Options) -> Report:
         return error.report or replace(report, failure=str(error))
     if report.split == "train":
         report.steps_per_epoch = steps_per_epoch(prepared.dataset, options.config)
+        if isinstance(prepared.dataset, Dataset):
+            report.note(sharing_note(prepared.dataset, options.config, report))
     return report
 
 

@@ -1,16 +1,14 @@
 """`pack_dataset`: TRL's signature, on one plan for the whole dataset."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 from datasets import Features, IterableDataset
 
 from trl_ext.errors import require_choice, require_positive, warn
-from trl_ext.packing.plan import plan_packs
 from trl_ext.packing.stream import pack_stream
-from trl_ext.packing.tables import gather, packed_schema, row_lengths
+from trl_ext.packing.tables import gather, packed_schema, plan_table, row_lengths
 from trl_ext.settings import PACKING_STRATEGIES
 from trl_ext.support import BATCH_ROWS, AnyDataset, collect, stream_of
 
@@ -50,9 +48,7 @@ def pack_dataset(
         batches = enumerate(dataset.with_format("arrow").iter(BATCH_ROWS))
         lengths = np.concatenate([rows[:0], *(row_lengths(batch, i * BATCH_ROWS) for i, batch in batches)])
     _warn_of_truncation(lengths, seq_length, strategy)
-    plan = plan_packs(lengths, seq_length, strategy)
-    if rows is not None:
-        plan = replace(plan, rows=rows[plan.rows])
+    plan = plan_table(table, seq_length, strategy, rows)
     packed = collect(gather(table, plan, with_seq_lengths), packed_schema(table.schema, with_seq_lengths))
     packed.set_format(dataset.format["type"], **dataset.format["format_kwargs"])
     return packed

@@ -59,6 +59,8 @@ def plan_packs(lengths: ArrayLike, seq_length: int, strategy: str = "bfd") -> Pa
     """
     require_choice("strategy", strategy, PACKING_STRATEGIES)
     require_positive("seq_length", seq_length)
+    if PACKING_STRATEGIES[strategy].shares:
+        raise ValueError(f"strategy={strategy!r} needs the tokens, not only their lengths. Use pack_dataset.")
     sizes = np.asarray(lengths)
     if sizes.ndim != 1 or (sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)):
         raise ValueError("lengths must be a flat sequence of whole numbers, none negative: one token count per row.")

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from trl_ext.packing.plan import PackPlan, pack_sizes, plan_packs, select_packs
-from trl_ext.packing.tables import gather, row_lengths
+from trl_ext.packing.plan import PackPlan, pack_sizes, select_packs
+from trl_ext.packing.tables import gather, plan_table, row_lengths
 from trl_ext.settings import PACKING_STRATEGIES
 
 BUFFER_ROWS = 1000
@@ -22,7 +22,7 @@ def pack_stream(tables: Iterable[pa.Table], seq_length: int, strategy: str) -> I
     buffer: list[pa.Table] = []
     ages = np.zeros(0, np.int64)
     rows_seen = tokens = 0
-    isolates, in_order, _ = PACKING_STRATEGIES[strategy]
+    isolates, in_order, _, shares = PACKING_STRATEGIES[strategy]
     for table in tables if in_order else _even_tables(tables):
         tokens += int(row_lengths(table, rows_seen).sum())
         rows_seen += len(table)
@@ -31,15 +31,17 @@ def pack_stream(tables: Iterable[pa.Table], seq_length: int, strategy: str) -> I
         if tokens <= seq_length * (1 if in_order else BUFFER_PACKS):
             continue
         rows = pa.concat_tables(buffer, promote_options="permissive")
-        plan = plan_packs(row_lengths(rows), seq_length, strategy)
+        plan = plan_table(rows, seq_length, strategy)
         carried = np.array([len(plan) - 1]) if in_order else _worth_carrying(plan, ages, seq_length)
+        if shares:  # a pack's room isn't told by its length, and a thousand rows rarely leave much
+            carried = carried[:0]
         yield from gather(rows, select_packs(plan, np.setdiff1d(np.arange(len(plan)), carried)), isolates)
         rest = select_packs(plan, carried)
         buffer = list(gather(rows, replace(rest, offsets=np.arange(len(rest.rows) + 1)), False))
         ages, tokens = ages[rest.rows] + 1, int(rest.lengths.sum())
     if tokens:
         rows = pa.concat_tables(buffer, promote_options="permissive")
-        yield from gather(rows, plan_packs(row_lengths(rows), seq_length, strategy), isolates)
+        yield from gather(rows, plan_table(rows, seq_length, strategy), isolates)
 
 
 def _worth_carrying(plan: PackPlan, ages: np.ndarray, seq_length: int) -> np.ndarray:

@@ -1,13 +1,17 @@
-"""Carry out a plan on every column of an Arrow table."""
+"""Plan the packs of an Arrow table, and carry the plan out on every column."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from trl_ext.errors import DataError
-from trl_ext.packing.plan import PackPlan, pack_sizes, select_packs
+from trl_ext.packing.plan import PackPlan, pack_sizes, plan_packs, select_packs
+from trl_ext.packing.prefixes import plan_by_prefixes
+from trl_ext.settings import PACKING_STRATEGIES
 from trl_ext.support import list_array, offsets_of
 
 # Bounds memory, and keeps each table far from the 2^31 values that a list column's offsets can count.
@@ -41,6 +45,31 @@ def row_lengths(table: pa.Table, first_row: int = 0) -> np.ndarray:
     if lengths is None:
         raise DataError("The dataset has no column to pack. It needs a list column such as 'input_ids'.")
     return lengths
+
+
+def documents_of(table: pa.Table) -> list[np.ndarray]:
+    """The ids of each row, or of each document if the rows are packs."""
+    if "input_ids" not in table.column_names:
+        raise DataError("Rows are grouped by the openings of their 'input_ids', and the dataset has no such column.")
+    documents = []
+    for batch in table.to_batches():
+        is_packed = "seq_lengths" in batch.schema.names
+        lengths = batch["seq_lengths"].flatten() if is_packed else pc.list_value_length(batch["input_ids"])
+        ids = batch["input_ids"].flatten().to_numpy()
+        documents += [ids[a:b] for a, b in pairwise(offsets_of(lengths).tolist())]
+    return documents
+
+
+def plan_table(table: pa.Table, seq_length: int, strategy: str, rows: np.ndarray | None = None) -> PackPlan:
+    """The plan for `rows` of the table, taken in that order. Without them, it is for all."""
+    rows = np.arange(len(table)) if rows is None else rows
+    if PACKING_STRATEGIES[strategy].shares:
+        documents = documents_of(table)
+        plan = plan_by_prefixes([documents[row] for row in rows], seq_length)
+    else:
+        lengths = pc.list_value_length(table.column(0)).fill_null(0).to_numpy()
+        plan = plan_packs(lengths[rows], seq_length, strategy)
+    return replace(plan, rows=rows[plan.rows])
 
 
 def packed_schema(schema: pa.Schema, with_seq_lengths: bool) -> pa.Schema:

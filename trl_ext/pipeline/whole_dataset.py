@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -16,7 +15,7 @@ from datasets import Dataset, is_progress_bar_enabled
 from tqdm.auto import tqdm
 
 from trl_ext.errors import BadRow
-from trl_ext.packing import gather, plan_packs, row_lengths
+from trl_ext.packing import distinct_tokens, documents_of, gather, plan_table
 from trl_ext.pipeline.cache import PipelineOutput, Sink
 from trl_ext.pipeline.stages import Pipeline, Stage, StageOutput
 from trl_ext.report import Counts
@@ -64,14 +63,16 @@ def run_on_dataset(source: Dataset, pipeline: Pipeline, sink: Sink) -> PipelineO
     report = pipeline.report(total + count_packs(dataset.data.table, settings))
     if pipeline.packs or pipeline.is_packed_already:
         report.packing, report.packs = report.packing or "in the input", len(dataset)
+    if pipeline.packs and settings.strategy.shares:
+        packs = dataset.data.table
+        report.distinct_tokens = sum(distinct_tokens(documents_of(packs.slice(at, 1))) for at in range(len(packs)))
     return PipelineOutput(dataset, report, np.concatenate(source_rows))
 
 
 def _packs(examples: pa.Table, settings: Settings) -> Iterator[pa.Table]:
-    size = len(examples)
-    order = np.random.default_rng(settings.seed).permutation(size) if settings.shuffle_dataset else np.arange(size)
-    plan = plan_packs(row_lengths(examples)[order], settings.max_length or 0, settings.packing_strategy)
-    return gather(examples, replace(plan, rows=order[plan.rows]), settings.strategy.isolates)
+    order = np.random.default_rng(settings.seed).permutation(len(examples)) if settings.shuffle_dataset else None
+    plan = plan_table(examples, settings.max_length or 0, settings.packing_strategy, order)
+    return gather(examples, plan, settings.strategy.isolates)
 
 
 def _first_stage(source: Dataset, pipeline: Pipeline) -> Iterator[tuple[StageOutput, Counts]]:

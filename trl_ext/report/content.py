@@ -87,8 +87,14 @@ def facts(report: Report) -> list[tuple[str, str]]:
     if report.fill is not None:
         packs = f"{report.packs:,} ({report.packing}), {report.fill:.1%} full, lower bound {report.packs_lower_bound:,}"
         lines.append(("Packs", packs))
+    if report.distinct_tokens:
+        lines.append(
+            ("  distinct tokens", f"{report.distinct_tokens:,}, or 1 in {report.tokens / report.distinct_tokens:.1f}")
+        )
     if report.steps_per_epoch is not None:
         lines.append(("Optimizer steps per epoch", f"{report.steps_per_epoch:,}"))
+    if report.steps_per_epoch:
+        lines.append(("Examples per step", f"{report.examples / report.steps_per_epoch:,.1f}"))
     if report.engine:
         lines.append(("Tokenized by", report.engine))
     return [(label, printable(value)) for label, value in lines + [("Note", note) for note in report.notes]]

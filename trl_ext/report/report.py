@@ -30,6 +30,7 @@ class Report(Counts):
     max_length: int | None = None
     packing: str | None = None
     packs: int | None = None
+    distinct_tokens: int | None = None  # in packs that share prefixes, which `max_length` then bounds
     steps_per_epoch: int | None = None
     failure: str | None = None
     # Never saved: `output_dir` may be pushed to the Hub, and samples hold the dataset's text.
@@ -49,12 +50,16 @@ class Report(Counts):
         return html_page([self], standalone=False)
 
     @property
+    def tokens_in_packs(self) -> int:
+        return self.distinct_tokens or self.tokens
+
+    @property
     def fill(self) -> float | None:
-        return self.tokens / (self.packs * self.max_length) if self.packs and self.max_length else None
+        return self.tokens_in_packs / (self.packs * self.max_length) if self.packs and self.max_length else None
 
     @property
     def packs_lower_bound(self) -> int | None:
-        return -(-self.tokens // self.max_length) if self.packs and self.max_length else None
+        return -(-self.tokens_in_packs // self.max_length) if self.packs and self.max_length else None
 
     def length_keeping(self, percent: int) -> int:
         """The smallest `max_length` that keeps `percent` of the examples whole.

@@ -15,7 +15,7 @@ from trl_ext.support.batches import (
     stream_of,
     table_rows,
 )
-from trl_ext.support.ragged import cut_into_pieces, join_slices, list_array, offsets_of, ranges
+from trl_ext.support.ragged import cut_into_pieces, join_slices, list_array, offsets_of, ranges, shared_openings
 from trl_ext.support.ranks import (
     failing_together,
     from_every_rank,

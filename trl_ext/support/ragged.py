@@ -1,5 +1,8 @@
 """Rows of unequal length, held as one flat array and its offsets."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
@@ -44,3 +47,17 @@ def join_slices(values: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> pa
 
 def list_array(values: pa.Array | np.ndarray, offsets: np.ndarray) -> pa.ListArray:
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+
+
+def shared_openings(documents: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
+    """An order in which documents that open alike are neighbours, and how much each shares with the one before it.
+
+    >>> shared_openings([np.array([1, 2, 3]), np.array([4]), np.array([1, 2, 5])])
+    ([0, 2, 1], [0, 2, 0])
+    """
+    order = sorted(range(len(documents)), key=lambda index: documents[index].tobytes())
+    shared = [0] * len(order)
+    for rank, (before, after) in enumerate(pairwise(documents[index] for index in order), start=1):
+        differs = before[: len(after)] != after[: len(before)]
+        shared[rank] = int(differs.argmax()) if differs.any() else len(differs)
+    return order, shared

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 import trl
 from datasets import Dataset, IterableDataset
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler, SequentialSampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
@@ -19,13 +19,12 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl_ext.errors import DataError, warn
 from trl_ext.pipeline import Identity, Preparation, Prepared, PreparedStream, Stream, StreamRows, steps_per_epoch
 from trl_ext.report import REPORT_FILE, Report, enforce, report_document
-from trl_ext.support import AnyDataset, Row, failing_together, on_any_rank, write_json
+from trl_ext.support import AnyDataset, Row, failing_together, write_json
 from trl_ext.tokenizer import ProcessingClass, tokenizer_of
 from trl_ext.training import batch_guard, resume
-from trl_ext.training.attention import per_document_attention
 from trl_ext.training.batch_guard import Collate, ModelInputs
 from trl_ext.training.collator import DataCollatorForCompletionOnlyLM
-from trl_ext.training.probe import Probe
+from trl_ext.training.step_plan import StepPlanner
 from trl_ext.training.stopping import ignored_stops, stop_ids
 from trl_ext.training.trl_arguments import TrlArguments, as_sft_config
 
@@ -75,12 +74,17 @@ class SFTTrainer(trl.SFTTrainer):
         self._prepared_datasets: WeakSet[AnyDataset] = WeakSet()
         self._unprepared_identity = lru_cache(1)(resume.unprepared_identity)
         self._watchdog = batch_guard.Watchdog()
-        self._probed = self._attends_per_document = False
         with self._reporting(config):
             self._build(arguments)
-        # A sharded model can only run once it is wrapped, so it is probed at its first step.
-        if not self.is_deepspeed_enabled and not self.is_fsdp_enabled and self._is_packed(self.train_dataset):
-            self._probe(self.model)
+        self._planner = self._new_planner()
+        # A sharded model only runs once it is wrapped, and one for `bf16_full_eval` is moved later. Those wait.
+        if (
+            not self.is_deepspeed_enabled
+            and not self.is_fsdp_enabled
+            and self.model.device.type == self.args.device.type
+        ):
+            packed = "seq_lengths" in (getattr(self.train_dataset, "column_names", None) or ())
+            self._planner.decide(self.model, packed=packed, must_isolate=self._must_isolate)
 
     def _build(self, arguments: dict[str, Any]) -> None:
         model = arguments["model"]
@@ -268,60 +272,46 @@ class SFTTrainer(trl.SFTTrainer):
         self._save_reports(self.args)
         super()._save_checkpoint(model, trial)
 
-    # Packed steps
+    # The step
 
-    def training_step(self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any) -> Any:
-        with self._attention_for(model, inputs):  # around backward too, which recomputes checkpointed layers
+    def training_step(self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any) -> Tensor:
+        with self._planned(model, inputs):
             return super().training_step(model, inputs, *args, **kwargs)
 
-    def prediction_step(self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any) -> Any:
-        with self._attention_for(model, inputs):
+    def prediction_step(
+        self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor | None, ...]:
+        with self._planned(model, inputs):
             return super().prediction_step(model, inputs, *args, **kwargs)
 
-    def _attention_for(self, model: nn.Module, inputs: ModelInputs) -> AbstractContextManager[None]:
-        if "cu_seq_lens_q" not in inputs:
-            return nullcontext()
-        self._probe(model)
-        return per_document_attention(self.model.config) if self._attends_per_document else nullcontext()
+    def _planned(self, model: nn.Module, inputs: ModelInputs) -> AbstractContextManager[None]:
+        if self._planner.model is not self.accelerator.unwrap_model(self.model, keep_torch_compile=False):
+            self._planner = self._new_planner()
+        is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        packed = "position_ids" in inputs and "attention_mask" not in inputs
+        return self._planner.step(
+            model if is_sharded else self._planner.model, packed=packed, must_isolate=self._must_isolate
+        )
 
-    def _is_packed(self, dataset: AnyDataset) -> bool:
-        return "seq_lengths" in (getattr(dataset, "column_names", None) or ())
-
-    def _probe(self, model: nn.Module) -> None:
-        if self._probed or not isinstance(self.data_collator, DataCollatorForLanguageModeling):
-            return
-        config = self.model.config
-        probe = Probe(
-            model,
-            config,
+    def _new_planner(self) -> StepPlanner:
+        model, tokenizer = (
+            self.accelerator.unwrap_model(self.model, keep_torch_compile=False),
             tokenizer_of(self.processing_class),
-            lambda rows: self._prepare_inputs(self.data_collator(rows)),
         )
-        parallelism = self.accelerator.parallelism_config
-        splits_sequences = parallelism is not None and (parallelism.cp_enabled or parallelism.sp_enabled)
-        is_wanted = getattr(self.args, "per_document_attention", True) and (
-            self._is_packed(self.train_dataset) or self.args.eval_packing
+        return StepPlanner(
+            model,
+            tokenizer,
+            self.args,
+            self.accelerator,
+            has_router_loss=self.aux_loss_enabled,
+            flattens=self.padding_free,
         )
-        with self.accelerator.autocast():
-            if is_wanted and config.get_text_config()._attn_implementation == "sdpa":
-                if self.args.torch_compile or splits_sequences:
-                    problem: str | None = "it doesn't work with torch_compile or sequence parallelism"
-                else:
-                    dtypes = {parameter.dtype for parameter in self.model.parameters()}
-                    is_half = self.accelerator.mixed_precision != "no" or bool(dtypes & {torch.float16, torch.bfloat16})
-                    problem = probe.attention_problem(half_precision=is_half)
-                self._attends_per_document = not on_any_rank(problem is not None)
-                if not self._attends_per_document:
-                    warn(f"Packed steps use the slower dense mask, not per-document attention: {problem}.")
-            if getattr(self.args, "check_packing_isolation", True) and not splits_sequences:
-                leaks = probe.leaks(per_document=self._attends_per_document)
-                if on_any_rank(leaks):
-                    raise ValueError(
-                        f"With packing, {type(self.model).__name__} lets the documents of a pack see each other: "
-                        "changing one moved the outputs of the next. Set packing=False (and padding_free=False), or "
-                        "accept the leak with packing_strategy='wrapped' or check_packing_isolation=False."
-                    )
-        self._probed = True
+
+    @property
+    def _must_isolate(self) -> bool:
+        """What a custom collator lets documents see is its maker's business."""
+        is_checked = getattr(self.args, "check_packing_isolation", True)
+        return is_checked and isinstance(self.data_collator, DataCollatorForLanguageModeling)
 
 
 def _eval_name(name: str) -> str:

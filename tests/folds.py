@@ -1,0 +1,88 @@
+"""Runs of stock TRL and of ours, on rows with every kind of sharing."""
+
+import random
+import warnings
+from typing import NamedTuple
+
+import pytest
+import torch
+import trl
+from helpers import dataset
+from vocabularies import chatml_tokenizer
+
+from trl_ext import SFTConfig, SFTTrainer
+from trl_ext.errors import DataWarning
+
+SGD = {
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "max_grad_norm": 0,
+    "max_steps": 2,
+    "logging_steps": 1,
+    "lr_scheduler_type": "constant",
+}
+NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+
+
+def sharing_rows():
+    draw = random.Random(0)
+
+    def ids(count):
+        return [draw.randrange(10, 250) for _ in range(count)]
+
+    def row(tokens, masked):
+        return {"input_ids": tokens, "labels": [-100] * masked + tokens[masked:]}
+
+    opening = ids(24)
+    first = opening + ids(9)
+    return [
+        row(first, 24),
+        row(first, 24),  # repeated
+        row(first[:28], 3),  # another's prefix, which trains what that one masks
+        row(opening + ids(3), 25),
+        row(opening + ids(30), 30),
+        row(opening[:5] + ids(14), 1),
+        row(ids(7), 2),
+        {"input_ids": opening + [11, 12, 13], "labels": [-100] * 23 + [77, 78, -100, -100]},  # labels that aren't ids
+    ]
+
+
+class Run(NamedTuple):
+    losses: list[float]
+    moved: dict  # how far each weight went
+    logs: list[dict]
+    warnings: list[str]
+    tokens: list[int]  # that reached the embedding, in each training pass
+    trainer: object
+
+
+def run(kind, model, rows=None, given=None, **options):
+    """Two steps of plain SGD. `kind` is a trainer's class, and stock's is given stock's config."""
+    defaults = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "max_length": 256}
+    if not torch.cuda.is_available() or not options.get("bf16"):
+        defaults |= {"use_cpu": True, "bf16": False}
+    args = (SFTConfig if issubclass(kind, SFTTrainer) else trl.SFTConfig)("out", **defaults | SGD | options)
+    tokens = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        built = kind(
+            model,
+            args,
+            train_dataset=dataset(rows or sharing_rows()),
+            processing_class=chatml_tokenizer(),
+            **given or {},
+        )
+        trained = {name: weight for name, weight in built.model.named_parameters() if weight.requires_grad}
+        before = {name: weight.detach().clone() for name, weight in trained.items()}
+        with model.get_input_embeddings().register_forward_pre_hook(lambda _, args: tokens.append(args[0].numel())):
+            built.train()
+    logs = [entry for entry in built.state.log_history if "loss" in entry]
+    said = [str(warning.message) for warning in caught if warning.category is DataWarning]
+    moved = {name: weight.detach() - before[name] for name, weight in trained.items()}
+    return Run([entry["loss"] for entry in logs], moved, logs, said, tokens, built)
+
+
+def assert_same_steps(ours, stock):
+    assert len(stock.losses) == 2 and max(float(change.abs().max()) for change in stock.moved.values()) > 1e-3
+    assert ours.losses == pytest.approx(stock.losses, abs=1e-4)
+    torch.testing.assert_close(ours.moved, stock.moved, rtol=0, atol=1e-4)
