@@ -116,12 +116,9 @@ def fold(data: Path, scale: float) -> None:
         for answers_only in (True, False):
             rows = _rows(data / file, assistant_only_loss=answers_only)
             name = f"{file.split('_')[0]}, {'answers' if answers_only else 'every token'}"
+            batches = _batches(rows, max(1, int((8 if "gsm8k" in file else 3) * scale)))
             _compare(
-                name,
-                {side: _trainer(side, rows) for side in SIDES},
-                _batches(rows, max(1, int(4 * scale))),
-                1,
-                answers_only,
+                name, {side: _trainer(side, rows) for side in SIDES}, batches, 3 if answers_only else 1, answers_only
             )
     ids = np.random.default_rng(0).integers(3, VOCABULARY, (8, 256)).tolist()
     rows = Dataset.from_dict({"input_ids": ids, "labels": ids})

@@ -86,6 +86,7 @@ def test_a_step_is_stocks(architecture):
     except ValueError as refusal:
         assert "see each other" in str(refusal) and ours.warnings
     else:
-        assert is_same(
-            packed, stock if not ours.warnings else run(trl.SFTTrainer, model, **options, **packing)
-        ) or is_same(packed, stock)
+        # Some models number a pack's positions otherwise than a row's, in stock too.
+        assert is_same(packed, stock) or (
+            ours.warnings and is_same(packed, run(trl.SFTTrainer, model, **options, **packing))
+        )

@@ -67,7 +67,7 @@ def test_other_back_ends_are_left_alone():
     ("change", "words"),
     [
         (lambda mask: mask[:], "fails with it"),
-        (lambda mask: mask if torch.is_tensor(mask) else None, "differ"),
+        (lambda mask: mask if torch.is_tensor(mask) else None, "a mask of its own"),
     ],
 )
 def test_it_falls_back_saying_so_where_the_model_needs_its_own_path(change, words):

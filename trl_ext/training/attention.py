@@ -54,6 +54,8 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **kwargs: Any
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, TreeMask):
+        if mask_of_this_pass.get():
+            raise NotImplementedError("it makes a mask of its own")
         return _stock_attention(module, query, key, value, attention_mask, **kwargs)
     # Such as a bias, or the keys that a sparse attention picks. These may only matter on texts longer than the probe's.
     unknown = [
