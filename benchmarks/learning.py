@@ -1,9 +1,10 @@
-"""Does it learn? SmolLM2-135M on a task that can be scored, with the same examples in the same number of updates.
+"""Does it learn? SmolLM2-135M on a task that can be scored, in too few updates to master it.
 
 The task is generated: turn a shipping request, worded in one of several ways, into a fixed record.
 """
 
 import random
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import trl_ext
 from benchmarks.common import build_trainer, show, timed, vocabularies
 
-UPDATES, EXAMPLES_PER_UPDATE, HELD_OUT = 40, 8, 100
+UPDATES, EXAMPLES_PER_UPDATE, HELD_OUT, SEEDS = 10, 8, 50, (1, 2, 3)
 _ITEMS = ["lamps", "chairs", "kettles", "ropes", "maps", "drills", "tents", "clocks", "jars", "boots", "pumps", "saws"]
 _CITIES = ["Lima", "Oslo", "Accra", "Hanoi", "Perth", "Quito", "Riga", "Tunis", "Osaka", "Porto", "Leeds", "Dakar"]
 _DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday"]
@@ -47,60 +48,48 @@ def _task(count: int) -> list[list[dict[str, str]]]:
 
 
 @torch.no_grad()
-def _score(model: Any, tokenizer: Any, held_out: list[list[dict[str, str]]]) -> dict[str, Any]:
-    """The same plain transformers code for every run: loss per answer token, exact matches, and stopping."""
-    model.eval()
-    loss = tokens = 0.0
+def _score(model: Any, tokenizer: Any, held_out: list[list[dict[str, str]]]) -> tuple[float, int]:
+    """The same plain transformers code for every run: the loss per answer token, and the exact answers.
+
+    Greedy decoding gives the reference and stops if, and only if, each of its tokens is the likeliest.
+    """
+    loss = tokens = exact = 0
     for ask, answer in held_out:
         prompt = tokenizer.apply_chat_template([ask], add_generation_prompt=True)["input_ids"]
-        reply = tokenizer.encode(answer["content"]) + [tokenizer.eos_token_id]
-        logits = model(torch.tensor([prompt + reply], device=model.device)).logits[0, len(prompt) - 1 : -1]
-        loss += float(
-            torch.nn.functional.cross_entropy(logits, torch.tensor(reply, device=model.device), reduction="sum")
-        )
-        tokens += len(reply)
-    options = {"add_generation_prompt": True, "padding": True, "tokenizer_kwargs": {"padding_side": "left"}}
-    prompts = tokenizer.apply_chat_template([chat[:1] for chat in held_out], return_tensors="pt", **options).to(
-        model.device
-    )
-    replies = model.generate(**prompts, max_new_tokens=32, do_sample=False, use_cache=True)[
-        :, prompts["input_ids"].shape[1] :
-    ]
-    texts = tokenizer.batch_decode(replies, skip_special_tokens=True)
-    return {
-        "held_out_loss": f"{loss / tokens:.4f}",
-        "exact": sum(text == chat[1]["content"] for text, chat in zip(texts, held_out, strict=True)),
-        "stopped": int((replies == tokenizer.eos_token_id).any(1).sum()),
-        "of": len(held_out),
-    }
+        reply = torch.tensor(tokenizer.encode(answer["content"]) + [tokenizer.eos_token_id], device=model.device)
+        ids = torch.tensor([prompt + reply[:-1].tolist()], device=model.device)
+        logits = model.eval()(ids, logits_to_keep=len(reply)).logits[0]
+        loss += float(torch.nn.functional.cross_entropy(logits, reply, reduction="sum"))
+        tokens, exact = tokens + len(reply), exact + bool((logits.argmax(-1) == reply).all())
+    return loss / tokens, exact
 
 
 def run(data: Path | None, scale: float) -> None:
     updates = max(1, int(UPDATES * scale))
-    chats = _task(HELD_OUT + updates * EXAMPLES_PER_UPDATE)
-    held_out, rows = chats[:HELD_OUT], Dataset.from_list([{"messages": chat} for chat in chats[HELD_OUT:]])
-    tokenizer = AutoTokenizer.from_pretrained(vocabularies.SMOLLM)
-
-    def new_model() -> Any:
-        return AutoModelForCausalLM.from_pretrained(vocabularies.SMOLLM, dtype=torch.float32)
-
-    def pack_count(length: int) -> int:
-        return len(trl_ext.plan_packs(lengths, length))
-
-    lengths = [len(tokenizer.apply_chat_template(row["messages"])["input_ids"]) for row in rows]
-    pack_length = next(length for length in range(max(lengths), sum(lengths) + 1) if pack_count(length) <= updates)
-    unpacked = {"per_device_train_batch_size": EXAMPLES_PER_UPDATE}
-    packed = {"per_device_train_batch_size": 1, "packing": True, "max_length": pack_length}
-    show("before training", **_score(new_model(), tokenizer, held_out))
-    for name, side, options in [
-        ("stock, unpacked", "stock", unpacked),
-        ("ours, unpacked", "ours", unpacked),
-        ("ours, packed", "ours", packed),
-    ]:
-        model, shared = (
-            new_model(),
-            {"assistant_only_loss": True, "num_train_epochs": 1, "learning_rate": 1e-4, "logging_strategy": "no"},
+    size = updates * EXAMPLES_PER_UPDATE
+    chats, tokenizer = _task(HELD_OUT + size * len(SEEDS)), AutoTokenizer.from_pretrained(vocabularies.SMOLLM)
+    results = defaultdict(list)
+    for number, seed in enumerate(SEEDS):  # each has examples of its own
+        rows = Dataset.from_list([{"messages": chat} for chat in chats[HELD_OUT + number * size :][:size]])
+        examples = trl_ext.prepare_dataset(rows, tokenizer, trl_ext.SFTConfig(assistant_only_loss=True)).dataset
+        shifted = examples.map(lambda row: {"labels": [*row["labels"][1:], -100]})
+        lengths = [len(ids) for ids in examples["input_ids"]]
+        length = next(
+            n for n in range(max(lengths), sum(lengths) + 1) if len(trl_ext.plan_packs(lengths, n)) <= updates
         )
-        seconds, result = timed(lambda: build_trainer(side, model, tokenizer, rows, **shared, **options).train())  # noqa: B023
-        assert result.global_step == updates
-        show(name, updates=result.global_step, seconds=seconds, **_score(model, tokenizer, held_out))
+        unpacked = {"per_device_train_batch_size": EXAMPLES_PER_UPDATE, "assistant_only_loss": True}
+        packed = unpacked | {"per_device_train_batch_size": 1, "packing": True, "max_length": length}
+        for name, side, source, options in [
+            ("stock", "stock", rows, unpacked),
+            ("ours", "ours", rows, unpacked),
+            ("ours, bfd", "ours", rows, packed),
+            ("ours, shared_prefix", "ours", rows, packed | {"packing_strategy": "shared_prefix"}),
+            ("control, labels shifted by one", "ours", shifted, unpacked),
+        ]:
+            model = AutoModelForCausalLM.from_pretrained(vocabularies.SMOLLM, dtype=torch.float32)
+            options |= {"num_train_epochs": 1, "learning_rate": 2e-4, "activation_checkpointing": False, "seed": seed}
+            seconds, result = timed(build_trainer(side, model, tokenizer, source, **options).train)
+            results[name].append((result.global_step, seconds, *_score(model, tokenizer, chats[:HELD_OUT])))
+    for name, runs in results.items():
+        steps, seconds, losses, exact = zip(*runs, strict=True)
+        show(name, updates=steps, seconds=sum(seconds) / len(runs), loss=[round(x, 3) for x in losses], exact=exact)

@@ -5,6 +5,7 @@
 
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
 dtype: bfloat16
+num_processes: 1
 dataset_name: openai/gsm8k
 dataset_config: main
 output_dir: outputs/qwen2.5_curriculum

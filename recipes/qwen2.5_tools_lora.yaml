@@ -4,6 +4,7 @@
 
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dtype: bfloat16
+num_processes: 1
 dataset_name: llamafactory/glaive_toolcall_en
 output_dir: outputs/qwen2.5_tools_lora
 

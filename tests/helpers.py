@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from html.parser import HTMLParser
 from itertools import groupby
 from pathlib import Path
 
@@ -107,3 +108,19 @@ def two_ranks():
         port = probe.getsockname()[1]
     launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
     return [*launch, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+
+
+HOSTILE = "<script>alert(1)</script><img src=x> [bold red]x[/] \x1b[2J\x9b \u202eשלום ⟧"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags |= {tag, *(name for name, _ in attrs)}
+
+    def handle_data(self, data):
+        self.text += data

@@ -1,6 +1,7 @@
 """Run by `accelerate launch`. Plays every scenario in one launch, and writes what each rank saw to rank<N>.json."""
 
 import json
+import math
 import os
 import warnings
 from pathlib import Path
@@ -58,6 +59,24 @@ def folded(architecture, kind=SFTTrainer, spoilt=False, **options):
     return {"losses": done.losses, "moved": done.moved["model.embed_tokens.weight"].tolist(), "tokens": done.tokens}
 
 
+EVALUATIONS = {
+    "evaluate a stream": (lambda: sharded_stream(token_rows(7), token_rows(30, 7)), ORDERED),
+    "evaluate rows": (lambda: token_rows(37), {}),
+    "evaluate flattened packs": (lambda: token_rows(37), ORDERED | {"padding_free": True}),
+}
+
+
+def evaluated(name, batch_size=4):
+    rows, options = EVALUATIONS[name]
+    return Recording(token_rows(9), rows(), per_device_eval_batch_size=batch_size, **options).evaluate()["eval_loss"]
+
+
+def train_with_nan_on_rank_one():
+    trainer = Recording(token_rows(9))
+    trainer.model.model.norm.weight.data[0] = math.nan if RANK else 1
+    trainer.train()
+
+
 def turns_masked():
     yield from [{"input_ids": [5, 6], "labels": [5, 6]}] * 1000
     yield from [MASKED] * 1000
@@ -76,9 +95,8 @@ SCENARIOS = {
     "uneven stream": lambda: train(
         uneven(), max_steps=6, gradient_accumulation_steps=3, dataloader_num_workers=2, **ORDERED
     ),
-    "evaluate": lambda: Recording(
-        token_rows(9), sharded_stream(token_rows(7), token_rows(30, 7)), per_device_eval_batch_size=1, **ORDERED
-    ).evaluate()["eval_loss"],
+    **{name: lambda name=name: evaluated(name) for name in EVALUATIONS},
+    "nan": lambda: train_with_nan_on_rank_one(),
     "loss": lambda: train(token_rows(38), gradient_accumulation_steps=2, **SAME_BATCH),
     "folded": lambda: folded("llama", per_device_train_batch_size=2, gradient_accumulation_steps=2),
     "folded hybrid": lambda: folded(

@@ -37,7 +37,7 @@ def stand_in(tmp_path_factory):
 def test_the_examples_of_a_page_run(page, stand_in, capsys):
     shutil.copytree(ROOT / "examples", "examples")
     names, printed = {}, ""
-    for language, code in BLOCK.findall(page.read_text().replace(SMOLLM, stand_in)):
+    for language, code in BLOCK.findall(page.read_text().replace(SMOLLM, stand_in).replace("epochs: 8", "epochs: 1")):
         if language == "python":
             exec(code, names)
             printed = capsys.readouterr().out
@@ -67,7 +67,10 @@ def test_each_option_cause_and_event_is_documented():
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("1_file_to_model", ["40 in = 40 kept", "Before:", "After:"]),
+        (
+            "1_file_to_model",
+            ["36 in = 36 kept", "Evaluation loss", "Answers that stop", "a plain transformers model", "Answer:"],
+        ),
         (
             "2_why_is_my_loss_0",
             [
@@ -84,7 +87,7 @@ def test_a_notebook_runs(name, expected, stand_in):
     shutil.copytree(ROOT / "examples", "examples")
     Path("notebooks").mkdir()
     notebook = nbformat.reads(
-        (ROOT / f"notebooks/{name}.ipynb").read_text().replace(SMOLLM, stand_in).replace("epochs=8", "epochs=1"), 4
+        (ROOT / f"notebooks/{name}.ipynb").read_text().replace(SMOLLM, stand_in).replace("epochs: 8", "epochs: 1"), 4
     )
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": "notebooks"}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -68,6 +68,10 @@ class SFTConfig(trl.SFTConfig):
     share_prefixes: bool = field(
         default=True, metadata={"help": "Fold each batch: skip its padding, and compute a shared prefix once."}
     )
+    train_unlearned_tokens: bool = field(
+        default=True,
+        metadata={"help": "With LoRA, also train the embedding rows of tokens that the base never learned."},
+    )
 
     def __post_init__(self) -> None:
         if self.packing_strategy == "binpack":

@@ -24,6 +24,10 @@ class MaskedDataError(DataError):
     """Too many examples have no token to train on."""
 
 
+class ModelError(ValueError):
+    """The model can't learn from this run, or what the run would save doesn't work."""
+
+
 class BadRow(Exception):
     """One row is unusable. Whoever knows the row's place turns this into a `DataError`, or counts it."""
 

@@ -38,6 +38,11 @@ def component(tokenizer: Tokenizer, name: str) -> dict[str, Any] | None:
         return {"type": type(part).__name__}
 
 
+def is_template_file(path: str) -> bool:
+    """Any other `chat_template_path` names a tokenizer to borrow from."""
+    return os.path.isfile(path) and path.endswith((".jinja", ".j2"))
+
+
 def configured_tokenizer(processing_class: ProcessingClass, args: TrainingArguments) -> ProcessingClass:
     """A copy with the config's tokens and `chat_template_path` applied, as TRL's trainer applies them to its own."""
     eos, pad, path = (getattr(args, name, None) for name in ("eos_token", "pad_token", "chat_template_path"))
@@ -51,7 +56,7 @@ def configured_tokenizer(processing_class: ProcessingClass, args: TrainingArgume
             if token not in tokenizer.get_vocab():
                 raise ValueError(f"{name}={token!r} is not in the tokenizer's vocabulary. Name one of its tokens.")
             setattr(tokenizer, name, token)
-    if path is not None and os.path.isfile(path) and path.endswith((".jinja", ".j2")):
+    if path is not None and is_template_file(path):
         processing_class.chat_template = Path(path).read_text(encoding="utf-8")
     elif path is not None:
         donor, vocabulary = AutoTokenizer.from_pretrained(path), tokenizer.get_vocab()

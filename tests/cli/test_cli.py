@@ -1,40 +1,16 @@
 import bz2
 import json
 import re
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-import yaml
 from datasets import Dataset, DatasetDict, load_from_disk
-from helpers import chat, numbered_chats, prepare, python, say, write_jsonl
+from helpers import HOSTILE, Page, chat, numbered_chats, prepare, python, say, write_jsonl
 from safetensors.torch import load_file
 from vocabularies import chatml_tokenizer
 
 from trl_ext import load_data
 from trl_ext.cli import main
-
-HOSTILE = "<script>alert(1)</script><img src=x> [bold red]x[/] \x1b[2J\x9b \u202eשלום ⟧"
-
-
-@pytest.fixture
-def run(model_folder, capsys):
-    """Runs a command on a recipe, and gives its status and what it printed."""
-    write_jsonl("data.jsonl", numbered_chats(20))
-
-    def command(name, *flags, **recipe):
-        defaults = {
-            "model_name_or_path": model_folder,
-            "dataset_name": "data.jsonl",
-            "output_dir": "out",
-            "assistant_only_loss": True,
-        }
-        Path("recipe.yaml").write_text(yaml.safe_dump(defaults | {"report_to": "none", "max_steps": 2} | recipe))
-        capsys.readouterr()
-        status = main([name, "--config", "recipe.yaml", *flags])
-        return status, *capsys.readouterr()
-
-    return command
 
 
 def saved_report(split="train"):
@@ -103,7 +79,7 @@ def test_files_that_a_folders_splits_leave_out_are_named(run):
     def checked(**options):
         return json.loads(run("check", "--json", **{"dataset_name": "set"} | options)[1])["splits"]["train"]
 
-    assert checked()["rows_in"] == 5 and "'train': set/unit_test_help.jsonl. A glob" in checked()["notes"][0]
+    assert checked()["rows_in"] == 5 and "'train': set/unit_test_help.jsonl. A glob" in checked()["notes"][-1]
     assert checked(dataset_name="set/**")["rows_in"] == 7
     write_jsonl("set/train_sft-00.jsonl", numbered_chats(8))
     assert checked(dataset_train_split="train_sft")["rows_in"] == 8
@@ -179,6 +155,11 @@ def test_a_mixture_slices_local_data_and_keeps_its_values(run, entry):
         ([], {"datasets": [{"path": "data.jsonl", "fraction": 0}]}, "not all 0"),
         ([], {"datasets": [{"path": "data.jsonl", "fraction": "a"}]}, "not all 0"),
         ([], {"per_device_train_batch_size": 0}, "at least 1"),
+        ([], {"lora_rank": 8}, "Did you mean lora_r?"),
+        (["--val_set_size", "0.1"], {}, "Did you mean eval_fraction?"),
+        ([], {"chat_template_path": "absent.jinja"}, "absent.jinja does not exist"),
+        (["a.yaml"], {}, "Did you mean --config a.yaml?"),
+        ([], {"eval_fraction": 0.1, "eval_dataset_name": "data.jsonl"}, "Set only one"),
         ([], {"dataset_streaming": True, "max_steps": -1}, "max_steps"),
     ],
 )
@@ -296,19 +277,6 @@ def test_markers_mean_the_same_as_flags_and_in_yaml(run):
     assert "⟦{4}<|im_end|>⟧" in run("check", response_template="é\\boxed")[1]
 
 
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.text = set(), ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags |= {tag, *(name for name, _ in attrs)}
-
-    def handle_data(self, data):
-        self.text += data
-
-
 def test_dataset_text_stays_text_everywhere(run, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     rows = [chat(HOSTILE, HOSTILE), {"messages": [say(HOSTILE, "x")]}]
@@ -330,7 +298,7 @@ def test_help_loads_nothing_heavy_and_a_commands_help_shows_our_options(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--help"])
     short = capsys.readouterr().out
-    assert "--max_masked_fraction" in short and "--adam_beta1" not in short and len(short.splitlines()) < 110
+    assert "--max_masked_fraction" in short and "--adam_beta1" not in short and len(short.splitlines()) < 130
     with pytest.raises(SystemExit):
         main(["train", "--help-all"])
     assert "--adam_beta1" in capsys.readouterr().out

@@ -13,6 +13,8 @@ from trl_ext.cli import main
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))
 FAMILIES = {
     "Qwen/Qwen2.5": ("qwen2", "qwen2_5"),
+    "Qwen/Qwen3.5": ("qwen3_5_text", "qwen3_5_think"),
+    "HuggingFaceTB/SmolLM2": ("llama", "smollm2"),
     "Qwen/Qwen3": ("qwen3", "qwen3"),
     "meta-llama/Llama-3.1": ("llama", "llama3_1"),
     "meta-llama/Llama-3.2": ("llama", "llama3_2"),
@@ -60,6 +62,7 @@ def test_a_recipe_takes_a_step_on_a_tiny_model_of_its_architecture(path):
                 "tiny",
                 "--dataset_name",
                 "data.jsonl",
+                *["--chat_template_path", "tiny"] * ("chat_template_path" in recipe),
                 "--max_steps",
                 "1",
             ]

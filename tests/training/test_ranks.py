@@ -52,9 +52,9 @@ def test_uneven_shards_with_accumulation_give_the_packs_of_the_whole_dataset(see
     assert interleaved(seen("uneven stream")) == (packs_in_one_process() * 3)[:36]
 
 
-def test_an_uneven_stream_evaluates_to_the_loss_of_one_process(seen):
-    alone = Recording(token_rows(9), token_rows(37), per_device_eval_batch_size=1, **on_two_ranks.ORDERED)
-    assert seen("evaluate") == pytest.approx([alone.evaluate()["eval_loss"]] * 2, rel=1e-5)
+@pytest.mark.parametrize("name", on_two_ranks.EVALUATIONS)
+def test_rows_that_fill_the_last_batch_do_not_count_in_the_evaluation_loss(seen, name):
+    assert seen(name) == pytest.approx([on_two_ranks.evaluated(name, 64)] * 2, rel=1e-5)
 
 
 def test_the_loss_equals_one_processs_at_the_same_global_batch(seen):
@@ -93,6 +93,7 @@ def test_resuming_in_a_later_epoch(seen, name):
         ("bad row", "DataError: train row 1"),
         ("masked later", "MaskedDataError: 1,000 of 2,000"),
         ("one rank fails", "OSError: the disk went away"),
+        ("nan", "ModelError: Before step 1"),
         ("other data", "DataError: Ranks 0 and 1 disagree"),
     ],
 )
@@ -101,14 +102,22 @@ def test_both_ranks_stop_with_the_same_exception(seen, name, words):
     assert first == second and first.startswith(words)
 
 
-def test_the_command_runs_under_accelerate_speaks_once_and_ends(model_folder):
+def test_the_command_starts_its_processes_speaks_once_and_ends(model_folder):
     # Keeping the GIL from Gloo's threads makes a deadlock at shutdown likely instead of rare.
     Path("sitecustomize.py").write_text("import sys; sys.setswitchinterval(0.5)")
     path = f"{Path.cwd()}{os.pathsep}{environment()['PYTHONPATH']}"
     write_jsonl("data.jsonl", numbered_chats(20))
     flags = "--dataset_name data.jsonl --output_dir out --packing --max_length 128 --max_steps 2 --per_device_train_batch_size 2"
     done = python(
-        *two_ranks(), "-m", "trl_ext", "train", "--model_name_or_path", model_folder, *flags.split(), PYTHONPATH=path
+        "-m",
+        "trl_ext",
+        "train",
+        "--num_processes",
+        "2",
+        "--model_name_or_path",
+        model_folder,
+        *flags.split(),
+        PYTHONPATH=path,
     )
     assert done.stdout.count("20 in = 20 kept") == 1
     report = json.loads(Path("out/data_report.json").read_text())["splits"]["train"]

@@ -8,15 +8,15 @@ from importlib import import_module
 from typing import Any
 
 from trl_ext.cli.status import COMMANDS, DATA_FAILURE, USAGE_ERROR, UsageError
-from trl_ext.errors import DataError, DataWarning
+from trl_ext.errors import DataError, DataWarning, ModelError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="trl-ext",
-        description="Supervised fine-tuning on TRL. Each command takes the YAML (--config) and the flags of `trl sft`.",
-        epilog="Exit status: 0 passed, 1 the data failed, 2 usage error. `trl-ext COMMAND --help` lists its options.",
+        description="Supervised fine-tuning on TRL. All but export take the YAML (--config) and flags of `trl sft`.",
+        epilog="Exit status: 0 passed, 1 the data or model failed, 2 usage error. See `trl-ext COMMAND --help`.",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -35,9 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 show_other(message, category, *where, **options)
 
         warnings.showwarning = show
+        warnings.simplefilter("default", DataWarning)  # they are part of what the command says
         try:
             return import_module(f"trl_ext.cli.{command}").run(arguments[1:])
-        except (DataError, UsageError) as error:
+        except (DataError, ModelError, UsageError) as error:
             label = "Error" if isinstance(error, UsageError) else type(error).__name__
             print(f"{label}: {printable(str(error))}", file=sys.stderr)
             return USAGE_ERROR if isinstance(error, UsageError) else DATA_FAILURE

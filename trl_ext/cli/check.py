@@ -13,16 +13,18 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 from rich.console import Console
 
+from trl_ext.cli.notices import notices
 from trl_ext.cli.options import Options, parse
 from trl_ext.cli.sharing import sharing_note
 from trl_ext.cli.sources import preparations_without_model
 from trl_ext.cli.status import DATA_FAILURE, PASSED, UsageError, usage_errors
-from trl_ext.errors import DataError, DataWarning
+from trl_ext.errors import DataError, DataWarning, warn
 from trl_ext.files import origin_of
 from trl_ext.pipeline import Preparation, PreparedStream, steps_per_epoch
-from trl_ext.report import Report, html_page, print_report, printable, report_document
+from trl_ext.report import Report, html_page, many_bad_rows, print_report, printable, report_document
 from trl_ext.support import write_text
 
+MAX_LINES = 95  # libraries may add a few
 _FLAGS: dict[str, dict[str, Any]] = {
     "--rows": {"nargs": "+", "metavar": "ROW", "help": "Show these rows in full, counted from 0: 3 7, 3,7 or 10-12."},
     "--json": {"action": "store_true", "help": "Print the report alone, as JSON."},
@@ -34,18 +36,23 @@ def run(arguments: list[str]) -> int:
     with redirect_stdout(sys.stderr if "--json" in arguments else sys.stdout):
         options = parse("check", arguments, _FLAGS)
         rows = _row_numbers(options.command.rows) if options.command.rows else None
+        said = list(notices(options))
         reports = _reports(options, rows)
     if options.command.html:
         with usage_errors(f"Can't write --html {options.command.html}: "):
             write_text(Path(options.command.html), html_page(reports.values(), whole=bool(rows)))
     failures = [report.failure for report in reports.values() if report.failure]
+    said += filter(None, map(many_bad_rows, reports.values()))
     if options.command.json:
         print(json.dumps(report_document(reports), indent=2))
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # for terminals that aren't UTF-8
+        room = (MAX_LINES - sum(text.count("\n") + 1 for text in [*said, *failures])) // len(reports)
         for report in reports.values():
-            print_report(report, Console(), whole=bool(rows))
+            print_report(report, Console(), whole=bool(rows), max_lines=None if rows else room)
+    for notice in said:
+        warn(notice)
     for failure in failures:
         print(printable(failure), file=sys.stderr)
     return DATA_FAILURE if failures else PASSED
@@ -78,9 +85,9 @@ def _report(preparation: Preparation, options: Options) -> Report:
     except DataError as error:
         return error.report or replace(report, failure=str(error))
     if report.split == "train":
-        report.steps_per_epoch = steps_per_epoch(prepared.dataset, options.config)
+        report.steps_per_epoch = steps_per_epoch(prepared.dataset, options.config, options.run.num_processes)
         if isinstance(prepared.dataset, Dataset):
-            report.note(sharing_note(prepared.dataset, options.config, report))
+            report.notes.insert(0, sharing_note(prepared.dataset, options.config, report))
     return report
 
 

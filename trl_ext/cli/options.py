@@ -2,19 +2,22 @@
 
 import argparse
 import codecs
+import copy
 import difflib
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import yaml
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 
 from trl_ext.cli.status import COMMANDS, UsageError, usage_errors
 from trl_ext.config import SFTConfig
+from trl_ext.errors import require_positive
 from trl_ext.support import Json, Row
 
 # TRL's options that nearly every run sets. The short help lists these beside ours.
@@ -39,11 +42,33 @@ _NO_HARDWARE = {
     **dict.fromkeys(("bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "torch_compile"), False),
     **dict.fromkeys(("tf32", "deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend"), None),
 }
+# What ms-swift, axolotl and unsloth call our options.
+_PEERS_NAMES = {
+    **dict.fromkeys(("loss_scale", "train_on_inputs", "train_on_responses_only"), "assistant_only_loss"),
+    **dict.fromkeys(("sequence_len", "max_seq_length"), "max_length"),
+    **dict.fromkeys(("truncation_strategy", "excess_length_strategy"), "overlong_strategy"),
+    **dict.fromkeys(("columns", "field_messages"), "dataset_columns"),
+    **dict.fromkeys(("split_dataset_ratio", "val_set_size"), "eval_fraction"),
+    **dict.fromkeys(("model", "base_model"), "model_name_or_path"),
+    **dict.fromkeys(("val_dataset", "test_datasets"), "eval_dataset_name"),
+    "roles_to_train": "train_on_turns",
+    "message_field_training": "`weight` on a message",
+    "train_on_eos": "assistant_only_loss, which always trains the stop token",
+    "instruction_part": "instruction_template",
+    "response_part": "response_template",
+    "min_sample_len": "min_tokens",
+    "sample_packing": "packing",
+    "sample_packing_sequentially": "packing_strategy: sequential",
+    "dataset_prepared_path": "`trl-ext prepare`",
+    "lora_rank": "lora_r",
+    "micro_batch_size": "per_device_train_batch_size",
+    "num_epochs": "num_train_epochs",
+}
 _MARKERS = ("response_template", "instruction_template")
 
 
 @dataclass
-class FileArguments:
+class RunArguments:
     dataset_columns: str | None = field(
         default=None, metadata={"help": "Renames columns: Query=question,Reply=answer, or a mapping in YAML or JSON."}
     )
@@ -54,7 +79,16 @@ class FileArguments:
         default=None, metadata={"help": "Hold out this fraction of the training rows for evaluation, chosen by --seed."}
     )
 
+    eval_dataset_name: str | None = field(default=None, metadata={"help": "A file, folder or Hub name to evaluate on."})
+    num_processes: int | None = field(
+        default=None, metadata={"help": "Processes to train with, or for `check` to count steps for. Unset, one a GPU."}
+    )
+
     def __post_init__(self) -> None:
+        if self.num_processes is not None:
+            require_positive("num_processes", self.num_processes)
+        if self.eval_fraction is not None and self.eval_dataset_name:
+            raise ValueError("eval_fraction and eval_dataset_name both choose the evaluation rows. Set only one.")
         if self.eval_fraction is not None and not 0 < self.eval_fraction < 1:
             raise ValueError(f"eval_fraction={self.eval_fraction!r} is not valid. It must lie between 0 and 1.")
 
@@ -80,45 +114,72 @@ class _ConfigWithoutHardware(SFTConfig):
         super().__post_init__()
 
 
+@dataclass
+class _ConfigOnOneDevice(SFTConfig):
+    def __post_init__(self) -> None:
+        kept = ("use_cpu", "bf16", "fp16") if torch.cuda.is_available() else ()
+        self.__dict__.update({name: value for name, value in _NO_HARDWARE.items() if name not in kept})
+        super().__post_init__()
+
+
 class Options(NamedTuple):
     script: ScriptArguments
     config: SFTConfig
     model: ModelConfig
     mixture: DatasetMixtureConfig
-    files: FileArguments
+    run: RunArguments
     command: argparse.Namespace  # the flags of this command alone
+    chosen: Row  # each option that the file or a flag gave another value than its default
 
 
-def parse(command: str, arguments: list[str], command_flags: dict[str, dict[str, Any]] | None = None) -> Options:
-    config_class = SFTConfig if command == "train" else _ConfigWithoutHardware
-    kinds = (ScriptArguments, config_class, ModelConfig, DatasetMixtureConfig, FileArguments)
+def parse(
+    command: str,
+    arguments: list[str],
+    command_flags: dict[str, dict[str, Any]] | None = None,
+    before_building: Callable[[Row], None] = lambda chosen: None,
+) -> Options:
+    """`before_building` gets the chosen values while no device has been touched."""
+    config_class = {"train": SFTConfig, "evaluate": _ConfigOnOneDevice}.get(command, _ConfigWithoutHardware)
+    kinds = (ScriptArguments, config_class, ModelConfig, DatasetMixtureConfig, RunArguments)
     parser = TrlParser(kinds, prog=f"trl-ext {command}", usage="%(prog)s [--config FILE] [options]", allow_abbrev=False)
     actions = {action.dest: action for action in reversed(parser._actions)}
+    defaults = vars(parser.parse_args([]))
     front = _front_parser(command, command_flags or {})
     if "--help-all" in arguments or "--help" in arguments or "-h" in arguments:
         (parser if "--help-all" in arguments else _with_main_options(front, command, actions)).print_help()
         raise SystemExit(0)
     for name in _MARKERS:
         actions[name].type = _marker
-    chosen, flags = front.parse_known_args(arguments)
-    recipe = _read_recipe(Path(chosen.config)) if chosen.config else {}
+    asked, flags = front.parse_known_args(arguments)
+    recipe = _read_recipe(Path(asked.config)) if asked.config else {}
     os.environ.update({name: str(value) for name, value in recipe.pop("env", {}).items()})
 
-    _refuse_unknown([str(key) for key in recipe if key not in actions], actions, f"key in {chosen.config}")
-    for name in _MARKERS:  # argparse sends a default through `type` too, and YAML has done its chosen unescaping
+    _refuse_unknown([str(key) for key in recipe if key not in actions], actions, f"key in {asked.config}")
+    for name in _MARKERS:  # argparse sends a default through `type` too, and YAML has done its asked unescaping
         if isinstance(recipe.get(name), str):
             recipe[name] = recipe[name].replace("\\", "\\\\")
     parser.set_defaults_with_config(**recipe)
     _refuse_unknown([flag for flag in parser.parse_known_args(flags)[1] if flag.startswith("-")], actions, "option")
+    if stray := [word for word in parser.parse_known_args(flags)[1] if not word.startswith("-")]:
+        flag = "--config" if stray[0].endswith((".yaml", ".yml")) else "--dataset_name"
+        raise UsageError(f"{stray[0]} stands without an option. Did you mean {flag} {stray[0]}?")
+    values = copy.deepcopy(
+        {name: value for name, value in vars(parser.parse_args(flags)).items() if value != defaults.get(name)}
+    )
+    before_building(values)
     try:
         with usage_errors():
-            options = Options(*parser.parse_args_into_dataclasses(flags, look_for_args_file=False), chosen)  # type: ignore[call-arg]
+            options = Options(*parser.parse_args_into_dataclasses(flags, look_for_args_file=False), asked, values)  # type: ignore[call-arg]
     except TypeError as error:  # YAML can put any value under any key
         raise UsageError(f"An option has a value of the wrong kind: {error}") from error
     if not options.model.model_name_or_path:
         raise UsageError("Name the model with --model_name_or_path, or in the file given as --config.")
-    if not options.script.dataset_name and not options.mixture.datasets:
+    is_evaluated = command == "evaluate" and options.run.eval_dataset_name
+    if not options.script.dataset_name and not options.mixture.datasets and not is_evaluated:
         raise UsageError("Name the data with --dataset_name, or list `datasets` in the file given as --config.")
+    template = options.config.chat_template_path
+    if template and not Path(template).exists() and (template.endswith((".jinja", ".j2")) or template[0] in "./~"):
+        raise UsageError(f"chat_template_path: {template} does not exist. The working directory is {Path.cwd()}.")
     return options
 
 
@@ -145,7 +206,7 @@ def _front_parser(command: str, command_flags: dict[str, dict[str, Any]]) -> arg
 def _with_main_options(
     front: argparse.ArgumentParser, command: str, actions: dict[str, argparse.Action]
 ) -> argparse.ArgumentParser:
-    ours = [*FileArguments.__annotations__, *SFTConfig.__annotations__]
+    ours = [*RunArguments.__annotations__, *SFTConfig.__annotations__]
     groups: dict[str, dict[str, Any]] = {
         "common options": _COMMON | (_COMMON_IN_TRAINING if command == "train" else {}),
         "options that trl_ext adds": {name: actions[name].help for name in ours if name != "train_sampling_strategy"},
@@ -176,7 +237,8 @@ def _read_recipe(path: Path) -> Row:
 def _refuse_unknown(names: list[str], known: Collection[str], what: str) -> None:
     problems = []
     for name in names:
-        close = difflib.get_close_matches(name.lstrip("-").partition("=")[0].replace("-", "_"), known, 1)
+        plain = name.lstrip("-").partition("=")[0].replace("-", "_")
+        close = [_PEERS_NAMES[plain]] if plain in _PEERS_NAMES else difflib.get_close_matches(plain, known, 1)
         problems.append(f"Unknown {what}: {name}." + (f" Did you mean {close[0]}?" if close else " See --help-all."))
     if problems:
         raise UsageError("\n".join(problems))

@@ -1,5 +1,8 @@
 """From options to the datasets and the tokenizer that they name."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import datasets
 import numpy as np
 from datasets import Dataset
@@ -9,54 +12,66 @@ from trl_ext.cli.local import is_ours_to_read, load_local, require_splits
 from trl_ext.cli.mixture import load_mixture
 from trl_ext.cli.options import Options
 from trl_ext.cli.status import UsageError, usage_errors
-from trl_ext.errors import DataError, warn
+from trl_ext.errors import DataError
 from trl_ext.files import origin_of, select_rows
 from trl_ext.pipeline import Loader, Preparation
 from trl_ext.rows import IMAGE_COLUMNS
 from trl_ext.settings import Settings
-from trl_ext.support import AnyDataset, failing_together
-from trl_ext.tokenizer import configured_tokenizer
+from trl_ext.support import AnyDataset, Row, failing_together
+from trl_ext.tokenizer import Tokenizer, configured_tokenizer
+from trl_ext.training import base_of
 
 
-def load_splits(options: Options) -> dict[str, AnyDataset]:
-    """The "train" split, and "eval" if the run evaluates."""
+def load_splits(options: Options, *, only_eval: bool = False) -> dict[str, AnyDataset]:
+    """The "train" split, and "eval" if the run evaluates. `only_eval` looks for one even if it doesn't."""
     script, config, mixture = options.script, options.config, options.mixture
-    held_out = options.files.eval_fraction or mixture.test_split_size
-    wanted = {"train": script.dataset_train_split}
-    if config.eval_strategy != "no" and not held_out:
-        wanted["eval"] = script.dataset_test_split
-    if mixture.datasets and script.dataset_name:
-        warn("Both `datasets` and `dataset_name` are set. As in TRL, `datasets` is used.")
+    held_out, named = options.run.eval_fraction or mixture.test_split_size, options.run.eval_dataset_name
     streams = mixture.streaming if mixture.datasets else script.dataset_streaming
-
+    test, wanted = script.dataset_test_split, {script.dataset_train_split}
+    splits = {}
     with usage_errors(), failing_together():
-        found = _load(options, set(wanted.values()))
-    splits = {role: found[name] for role, name in wanted.items()}
-    if held_out and origin_of(splits["train"]).prepared:
-        if script.dataset_test_split not in found:
-            raise UsageError(
-                "This folder was prepared without an evaluation split. Prepare it again with eval_fraction."
-            )
-        splits["eval"] = found[script.dataset_test_split]
-    elif held_out:
+        if named:
+            splits["eval"] = _load_evaluation(options, named)
+        if named and only_eval:
+            return splits
+        needs_test = not held_out and not named and config.eval_strategy != "no"
+        found = _load(
+            options, wanted | ({test} if needs_test else set()), {test} if only_eval and not held_out else set()
+        )
+    splits = {"train": found[script.dataset_train_split]} | splits
+    if held_out and origin_of(splits["train"]).prepared and test not in found:
+        raise UsageError("This folder was prepared without an evaluation split. Prepare it again with eval_fraction.")
+    if held_out and not origin_of(splits["train"]).prepared:
         splits = _hold_out(splits["train"], held_out, config.seed)
+    elif (held_out or needs_test or only_eval) and not named and test in found:
+        splits["eval"] = found[test]
     return {role: _as_stream(split) if streams else split for role, split in splits.items()}
 
 
-def _load(options: Options, wanted: set[str]) -> dict[str, AnyDataset]:
-    script, files, config = options.script, options.files, options.config
-    loader = Loader(files.column_mapping(), config.on_bad_rows, files.dataset_encoding, config.dataset_text_field)
+def _load_evaluation(options: Options, name: str) -> AnyDataset:
+    """Its one split, or else the one named by `dataset_test_split`."""
+    script, test = replace(options.script, dataset_name=name, dataset_config=None), options.script.dataset_test_split
+    alone = options._replace(script=script, mixture=replace(options.mixture, datasets=[]))
+    found = _load(alone, set(), {"all"})
+    if len(found) > 1:
+        require_splits(found, {test}, name, "Set dataset_test_split.")
+    return found[test] if test in found else next(iter(found.values()))
+
+
+def _load(options: Options, wanted: set[str], optional: set[str]) -> dict[str, AnyDataset]:
+    script, run, config = options.script, options.run, options.config
+    loader = Loader(run.column_mapping(), config.on_bad_rows, run.dataset_encoding, config.dataset_text_field)
     if options.mixture.datasets:
         found = {"train": load_mixture(options.mixture, loader)}
     elif is_ours_to_read(script.dataset_name, script.dataset_config):
-        found = load_local(loader, script.dataset_name, wanted)
+        found = load_local(loader, script.dataset_name, wanted | optional)
     else:
         found = datasets.load_dataset(
             script.dataset_name, name=script.dataset_config, streaming=script.dataset_streaming
         )
         if loader.names.mapping:
             found = {name: loader.names.of_dataset(split) for name, split in found.items()}
-    fix = "Set dataset_train_split or dataset_test_split, or hold out rows for evaluation with eval_fraction."
+    fix = "Set dataset_train_split or dataset_test_split; or for evaluation, eval_dataset_name or eval_fraction."
     require_splits(found, wanted, "The data", fix)
     loader.names.require_mapping_used()
     return found
@@ -84,15 +99,26 @@ def _as_stream(dataset: AnyDataset) -> AnyDataset:
     return stream
 
 
-def preparations_without_model(options: Options, show_rows: list[int] | None = None) -> dict[str, Preparation]:
-    """The preparation that `train` would run, with the tokenizer loaded as TRL loads it."""
-    config, splits = options.config, load_splits(options)
+def load_tokenizer(options: Options) -> Tokenizer:
+    """As TRL's trainer would have it."""
+    config, name = options.config, options.model.model_name_or_path
     revision = (config.model_init_kwargs or {}).get("revision", options.model.model_revision)
-    with usage_errors(f"Can't load the tokenizer of {options.model.model_name_or_path}: "):
-        tokenizer = AutoTokenizer.from_pretrained(
-            options.model.model_name_or_path, revision=revision, trust_remote_code=config.trust_remote_code
-        )
-        tokenizer = configured_tokenizer(tokenizer, config)
+    with usage_errors(f"Can't load the tokenizer of {name}: "):
+        source = base_of(name) if not Path(name, "tokenizer_config.json").exists() else name
+        tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=config.trust_remote_code)
+        return configured_tokenizer(tokenizer, config)
+
+
+def loading_options(options: Options) -> Row:
+    model = options.model
+    loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
+    return loading | (options.config.model_init_kwargs or {})
+
+
+def preparations_without_model(options: Options, show_rows: list[int] | None = None) -> dict[str, Preparation]:
+    """The preparation that `train` would run."""
+    config, splits = options.config, load_splits(options)
+    tokenizer = load_tokenizer(options)
     if IMAGE_COLUMNS & set(splits["train"].column_names or ()):
         raise UsageError("Vision data is collated batch by batch during training, so it can't be checked or prepared.")
     if (config.dataset_kwargs or {}).get("skip_prepare_dataset"):

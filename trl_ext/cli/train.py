@@ -1,56 +1,140 @@
 """`trl-ext train`."""
 
+import math
+import shlex
+from functools import partial
 from pathlib import Path
 
+import yaml
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 from trl import get_peft_config, get_quantization_config
 
+from trl_ext.cli.launch import Launched, launch_if_needed
 from trl_ext.cli.local import is_local
+from trl_ext.cli.notices import notices
 from trl_ext.cli.options import Options, parse
-from trl_ext.cli.sources import load_splits
+from trl_ext.cli.sources import load_splits, loading_options
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
+from trl_ext.errors import warn
+from trl_ext.pipeline import steps_per_epoch
 from trl_ext.report import facts, headline
-from trl_ext.support import failing_together, group_kept_alive
+from trl_ext.support import failing_together, group_kept_alive, write_text
 from trl_ext.training import TRAINER_STATE_FILE, SFTTrainer, last_complete_checkpoint
+
+RECIPE_FILE = "trl_ext_config.yaml"
+_NOT_REPEATED = ("hub_token", "resume_from_checkpoint", "local_rank")
 
 
 def run(arguments: list[str]) -> int:
-    options = parse("train", arguments)
+    try:
+        options = parse("train", arguments, before_building=partial(launch_if_needed, arguments))
+    except Launched as launched:
+        return launched.status
     with group_kept_alive():
         _train(options)
     return PASSED
 
 
+class _SaveBeforeTheLastEvaluation(TrainerCallback):
+    """An evaluation that fails must not cost the run. So the command does the last one, once the model is saved."""
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        picks_the_best = args.load_best_model_at_end or args.save_strategy == "best" or args.metric_for_best_model
+        if state.global_step >= state.max_steps and not picks_the_best:
+            control.should_evaluate = False
+
+    on_epoch_end = on_step_end
+
+
 def _train(options: Options) -> None:
-    config, model = options.config, options.model
+    config, model, folder = options.config, options.model, options.config.output_dir
     with usage_errors(), failing_together():
-        checkpoint = _checkpoint(config.resume_from_checkpoint, config.output_dir)
+        checkpoint = _checkpoint(config.resume_from_checkpoint, folder)
+        _require_reporters(config.report_to)
+    for notice in notices(options):
+        warn(notice)
     splits = load_splits(options)
-    loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
-    config.model_init_kwargs = loading | (config.model_init_kwargs or {})
+    config.model_init_kwargs = loading_options(options)
+    if "include_num_input_tokens_seen" not in options.chosen:
+        config.include_num_input_tokens_seen = "non_padding"  # with which transformers logs tokens per second
     with usage_errors():
         trainer = SFTTrainer(
             model.model_name_or_path,
             config,
             train_dataset=splits["train"],
             eval_dataset=splits.get("eval"),
+            callbacks=[_SaveBeforeTheLastEvaluation()],
             peft_config=get_peft_config(model),
             quantization_config=get_quantization_config(model),
         )
-    say = trainer.accelerator.print
+    trainer._will_save, say = True, trainer.accelerator.print
+    say(*_what_will_run(trainer), sep="\n")
     for report in trainer.data_reports.values():
         say(headline(report), *(f"  {label}: {value}" for label, value in facts(report)), sep="\n")
 
     trainer.train(checkpoint)
-    if "eval" in splits and config.eval_strategy == "no":
-        trainer.evaluate()
-    trainer.save_model(config.output_dir)
+    trainer.save_model(folder)
     trainer.save_state()
-    say(f"Saved the model in {config.output_dir}")
+    recipe = Path(folder, RECIPE_FILE)
+    # A file's path is no dataset id, and the Hub rejects a model card that gives it as one.
+    dataset_id = (
+        None
+        if not options.script.dataset_name or is_local(options.script.dataset_name)
+        else options.script.dataset_name
+    )
+    trainer.create_model_card(model_name=Path(folder).resolve().name, dataset_name=dataset_id)
+    if config.should_save:
+        repeated = {name: value for name, value in options.chosen.items() if name not in _NOT_REPEATED}
+        write_text(recipe, yaml.safe_dump(repeated, allow_unicode=True))
+    if "eval" in splits:
+        say(f"Evaluation loss: {trainer.evaluate()['eval_loss']:.4f}")
+        trainer.save_state()
     if config.push_to_hub:
-        # A file's path is no dataset id, and the Hub rejects a model card that gives it as one.
-        name = options.script.dataset_name
-        trainer.push_to_hub(dataset_name=None if not name or is_local(name) else name)
+        trainer.push_to_hub(dataset_name=dataset_id)
+    say(f"Saved the model in {folder}. Next:")
+    say(" ", shlex.join(["trl-ext", "evaluate", "--config", str(recipe), "--model_name_or_path", folder]))
+    say(" ", shlex.join(["trl-ext", "export", folder, "--output_dir", f"{Path(folder)}-export"]))
     trainer.end()
+
+
+def _what_will_run(trainer: SFTTrainer) -> list[str]:
+    args, model = trainer.args, trainer.model
+    adapter = getattr(model, "active_peft_config", None)
+    method = (
+        f"LoRA of rank {adapter.r}"
+        if adapter and hasattr(adapter, "r")
+        else "An adapter"
+        if adapter
+        else "Full fine-tuning"
+    )
+    sizes = [(getattr(weight, "ds_numel", weight.numel()), weight.requires_grad) for weight in model.parameters()]
+    trainable, total = (
+        model.get_nb_trainable_parameters()
+        if adapter
+        else (sum(n for n, trains in sizes if trains), sum(n for n, _ in sizes))
+    )
+    weights = "quantized" if getattr(model, "is_quantized", False) else str(model.dtype).removeprefix("torch.")
+    mixed = trainer.accelerator.mixed_precision
+    factors = (args.per_device_train_batch_size, args.gradient_accumulation_steps, args.world_size)
+    steps = (
+        args.max_steps
+        if args.max_steps > 0
+        else math.ceil(args.num_train_epochs * (steps_per_epoch(trainer.train_dataset, args) or 0))
+    )
+    return [
+        f"{method} on {args.device.type}: {trainable:,} of {total:,} parameters are trainable",
+        f"  Precision: {weights} weights" + f", {mixed} mixed precision" * (mixed != "no"),
+        f"  Global batch: {math.prod(factors)} ({{}} a device x {{}} accumulated x {{}} processes)".format(*factors),
+        f"  Steps: {steps:,}",
+    ]
+
+
+def _require_reporters(names: list[str]) -> None:
+    if absent := sorted(set(names) - set(get_available_reporting_integrations())):
+        raise UsageError(
+            f"report_to names {absent[0]!r}, which is not installed. Install it, or set report_to to none."
+        )
 
 
 def _checkpoint(option: str | bool | None, output_dir: str) -> str | None:

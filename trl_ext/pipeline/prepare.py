@@ -1,11 +1,12 @@
 """One split to what the trainer takes: by the cache, a prepared folder, a dataset or a stream, then the guard."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 
 import datasets
+import pyarrow as pa
 from datasets import Dataset
 from transformers import TrainingArguments
 
@@ -40,6 +41,8 @@ class Prepared:
     dataset: AnyDataset
     report: Report
     _identity: Callable[[], Identity] = field(repr=False)  # hashing takes time, and many runs never need it
+    # The examples before packing, each with the name of its row. A stream gives those of its first batch.
+    _examples: Callable[[], Iterator[tuple[pa.Table, list[str]]]] = field(repr=False)
 
 
 def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: TrainingArguments) -> Prepared:
@@ -52,10 +55,10 @@ def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: Train
     return prepared
 
 
-def steps_per_epoch(dataset: AnyDataset, args: TrainingArguments) -> int | None:
+def steps_per_epoch(dataset: AnyDataset, args: TrainingArguments, processes: int | None = None) -> int | None:
     if not isinstance(dataset, Dataset):
         return None
-    size, batch = len(dataset), args.per_device_train_batch_size * args.world_size
+    size, batch = len(dataset), args.per_device_train_batch_size * (processes or args.world_size)
     batches = size // batch if args.dataloader_drop_last else -(-size // batch)
     return -(-batches // args.gradient_accumulation_steps)
 
@@ -142,7 +145,12 @@ class Preparation:
             dataset = datasets.concatenate_datasets([dataset, kept], axis=1)
         if settings.shuffle_dataset:
             dataset = dataset.shuffle(seed=settings.seed, keep_in_memory=True)
-        return Prepared(dataset, report, lambda: identity() | {"size": len(dataset)})
+        return Prepared(
+            dataset,
+            report,
+            lambda: identity() | {"size": len(dataset)},
+            lambda: reference.named_examples(read_batches(source, reference.columns)),
+        )
 
     def _run_stream(self, extras: list[str]) -> Prepared:
         if self.settings.shuffle_dataset:  # a row's number no longer tells its line
@@ -156,7 +164,7 @@ class Preparation:
         finally:
             stream.report.samples += self._samples(head, stream.pipeline, stream.report)
         identity = cache(lambda: identity_of(self.processing_class, self.settings, DataDigest([head]).hexdigest()))
-        return Prepared(stream.dataset(), stream.report, identity)
+        return Prepared(stream.dataset(), stream.report, identity, lambda: stream.pipeline.named_examples([head]))
 
     def _reopen(self, entry: PreparedEntry) -> Prepared:
         """Options left at their defaults are taken from the folder. Tokenizer, template and length must match."""
@@ -172,8 +180,14 @@ class Preparation:
         report = entry.report + Counts(notes=[f"Taken from {entry.folder}: {', '.join(taken)}."] * bool(taken))
         self.columns = self.original.column_names
         # The report numbers the rows of the source file, so it can't say which of these to show.
-        report = self._judged(report, self.original, self._pipeline(Settings(max_length=None)), Counts())
-        return Prepared(self.original, report, lambda: stored)
+        pipeline = self._pipeline(Settings(max_length=None))
+        report = self._judged(report, self.original, pipeline, Counts())
+        return Prepared(
+            self.original,
+            report,
+            lambda: stored,
+            lambda: pipeline.named_examples(read_batches(self.original, pipeline.columns)),
+        )
 
     def _samples(self, rows: Dataset | Batch, pipeline: Pipeline, problems: Counts) -> list[Sample]:
         numbers = rows_to_show(problems, len(rows)) if self.show_rows is None else self.show_rows

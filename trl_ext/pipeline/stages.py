@@ -4,20 +4,21 @@ rows of text or chats -> Renderer -> TextLabeller -+-> fit
 rows of ids ---------------------->   IdLabeller  -+
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import cast
 
 import numpy as np
+import pyarrow as pa
 
 from trl_ext.errors import DROP_HINT, DataError
 from trl_ext.files import Origin
 from trl_ext.packing import packed_schema
-from trl_ext.report import Counts, Report
+from trl_ext.report import TEMPLATE_HINT, Counts, Report, blames_template
 from trl_ext.rows import EXPECTED_COLUMNS, Shape, known_shapes, matching
 from trl_ext.settings import Settings
 from trl_ext.spans import Renderer, Texts
-from trl_ext.support import Row, SourceRows
+from trl_ext.support import Batch, Row, SourceRows, numbered
 from trl_ext.tokenizer import ProcessingClass, tokenizer_of
 from trl_ext.tokens import SCHEMA, Engine, Fitted, IdLabeller, Labelled, TextLabeller, TokenBytes, fit, mask_columns
 
@@ -78,11 +79,16 @@ class Pipeline:
             batch, more = stage(batch)
             counts += more
         if self.settings.on_bad_rows == "error" and (bad := counts.dropped.get("bad_row")):
-            place = self.origin.place(bad.rows[0])
-            raise DataError(
-                f"{self.split} row {bad.rows[0]}{f' ({place})' * bool(place)}: {bad.problem}. {self.bad_row_hint}"
-            )
+            hint = TEMPLATE_HINT if blames_template(bad) else self.bad_row_hint
+            raise DataError(f"{self.split} {self.name_of(bad.rows[0])}: {bad.problem}. {hint}")
         return cast(Fitted, batch), counts
+
+    def named_examples(self, batches: Iterable[Batch]) -> Iterator[tuple[pa.Table, list[str]]]:
+        for fitted, _ in map(self.run, numbered(batches)):
+            yield fitted.table(), list(map(self.name_of, fitted.rows))
+
+    def name_of(self, row: int) -> str:
+        return f"row {row} ({place})" if (place := self.origin.place(row)) else f"row {row}"
 
     def report(self, counts: Counts, scope: str = "all") -> Report:
         packing = self.settings.packing_strategy if self.packs else None

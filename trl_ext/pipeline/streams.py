@@ -6,7 +6,7 @@ in the same order and reach the same verdict, however the source is sharded.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 
 import pyarrow as pa
 import torch
@@ -18,7 +18,7 @@ from trl_ext.pipeline.identity import DataDigest
 from trl_ext.pipeline.stages import Pipeline
 from trl_ext.report import Counts, Report, enforce, refusal, warn_of_losses
 from trl_ext.support import Batch, Row, numbered, read_batches, stream_of, table_rows
-from trl_ext.tokens import count_packs
+from trl_ext.tokens import IGNORE, count_packs
 
 # Whatever max_masked_fraction allows, an endless stream of dropped rows must not hang the run.
 MAX_ROWS_DROPPED_IN_A_ROW = 20_000
@@ -142,10 +142,16 @@ class PreparedStream(IterableDataset):
 class StreamRows(torch.utils.data.IterableDataset):
     """A stream for the data loader. Accelerate would shard a `datasets` stream by file, which leaves ranks uneven."""
 
-    def __init__(self, stream: Stream, *, endless: bool) -> None:
-        self.stream, self.endless = stream, endless
+    def __init__(self, stream: Stream, *, endless: bool, multiple: int) -> None:
+        self.stream, self.endless, self.multiple = stream, endless, multiple
 
     def __iter__(self) -> Iterator[Row]:
         if self.endless:
-            return self.stream.endless_rows()
-        return (row for table in self.stream.tables() for row in table_rows(table))
+            yield from self.stream.endless_rows()
+        size, row = 0, Row()
+        for row in chain.from_iterable(map(table_rows, self.stream.tables())):
+            size += 1
+            yield row
+        # Accelerate would fill the last batch with the first rows, and their loss would count twice.
+        for _ in range(-size % self.multiple):
+            yield row | {"labels": [IGNORE] * len(row["labels"])}

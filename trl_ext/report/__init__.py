@@ -2,6 +2,6 @@
 
 from trl_ext.report.content import facts, headline, printable
 from trl_ext.report.counts import CAUSES, EVENTS, Counts, Tally, bad_rows, tallies
-from trl_ext.report.guard import enforce, refusal, warn_of_losses
+from trl_ext.report.guard import TEMPLATE_HINT, blames_template, enforce, many_bad_rows, refusal, warn_of_losses
 from trl_ext.report.report import REPORT_FILE, REPORT_VERSION, Report, Sample, report_document
 from trl_ext.report.views import html_page, print_report

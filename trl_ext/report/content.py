@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from dataclasses import replace
 from typing import NamedTuple
 
 from trl_ext.report.counts import CAUSES, EVENTS
@@ -36,6 +37,17 @@ def printable(text: str) -> str:
 
 def _is_invisible(char: str) -> bool:
     return char not in "\n \u200c\u200d" and (unicodedata.category(char)[0] in "CZ" or char in "⟦⟧⟪⟫")
+
+
+def shortened(sample: Sample) -> Sample:
+    """Its last few runs, each with its first and last lines."""
+    runs = sample.runs if len(sample.runs) <= 5 else [("[… earlier turns …]", "masked"), *sample.runs[-5:]]
+    parts = [(text.split("\n"), kind) for text, kind in runs]
+    cut = [
+        (lines if len(lines) <= 4 else [lines[0], f"[… {len(lines) - 4:,} lines …]{lines[-3]}", *lines[-2:]], kind)
+        for lines, kind in parts
+    ]
+    return replace(sample, runs=[("\n".join(lines), kind) for lines, kind in cut])
 
 
 def visible_runs(sample: Sample, *, whole: bool) -> list[tuple[str, str]]:

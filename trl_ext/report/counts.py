@@ -89,6 +89,7 @@ class Counts:
     lengths: dict[int, int] = field(default_factory=dict)  # before fitting to max_length
     length_to_reach_answers: int = field(default=0, metadata={"add": max})
     length_to_keep_answers: int = field(default=0, metadata={"add": max})
+    lengths_to_reach: dict[int, int] = field(default_factory=dict)  # the rows that each would save
     notes: list[str] = field(default_factory=list, metadata={"add": lambda a, b: list(dict.fromkeys(a + b))})
 
     def __add__(self, other: "Counts") -> Self:

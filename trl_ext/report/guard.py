@@ -1,9 +1,10 @@
 """A report to a verdict, and the words for it."""
 
+import re
 from dataclasses import replace
 
 from trl_ext.errors import DataError, MaskedDataError, warn
-from trl_ext.report.counts import CAUSES, EVENTS, MASKED_CAUSES
+from trl_ext.report.counts import CAUSES, EVENTS, MASKED_CAUSES, Tally
 from trl_ext.report.report import Report
 from trl_ext.settings import Settings
 
@@ -15,6 +16,26 @@ _EVENT_ADVICE = {
     "no_stop_token": "The model is not taught to stop there.",
     "reasoning_not_rendered": "Use a template that renders it, with assistant_only_loss and unroll_reasoning on.",
 }
+
+
+TEMPLATE_HINT = (
+    "If the row is right, the template doesn't support it: set chat_template_path to one that does. "
+    'on_bad_rows="drop" would lose every such row.'
+)
+_MANY_BAD_ROWS = 0.1
+
+
+def blames_template(bad: Tally) -> bool:
+    return bool(re.search("the chat template (drops|fails on)", bad.detail))
+
+
+def many_bad_rows(report: Report) -> str | None:
+    """`on_bad_rows="drop"` is meant for the odd row."""
+    if (bad := report.dropped.get("bad_row")) is None or bad.count <= max(1, _MANY_BAD_ROWS * report.rows_in):
+        return None
+    fix = "Set chat_template_path to a template that renders them." if blames_template(bad) else "Look at the first."
+    share = f"{bad.count:,} of {report.rows_in:,} {report.split} rows ({_percent(bad.count, report.rows_in)})"
+    return f"{share} are DROPPED as bad, which points to one cause and not to the odd row. {fix}"
 
 
 def refusal(report: Report, message: str, kind: type[DataError] = MaskedDataError) -> DataError:
@@ -52,7 +73,7 @@ def enforce(report: Report, settings: Settings, *, more_to_come: bool = False) -
 
 def warn_of_losses(report: Report, settings: Settings) -> None:
     """One warning for all that a split lost."""
-    lines = []
+    lines = list(filter(None, [many_bad_rows(report)]))
     if report.rows_dropped:
         lines += [f"Dropped {report.rows_dropped:,} of {report.rows_in:,} {report.split} rows:"]
         lines += _dropped_lines(report, settings)
@@ -88,7 +109,7 @@ def _fix(cause: str, report: Report, settings: Settings) -> str:
         markers += f" or instruction_template={settings.instruction_template!r}"
     return {
         "answer_beyond_max_length": (
-            f"max_length={report.length_to_reach_answers} keeps a part of every answer; "
+            f"{_length_for_most(report)}max_length={report.length_to_reach_answers} keeps a part of every answer; "
             f"{report.length_to_keep_answers} keeps all of them whole."
         ),
         "marker_not_found": (
@@ -100,11 +121,24 @@ def _fix(cause: str, report: Report, settings: Settings) -> str:
         "labels_masked": "Every label after position 0 is -100. Check the code that made the labels or masks.",
         "empty": "Fill or remove the row. min_tokens=2 filters such rows out.",
         "masked_in_batch": "Check how the collator makes its labels, and that max_length leaves room for the answer.",
-        "bad_row": f"The first: {report.dropped[cause].detail}.",
+        "bad_row": f"The first: {report.dropped[cause].detail}."
+        + f" {TEMPLATE_HINT}" * blames_template(report.dropped[cause]),
         "below_min_tokens": f"min_tokens is {settings.min_tokens}.",
         "above_max_tokens": f"max_tokens is {settings.max_tokens}.",
         "overlong": f"max_length={report.length_keeping(100)} keeps all of them.",
     }[cause]
+
+
+def _length_for_most(report: Report) -> str:
+    """Where a few outliers need a far greater length than the rest, the one that does for the rest."""
+    lost = sum(report.lengths_to_reach.values())
+    for length, count in sorted(report.lengths_to_reach.items()):
+        if (lost := lost - count) <= report.rows_in // 100:
+            enough = -(-length // 64) * 64
+            kept = report.rows_kept + sum(n for needed, n in report.lengths_to_reach.items() if needed <= enough)
+            is_far_less = 2 * enough <= report.length_to_reach_answers
+            return f"max_length={enough} keeps {kept:,} of {report.rows_in:,} rows. " * is_far_less
+    return ""
 
 
 def _percent(part: int, whole: int) -> str:

@@ -78,6 +78,7 @@ class Report(Counts):
         stored = asdict(self, dict_factory=lambda items: {k: v for k, v in items if k not in ("samples", "problem")})
         return stored | {
             "lengths": {str(length): count for length, count in sorted(self.lengths.items())},
+            "lengths_to_reach": {str(length): count for length, count in sorted(self.lengths_to_reach.items())},
             "rows_dropped": self.rows_dropped,
             "rows_masked": self.rows_masked,
             "fill": self.fill,
@@ -91,6 +92,7 @@ class Report(Counts):
         report.dropped = {cause: Tally(**tally) for cause, tally in stored["dropped"].items()}
         report.events = {event: Tally(**tally) for event, tally in stored["events"].items()}
         report.lengths = {int(length): count for length, count in stored["lengths"].items()}
+        report.lengths_to_reach = {int(length): count for length, count in report.lengths_to_reach.items()}
         return report
 
 

@@ -1,27 +1,38 @@
 """The report as text, and as HTML with no script and nothing to fetch. Brackets carry what colour repeats."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
 
 import jinja2
 from rich.console import Console
 from rich.text import Text
 
 from trl_ext.report import content
-from trl_ext.report.content import BRACKETS, facts, headline, length_bars, printable, sample_title, visible_runs
+from trl_ext.report.content import (
+    BRACKETS,
+    facts,
+    headline,
+    length_bars,
+    printable,
+    sample_title,
+    shortened,
+    visible_runs,
+)
 from trl_ext.report.report import Report
 
 _STYLES = {"trained": "black on green", "cut": "red", "masked": "dim"}
 _BAR_WIDTH = 40
 
 
-def _styled(report: Report, whole: bool) -> Text:
+def _styled(report: Report, whole: bool, histogram: bool = True) -> Text:
     # `Text.append` takes its argument literally, so no markup in the data takes effect.
     text = Text().append(headline(report) + "\n", "bold red" if report.failure else "bold green")
     lines = facts(report)
     width = max(len(label) for label, _ in lines)
     for label, value in lines:
         text.append(f"  {label:<{width}}  ", "bold").append(value + "\n")
-    if bars := length_bars(report):
+    if histogram and (bars := length_bars(report)):
         text.append("\nTokens per example\n", "bold")
         most = max(bar.examples for bar in bars)
         for bar in bars:
@@ -39,8 +50,22 @@ def _styled(report: Report, whole: bool) -> Text:
     return text
 
 
-def print_report(report: Report, console: Console, *, whole: bool = False) -> None:
-    console.print(_styled(report, whole), soft_wrap=True)
+def print_report(report: Report, console: Console, *, whole: bool = False, max_lines: int | None = None) -> None:
+    for text in _ever_shorter(report, whole):
+        if max_lines is None or text.plain.count("\n") < max_lines:
+            break
+    console.print(text, soft_wrap=True)
+
+
+def _ever_shorter(report: Report, whole: bool) -> Iterator[Text]:
+    yield _styled(report, whole)
+    samples = [shortened(next(parts)) for _, parts in groupby(report.samples, lambda sample: sample.row)]
+    notes = (
+        report.notes if len(report.notes) <= 8 else [*report.notes[:4], "… --json lists all notes.", *report.notes[-3:]]
+    )
+    for count in range(len(samples), -1, -1):
+        for histogram in (True, False)[: 1 + (count <= 1)]:
+            yield _styled(replace(report, samples=samples[:count], notes=notes), whole, histogram)
 
 
 def plain_text(report: Report) -> str:

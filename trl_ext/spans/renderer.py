@@ -15,7 +15,7 @@ from trl_ext.spans.chat import ChatRenderer, Rendered, answers_in
 from trl_ext.spans.markers import Markers
 from trl_ext.spans.split_turns import split_turns
 from trl_ext.support import SourceRows, python_rows
-from trl_ext.templates import ChatTemplate, Grammar, Lexer
+from trl_ext.templates import CallForm, ChatTemplate, Grammar, Lexer
 from trl_ext.tokenizer import ProcessingClass, tokenizer_of
 
 Outcome = list[Rendered] | BadRow  # of one row
@@ -47,6 +47,11 @@ class Renderer:
         with suppress(DataError, BadRow):
             return self._chat_renderer(False, "{}").grammar.final_stops
         return [self._eos] if self._eos else []
+
+    def call_form(self) -> CallForm | None:
+        with suppress(DataError, BadRow):
+            return CallForm(self._chat_renderer(True, "{}").grammar)
+        return None
 
     @cached_property
     def _markers(self) -> Markers:

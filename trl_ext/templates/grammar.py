@@ -134,6 +134,16 @@ class Grammar:
         stop = text.last if text.last and text.last in last[:shared] else self._stop_in(last[:shared])
         return Stops(stop, stop) if stop else text
 
+    def around_a_call(self) -> tuple[str, str, str]:
+        """What stands before a call's name, between that and its argument's value, and after it up to the stop."""
+        answer = self._after([_say("user", _HERE), _say("assistant", _NEXT)])
+        call = self._after([_say("user", _HERE), self._call("zValue")])
+        before, name, rest = call[self.lexer.shared_length(answer, call) :].partition("zTool")
+        between, value, after = rest.partition("zValue")
+        if not (name and value and before.strip()):
+            raise BadRow("the chat template writes no tool call")
+        return before, between, after.partition(self.call_stops.last or "\0")[0]
+
     def _stop_in(self, closer: str) -> str | None:
         eos = self.template.tokenizer.eos_token
         return eos if eos and eos in closer else self.lexer.last_tag(closer)

@@ -74,6 +74,11 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fi
             ends = starts[beyond] + lengths[beyond]
             reach = ends - targets[np.searchsorted(targets, ends) - 1] + 1
         counts.length_to_reach_answers, counts.length_to_keep_answers = int(reach.max()), int(lengths[beyond].max())
+        of_lost_rows = ~np.isin(rows[beyond], rows[is_kept])
+        by_row = dict(
+            sorted(zip(rows[beyond][of_lost_rows].tolist(), reach[of_lost_rows].tolist(), strict=True), reverse=True)
+        )
+        counts.lengths_to_reach = dict(Counter(by_row.values()))
 
     if (was_cut := measured & (lengths > limit)).any() and settings.overlong != "keep":
         stops = targets[np.isin(examples.labels[targets], stop_ids)]

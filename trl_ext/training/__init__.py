@@ -1,5 +1,9 @@
 """The trainer and its parts."""
 
 from trl_ext.training.collator import DataCollatorForCompletionOnlyLM
-from trl_ext.training.resume import TRAINER_STATE_FILE, last_complete_checkpoint
+from trl_ext.training.model_guard import Capacity
+from trl_ext.training.resume import TRAINER_STATE_FILE, last_complete_checkpoint, stored_run
+from trl_ext.training.saved_models import base_of, is_adapter, load_model, load_processing_class
+from trl_ext.training.saving import repair_generation_config
+from trl_ext.training.stopping import stop_ids
 from trl_ext.training.trainer import SFTTrainer

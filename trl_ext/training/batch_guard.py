@@ -19,7 +19,7 @@ ModelInputs = dict[str, torch.Tensor]  # a collated batch; some entries are plai
 Collate = Callable[[list[Row]], ModelInputs]
 
 
-def _targets(batch: ModelInputs) -> torch.Tensor | None:
+def trained_positions(batch: ModelInputs) -> torch.Tensor | None:
     """Which positions of a batch are trained, or None if it doesn't say."""
     if batch.get("shift_labels") is not None:
         return torch.as_tensor(batch["shift_labels"]) != IGNORE
@@ -36,11 +36,11 @@ def sample_batches(dataset: AnyDataset, collate: Collate, batch_size: int, rows:
         else:
             numbered = (pair for pair in enumerate(islice(dataset, rows)))
         while group := list(islice(numbered, batch_size)):
-            if (targets := _targets(collate([dict(row) for _, row in group]))) is None:
+            if (targets := trained_positions(collate([dict(row) for _, row in group]))) is None:
                 return total + Counts(notes=["The batches have no 'labels', so they could not be checked."])
             counts = targets.sum(-1).tolist()
             if len(counts) != len(group):  # the collator flattens its rows into one
-                counts = [int(_targets(collate([dict(row)])).sum()) for _, row in group]  # type: ignore[union-attr]
+                counts = [int(trained_positions(collate([dict(row)])).sum()) for _, row in group]  # type: ignore[union-attr]
             masked = tallies(masked_in_batch=[row for (row, _), count in zip(group, counts, strict=True) if not count])
             total += Counts(
                 rows_in=len(group), rows_kept=sum(map(bool, counts)), trained_tokens=sum(counts), dropped=masked
@@ -67,7 +67,7 @@ class Watchdog:
         self.idle_steps = 0
 
     def observe(self, batches: list[ModelInputs], step: int, report: Report) -> None:
-        trains = any(targets is None or bool(targets.any()) for targets in map(_targets, batches))
+        trains = any(targets is None or bool(targets.any()) for targets in map(trained_positions, batches))
         self.idle_steps = 0 if on_any_rank(trains or not batches) else self.idle_steps + 1
         if self.idle_steps >= MAX_IDLE_STEPS:
             raise refusal(

@@ -1,4 +1,4 @@
-"""What a checkpoint must remember about its data for a resumed run to see the same batches."""
+"""What a checkpoint must remember for a resumed run to see the same batches, and to say what else differs."""
 
 import json
 import re
@@ -7,17 +7,23 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
-from transformers import TrainingArguments
+from torch import nn
+from transformers import BitsAndBytesConfig, PreTrainedModel, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from trl_ext.errors import DataError, warn
 from trl_ext.pipeline import DataDigest, Identity, Stream, differences, with_later_options
+from trl_ext.report import Report
 from trl_ext.rows import IMAGE_COLUMNS
-from trl_ext.support import read_batches, stored_json, write_json
+from trl_ext.support import Row, read_batches, stored_json, write_json
+from trl_ext.training.saved_models import ADAPTER_FILE
 
 FORMAT_VERSION = 1
 STATE_FILE = "trl_ext_state.json"
 TRAINER_STATE_FILE = "trainer_state.json"
+_IN_THE_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_IN_THE_CONFIG = ("lr_scheduler_type", "warmup_steps", "max_grad_norm", "loss_type")
+_IN_THE_ADAPTER = ("r", "lora_alpha", "lora_dropout", "use_rslora")
 
 
 class SeededLengthSampler(LengthGroupedSampler):
@@ -59,9 +65,62 @@ def run_identity(data: Identity, args: TrainingArguments, is_stream: bool) -> Id
     return data | order
 
 
-def save_state(checkpoint: Path, identity: Identity, stream: Stream | None) -> None:
+def save_state(folder: Path, identity: Identity, stream: Stream | None, run: Row) -> None:
+    """`run` is what `describe_run` gives."""
     state = {"format_version": FORMAT_VERSION, "identity": identity, "stream_position": stream and stream.position}
-    write_json(checkpoint / STATE_FILE, state)
+    write_json(folder / STATE_FILE, state | run)
+
+
+def describe_run(model: PreTrainedModel, args: TrainingArguments, report: Report) -> Row:
+    quantization = getattr(model.config, "quantization_config", None)
+    return {
+        "options": _options(args),
+        "dtype": str(model.get_input_embeddings().weight.dtype).removeprefix("torch."),
+        "quantization": quantization.to_dict() if isinstance(quantization, BitsAndBytesConfig) else None,
+        "stop_tokens": list(report.stop_tokens),
+    }
+
+
+def _options(args: TrainingArguments) -> Row:
+    values = {name: getattr(args, name) for name in _IN_THE_OPTIMIZER + _IN_THE_CONFIG}
+    return {name: getattr(value, "value", value) for name, value in values.items()}
+
+
+def stored_run(folder: Path) -> Row:
+    """The state in a run's folder or a checkpoint. The first release stored none of `describe_run`."""
+    if not (folder / STATE_FILE).exists():
+        return {}
+    with stored_json(folder / STATE_FILE, FORMAT_VERSION) as state:
+        return state
+
+
+def stored_adapter(folder: Path) -> Row:
+    return json.loads((folder / ADAPTER_FILE).read_text(encoding="utf-8")) if (folder / ADAPTER_FILE).exists() else {}
+
+
+def other_changes(checkpoint: Path, model: nn.Module, args: TrainingArguments) -> Iterator[str]:
+    """What differs from the checkpoint's run besides the data, and which value holds."""
+    has_optimizer = any(any(checkpoint.glob(name)) for name in ("*optimizer*", "global_step*"))
+    if checkpoint.is_dir() and not has_optimizer:
+        yield (
+            f"{checkpoint} has no optimizer state, so the optimizer and its schedule start anew. To go on where a run "
+            "left off, resume from one of its checkpoint folders."
+        )
+    before, now = stored_run(checkpoint).get("options", {}), _options(args)
+    if not before and (checkpoint / "scheduler.pt").exists():
+        rates = torch.load(checkpoint / "scheduler.pt", weights_only=True).get("base_lrs", [])
+        before = {"learning_rate": rates[0]} if len(set(rates)) == 1 else {}
+    if adapter := getattr(model, "active_peft_config", None):
+        before |= stored_adapter(checkpoint)
+        now |= {name: getattr(adapter, name) for name in _IN_THE_ADAPTER if hasattr(adapter, name)}
+    for name, value in now.items():
+        if before.get(name, value) != value:
+            holds = (
+                f"The checkpoint's {before[name]!r}"
+                if has_optimizer and name in _IN_THE_OPTIMIZER
+                else f"The new {value!r}"
+            )
+            yield f"{name} was {before[name]!r} in {checkpoint} and is now {value!r}. {holds} holds."
 
 
 def check_state(checkpoint: Path, identity: Identity, stream: Stream | None) -> None:

@@ -22,7 +22,7 @@ def ignored_stops(
     ids = stop_ids(getattr(model, "generation_config", None)) | {tokenizer.eos_token_id}
     fix = "Add it to model.generation_config.eos_token_id, or set eos_token."
     if is_peft_model(model):
-        fix = "An adapter is saved without a generation config, so pass it as eos_token_id to generate()."
+        fix = "An adapter has no generation config, so pass it as eos_token_id to generate(), or use `trl-ext export`."
         if ids_before is not None:
             ids = ids_before
         else:

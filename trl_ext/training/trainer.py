@@ -1,6 +1,7 @@
 """`SFTTrainer`: TRL's, on our data path. The only module that touches TRL's private methods."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, wraps
@@ -14,16 +15,21 @@ from datasets import Dataset, IterableDataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler, SequentialSampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers.trainer_utils import EvalLoopOutput
+from transformers.utils import ModelOutput
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from trl_ext.errors import DataError, warn
+from trl_ext.errors import DataError, ModelError, warn
 from trl_ext.pipeline import Identity, Preparation, Prepared, PreparedStream, Stream, StreamRows, steps_per_epoch
 from trl_ext.report import REPORT_FILE, Report, enforce, report_document
 from trl_ext.support import AnyDataset, Row, failing_together, write_json
 from trl_ext.tokenizer import ProcessingClass, tokenizer_of
-from trl_ext.training import batch_guard, resume
+from trl_ext.training import batch_guard, preflight, resume, token_rows
 from trl_ext.training.batch_guard import Collate, ModelInputs
 from trl_ext.training.collator import DataCollatorForCompletionOnlyLM
+from trl_ext.training.eval_loss import EvalLoss
+from trl_ext.training.model_guard import Capacity, StepWatch, require_finite, unmatched_targets
+from trl_ext.training.saving import name_the_models_in_card, stale_files
 from trl_ext.training.step_plan import StepPlanner
 from trl_ext.training.stopping import ignored_stops, stop_ids
 from trl_ext.training.trl_arguments import TrlArguments, as_sft_config
@@ -36,6 +42,7 @@ _SEAMS = {
     "_get_dataloader": ["dataset", "description", "batch_size", "sampler_fn", "is_training"],
     "_get_train_sampler": ["train_dataset"],
     "_save_checkpoint": ["model", "trial"],
+    "save_model": ["output_dir", "_internal_call"],
     "_get_output_dir": ["trial"],
     "_get_collator_with_removed_columns": ["data_collator"],
     "_remove_unused_columns": ["dataset"],
@@ -63,6 +70,7 @@ class SFTTrainer(trl.SFTTrainer):
 
     data_collator: Collate
     _signature_columns: list[str]
+    _will_save = False  # the command sets it; in Python, the caller decides after training
 
     @wraps(trl.SFTTrainer.__init__, assigned=())  # type: ignore[misc]  # for its signature
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -70,8 +78,9 @@ class SFTTrainer(trl.SFTTrainer):
         arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         config = arguments["args"] = as_sft_config(arguments.get("args"), arguments["model"])
         self.data_reports: dict[str, Report] = {}
-        self._train_prepared: Prepared | None = None
+        self._splits: dict[str, Prepared] = {}
         self._prepared_datasets: WeakSet[AnyDataset] = WeakSet()
+        self._eval_loss: EvalLoss | None = None
         self._unprepared_identity = lru_cache(1)(resume.unprepared_identity)
         self._watchdog = batch_guard.Watchdog()
         with self._reporting(config):
@@ -91,6 +100,7 @@ class SFTTrainer(trl.SFTTrainer):
         shown = self._trl_arguments = TrlArguments(
             arguments["args"], arguments.get("train_dataset"), arguments.get("data_collator")
         )
+        arguments = arguments | shown.loaded(arguments)
         stops_before = None if isinstance(model, str) else stop_ids(getattr(model, "generation_config", None))
         with shown.config_for_trl():
             super().__init__(**arguments | {"train_dataset": shown.train_dataset, "data_collator": shown.collator})
@@ -110,8 +120,19 @@ class SFTTrainer(trl.SFTTrainer):
                 warn(message)
         self._check_collated("train", self.train_dataset)
         self._check_collated_eval(self.eval_dataset)
+        self._chooses_token_rows = token_rows.can_take_rows(self.model)
+        taught = preflight.teach_unlearned_tokens(self, self._train_prepared, shown.new_tokens)
+        for message in filter(None, [taught, *unmatched_targets(self.model)]):
+            self.data_reports["train"].note(message)
+            warn(message)
+        self._watch, self._capacity = StepWatch(self), Capacity(self.model)
+        self.add_callback(self._watch)
 
     # Preparing and guarding
+
+    @property
+    def _train_prepared(self) -> Prepared | None:
+        return self._splits.get("train")
 
     @contextmanager
     def _reporting(self, args: trl.SFTConfig) -> Iterator[None]:
@@ -136,7 +157,7 @@ class SFTTrainer(trl.SFTTrainer):
     ) -> AnyDataset:
         if dataset in self._prepared_datasets:  # `evaluate` sends each set of a dict through here twice
             return dataset
-        is_train = self._train_prepared is None
+        is_train = "train" not in self._splits
         split = "train" if is_train else _eval_name(dataset_name)
         settings = self._trl_arguments.settings
         if is_train:
@@ -146,7 +167,7 @@ class SFTTrainer(trl.SFTTrainer):
         columns = self._columns_to_keep(dataset, args)
         prepared = Preparation(dataset, processing_class, settings, split, formatting_func, columns).run_on_every_rank()
         self.data_reports[split] = prepared.report
-        self._train_prepared = self._train_prepared or prepared
+        self._splits[split] = prepared
         self._prepared_datasets.add(prepared.dataset)
         return prepared.dataset
 
@@ -190,6 +211,9 @@ class SFTTrainer(trl.SFTTrainer):
         # A stream may fail on one rank alone, and the others would wait for it in the next collective.
         with failing_together():
             batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
+            if not isinstance(self.train_dataset, Dataset) and not self._trl_arguments.has_images:
+                for batch in filter(lambda batch: "input_ids" in batch, batches):
+                    self._capacity.require_batch_fits(batch, self.state.global_step + 1)
         if self._trl_arguments.labels_come_late or self._trl_arguments.settings.strategy.isolates:
             self._watchdog.observe(batches, self.state.global_step + 1, self.data_reports["train"])
         return super().get_batch_samples(iter(batches), num_batches, device)
@@ -199,6 +223,34 @@ class SFTTrainer(trl.SFTTrainer):
             if self._trl_arguments.skips_preparation:
                 self._check_collated_eval(eval_dataset)
             return super().evaluate(eval_dataset, *args, **kwargs)
+
+    def _require_fit(self, datasets: EvalDatasets) -> None:
+        self._capacity = Capacity(self.model)  # the caller may have resized it since
+        for dataset in datasets.values() if isinstance(datasets, dict) else [datasets]:
+            split = next((name for name, prepared in self._splits.items() if prepared.dataset is dataset), None)
+            name = split or ("train" if dataset is self.train_dataset else "eval")
+            preflight.require_data_fits(self._capacity, name, dataset, self._splits.get(split or ""))
+
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        if not self.is_in_train:
+            self._require_fit(getattr(dataloader, "dataset", None))
+        self._eval_loss = eval_loss = EvalLoss(dataloader, self.accelerator, self.args.eval_batch_size)
+        try:
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        finally:
+            self._eval_loss = None
+        if (key := f"{metric_key_prefix}_loss") in output.metrics:
+            output.metrics[key] = eval_loss.mean()
+        return output
 
     # Loading
 
@@ -221,7 +273,11 @@ class SFTTrainer(trl.SFTTrainer):
     ) -> DataLoader:
         if isinstance(dataset, PreparedStream):
             # No loader workers: each would hold its own open packs and its own count for the guard.
-            rows = StreamRows(dataset.stream, endless=is_training)
+            rows = StreamRows(
+                dataset.stream,
+                endless=is_training,
+                multiple=batch_size * self.args.world_size if self.args.world_size > 1 else 1,
+            )
             collate = self._get_collator_with_removed_columns(self.data_collator)
             self.accelerator.dataloader_config.dispatch_batches = False
             return self.accelerator.prepare(
@@ -259,30 +315,88 @@ class SFTTrainer(trl.SFTTrainer):
                 resume_from_checkpoint = resume.last_complete_checkpoint(self.args.output_dir)
             if resume_from_checkpoint and not self.args.ignore_data_skip:
                 resume.check_state(Path(resume_from_checkpoint), self._run_identity(), self._stream)
+            if resume_from_checkpoint:
+                self._take_after(Path(resume_from_checkpoint))
+        self._require_fit(self.train_dataset)
+        self._require_fit(self.eval_dataset)
+        preflight.check_model(self, will_save=self._will_save)
         try:
             with self._reporting(self.args):
-                return super().train(resume_from_checkpoint, *args, **kwargs)
+                result = super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._save_reports(self.args)  # a stream's report grows as it is read
+        require_finite(self.model, "After the last step")
+        return result
+
+    def _take_after(self, checkpoint: Path) -> None:
+        for change in resume.other_changes(checkpoint, self.model, self.args):
+            warn(change)
+        adapter = resume.stored_adapter(checkpoint)
+        is_ours = adapter and self._chooses_token_rows
+        if is_ours and adapter.get("trainable_token_indices") != self.model.active_peft_config.trainable_token_indices:
+            token_rows.adopt_rows(self.model, adapter)
+            warn(f"{checkpoint} trains other rows of the embedding than a new run would. The checkpoint's hold.")
+
+    # Saving
+
+    def _save_state(self, folder: Path) -> None:
+        if self.args.should_save:
+            run = resume.describe_run(self.model, self.args, self.data_reports["train"])
+            resume.save_state(folder, self._run_identity(), self._stream, run)
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
-        if self.args.should_save:  # first, so that no complete checkpoint lacks it
-            checkpoint = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
-            resume.save_state(checkpoint, self._run_identity(), self._stream)
+        require_finite(self.model, f"At step {self.state.global_step}")
+        # First, so that no complete checkpoint lacks it.
+        self._save_state(Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}")
         self._save_reports(self.args)
         super()._save_checkpoint(model, trial)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not _internal_call:
+            folder = Path(output_dir or self.args.output_dir)
+            require_finite(self.model, "When saving")
+            with failing_together():
+                if stale := stale_files(folder, self.model, self.processing_class):
+                    raise ModelError(stale)
+            self._save_state(folder)
+        super().save_model(output_dir, _internal_call)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            folder = self.args.output_dir
+            name_the_models_in_card(Path(folder, "README.md"), self.model.config.name_or_path, Path(folder).name)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if (
+            "loss" in logs and self._watch.has_unlogged_nan
+        ):  # transformers puts the other steps' mean, or 0, in its place
+            logs["loss"], self._watch.has_unlogged_nan = math.nan, False
+        super().log(logs, *args, **kwargs)
 
     # The step
 
     def training_step(self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any) -> Tensor:
         with self._planned(model, inputs):
-            return super().training_step(model, inputs, *args, **kwargs)
+            loss = super().training_step(model, inputs, *args, **kwargs)
+        self._watch.losses.append(loss)
+        return loss
 
     def prediction_step(
         self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any
     ) -> tuple[Tensor | None, ...]:
+        inputs = self._eval_loss.without_repeats(inputs) if self._eval_loss else inputs
         with self._planned(model, inputs):
-            return super().prediction_step(model, inputs, *args, **kwargs)
+            result = super().prediction_step(model, inputs, *args, **kwargs)
+        if self._eval_loss and result[0] is not None:
+            self._eval_loss.add(result[0], inputs)
+        return result
+
+    def _token_scores(self, rows: list[Row]) -> ModelOutput:
+        """What TRL's output layer gives for each token of these prepared rows."""
+        inputs = self._prepare_inputs(self.data_collator(rows))
+        with torch.no_grad(), self.accelerator.autocast(), self._planned(self.model.eval(), inputs):
+            return self.model(**inputs, fused_lm_head=True)
 
     def _planned(self, model: nn.Module, inputs: ModelInputs) -> AbstractContextManager[None]:
         if self._planner.model is not self.accelerator.unwrap_model(self.model, keep_torch_compile=False):

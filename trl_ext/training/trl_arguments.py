@@ -1,23 +1,28 @@
 """What TRL's constructor is shown, so that it sets up the model and the collator and leaves the data to us."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from typing import Any
 
 import trl
 from datasets import Dataset, IterableDataset
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments, set_seed
+from trl import clone_chat_template
 
 from trl_ext.config import SFTConfig
+from trl_ext.errors import warn
 from trl_ext.files import origin_of
 from trl_ext.report import Report, enforce
 from trl_ext.rows import IMAGE_COLUMNS
 from trl_ext.settings import Settings
 from trl_ext.support import AnyDataset, Row
-from trl_ext.tokenizer import ProcessingClass
+from trl_ext.tokenizer import ProcessingClass, is_template_file
 from trl_ext.tokens import IGNORE
 from trl_ext.training.batch_guard import Collate
 from trl_ext.training.collator import DataCollatorForCompletionOnlyLM
+from trl_ext.training.saved_models import is_adapter, load_model, load_processing_class
 
 _CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
 _TEXT_ONLY_OPTIONS = ("response_template", "train_on_turns", "overlong_strategy", "min_tokens", "max_tokens")
@@ -39,6 +44,7 @@ class TrlArguments:
         self.config, self.settings = config, Settings.from_args(config)
         self.train_dataset = self.original_train_dataset = train_dataset
         self.collator: Collate | None = collator
+        self.new_tokens: list[int] = []
         self._shown: dict[str, object] = {}
 
         first_row = self._first_row(train_dataset)
@@ -108,6 +114,46 @@ class TrlArguments:
         if empty and not self.skips_preparation:
             stand_in = Dataset.from_list([{"text": ""}])
             self.train_dataset = stand_in if isinstance(self.train_dataset, Dataset) else stand_in.to_iterable_dataset()
+
+    def loaded(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments that change where we load the model, as TRL can't.
+
+        It takes no adapter's folder. And when a borrowed template adds tokens, the adapter that it makes doesn't work.
+        """
+        config, model, donor = self.config, arguments["model"], self.config.chat_template_path
+        continues = isinstance(model, str) and is_adapter(model)
+        is_sharded = config.deepspeed_plugin or config.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true"
+        borrows = donor and not is_template_file(donor)
+        extends = (
+            borrows and not is_sharded and getattr(arguments.get("peft_config"), "trainable_token_indices", 0) is None
+        )
+        if not continues and not extends:
+            return {}
+        set_seed(config.seed)
+        options = {"trust_remote_code": config.trust_remote_code, **(config.model_init_kwargs or {})}
+        name = model if isinstance(model, str) else model.config.name_or_path
+        processing_class = arguments.get("processing_class") or load_processing_class(
+            name, revision=options.get("revision"), trust_remote_code=options["trust_remote_code"]
+        )
+        changed: dict[str, Any] = {}
+        if isinstance(model, str):
+            options |= {"device_map": None} if config.world_size > 1 else {}
+            options |= {name: arguments[name] for name in ["quantization_config"] if arguments.get(name)}
+            model = load_model(model, is_trainable=True, **options)
+            changed["quantization_config"] = self._shown["model_init_kwargs"] = None
+        if continues:
+            if arguments.get("peft_config"):
+                warn(
+                    f"{name} is an adapter, and training continues it. Its own rank and targets hold, not the new ones."
+                )
+            changed["peft_config"] = None
+        if borrows:
+            self._shown["chat_template_path"] = None
+        if borrows and not continues:
+            rows = len(model.get_input_embeddings().weight)
+            model, processing_class, added = clone_chat_template(model, processing_class, donor)
+            self.new_tokens = sorted({*added, *range(rows, len(processing_class))})
+        return changed | {"model": model, "processing_class": processing_class}
 
     @contextmanager
     def config_for_trl(self) -> Iterator[None]:

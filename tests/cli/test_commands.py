@@ -1,0 +1,212 @@
+"""What `train`, `check` and `evaluate` say and leave behind."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import HOSTILE, ROOT, Page, call, chat, numbered_chats, say, write_jsonl
+from safetensors.torch import load_file
+from vocabularies import template
+
+from trl_ext import SFTTrainer
+from trl_ext.cli import main
+from trl_ext.cli.launch import launch_options
+
+LORA = {"use_peft": True, "lora_target_modules": "all-linear", "learning_rate": 2e-2}
+
+
+def test_train_opens_with_what_will_run_and_ends_with_what_is_next(run, capsys):
+    status, out, _ = run(
+        "train",
+        "--response_template",
+        r"assistant\n",
+        eval_fraction=0.2,
+        logging_steps=1,
+        gradient_accumulation_steps=2,
+        hub_token="hf_x",
+        **LORA,
+    )
+    assert status == 0 and re.search(r"LoRA of rank 16 on cpu: [\d,]+ of [\d,]+ parameters are trainable", out)
+    assert all(words in out for words in ("float32 weights", "Global batch: 16 (8", "Steps: 2", "tokens_per_second"))
+    loss = float(re.search(r"Evaluation loss: (\S+)\nSaved the model in out", out)[1])
+    evaluating, exporting = (shlex.split(line)[1:] for line in out.splitlines()[-2:])
+    assert main([*evaluating, "--json", "--samples", "0"]) == 0
+    assert json.loads(capsys.readouterr().out)["eval_loss"] == pytest.approx(loss, abs=1e-4)
+    assert main(exporting) == 0
+    assert "None" not in Path("out/README.md").read_text() and "hf_x" not in Path("out/trl_ext_config.yaml").read_text()
+    assert main(["train", "--config", "out/trl_ext_config.yaml", "--output_dir", "again"]) == 0
+    torch.testing.assert_close(*(load_file(f"{folder}/adapter_model.safetensors") for folder in ("out", "again")))
+
+
+@pytest.mark.parametrize("strategy", ["no", "epoch", "steps"])
+def test_the_model_is_saved_before_the_last_evaluation(run, monkeypatch, strategy):
+    monkeypatch.setattr(SFTTrainer, "evaluate", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run("train", eval_fraction=0.2, eval_strategy=strategy, eval_steps=2)
+    assert Path("out/model.safetensors").exists() and "None" not in Path("out/README.md").read_text()
+
+
+def test_an_adapter_is_continued_and_a_full_run_into_its_folder_is_refused(run):
+    assert run("train", **LORA)[0] == 0
+    assert run("check", model_name_or_path="out")[0] == 0
+    status, out, err = run("train", model_name_or_path="out", output_dir="more", **LORA)
+    assert status == 0 and "training continues it" in err and "LoRA of rank 16" in out
+    status, out, err = run("train", logging_steps=1)
+    assert status == 1 and "adapter_config.json from an earlier run" in err and "'loss'" not in out
+
+
+def test_nan_ends_the_command_with_a_message(run):
+    status, _, err = run("train", dtype="float16", optim="adamw_torch")
+    assert status == 1 and "ModelError" in err and "NaN" in err and not Path("out/model.safetensors").exists()
+
+
+def test_a_validation_file_is_named_on_its_own(run):
+    write_jsonl("held.jsonl", numbered_chats(3))
+    assert "Evaluation loss" in run("train", eval_dataset_name="held.jsonl")[1]
+    splits = json.loads(run("check", "--json", eval_dataset_name="held.jsonl")[1])["splits"]
+    assert (splits["train"]["rows_in"], splits["eval"]["rows_in"]) == (20, 3)
+    assert (
+        json.loads(run("evaluate", "--json", "--samples=0", dataset_name=None, eval_dataset_name="held.jsonl")[1])[
+            "rows"
+        ]
+        == 3
+    )
+
+
+@pytest.mark.parametrize(
+    ("recipe", "words"),
+    [
+        ({"lora_r": 8}, "lora_r: no effect without use_peft"),
+        ({"datasets": [{"path": "data.jsonl"}]}, "dataset_name has no effect"),
+        ({"eval_steps": 5}, "eval_steps has no effect"),
+        ({"packing_strategy": "bfd_split"}, "packing_strategy has no effect"),
+        ({"max_length": 9999}, "beyond the 2048 positions"),
+    ],
+)
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_an_option_without_effect_is_warned_of(run, command, recipe, words):
+    status, _, err = run(command, max_steps=1, **recipe)
+    assert status == 0 and words in err and err.count("Warning: ") == 1
+
+
+def test_an_uninstalled_reporter_is_a_usage_error(run):
+    status, _, err = run("train", report_to="wandb")
+    assert status == 2 and "'wandb', which is not installed" in err
+
+
+def test_each_name_of_a_peer_in_the_manual_leads_to_ours(run):
+    table = (ROOT / "docs/migration.md").read_text().partition("## From other tools")[2]
+    names = {
+        name for row in re.findall(r"^\|(.*)\|[^|]*\|$", table, re.M) for name in re.findall(r"(?:^|\|) `(\w+)", row)
+    }
+    names -= {"max_length", "packing"}
+    err = run("check", **dict.fromkeys(names, 1))[2]
+    assert len(names) > 15 and err.count("Did you mean") == len(names) and "local_rank" not in err
+
+
+@pytest.mark.parametrize(
+    ("chosen", "gpus", "expected"),
+    [
+        ({}, 0, None),
+        ({}, 1, None),
+        ({}, 4, "--multi_gpu --num_processes 4"),
+        ({"num_processes": 2}, 4, "--multi_gpu --num_processes 2"),
+        ({"num_processes": 1}, 4, "--num_processes 1 --gpu_ids 0"),
+        ({"use_cpu": True}, 4, None),
+        ({"model_init_kwargs": {"device_map": "auto"}}, 4, None),
+    ],
+)
+def test_each_visible_gpu_gets_a_process_unless_one_was_launched_already(chosen, gpus, expected, monkeypatch):
+    monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    options = launch_options(chosen, gpus)
+    assert " ".join(options).startswith(expected) if expected else options is None
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    assert launch_options(chosen, gpus) is None
+
+
+def test_check_counts_steps_for_the_number_of_processes(run):
+    assert json.loads(run("check", "--json", "--num_processes", "2")[1])["splits"]["train"]["steps_per_epoch"] == 2
+
+
+def test_check_prints_at_most_100_lines_unless_rows_are_asked_for(run):
+    long = [chat(*[f"Line {n}\n" * 9] * 12, system="Rule\n" * 9) for n in range(20)]
+    write_jsonl("data.jsonl", [*long, chat("Anyone?"), chat("x\n" * 300, "A")])
+    options = {"max_length": 256, "overlong_strategy": "split_turns", "eval_fraction": 0.2, "max_masked_fraction": 0.5}
+    status, out, err = run("check", **options)
+    assert status == 0 and len((out + err).splitlines()) <= 100 and "⟦Line" in out
+    assert len(run("check", "--rows", "0", **options)[1].splitlines()) > 200
+
+
+def test_the_advised_length_is_not_that_of_one_outlier(run):
+    write_jsonl("data.jsonl", [chat("x" * 100, "A")] * 199 + [chat("x" * 5000, "A")])
+    status, _, err = run("check", max_length=64)
+    length, kept = re.search(r"max_length=(\d+) keeps ([\d,]+) of 200 rows", err).groups()
+    assert status == 1 and int(length) < 200 and kept == "199"
+    assert "199 kept" in run("check", max_length=int(length))[1]
+
+
+def test_a_template_without_tool_calls_gets_the_blame(run):
+    Path("plain.jinja").write_text(template("llama3").replace("<|eot_id|>", "<|im_end|>"))
+    calling = {"messages": [say("user", "Q"), say("assistant", "", tool_calls=[call({"port": "Brest"})])]}
+    write_jsonl("data.jsonl", [calling] * 5 + numbered_chats(5))
+    status, _, err = run("check", chat_template_path="plain.jinja")
+    assert status == 1 and "set chat_template_path" in err
+    status, _, err = run("check", chat_template_path="plain.jinja", on_bad_rows="drop")
+    assert status == 0 and re.search(r"5 of 10 train rows \(50%\) are DROPPED.*chat_template_path", err)
+
+
+def test_evaluate_tells_a_tuned_model_from_its_base(run):
+    def row(n):
+        answer = say("assistant", "", tool_calls=[call({})]) if n % 2 else say("assistant", "Yes")
+        return {"messages": [say("user", "Tide?" if n % 2 else "Open?"), answer]}
+
+    write_jsonl("data.jsonl", [*map(row, range(20))])
+    write_jsonl("held.jsonl", [*map(row, range(4)), chat("Open?", HOSTILE)])
+    options = {
+        "eval_dataset_name": "held.jsonl",
+        "max_steps": 60,
+        "learning_rate": 2e-2,
+        "per_device_eval_batch_size": 2,
+        "activation_checkpointing": False,
+    }
+    trained_loss = float(re.search(r"Evaluation loss: (\S+)", run("train", **options)[1])[1])
+    status, out, _ = run(
+        "evaluate",
+        "--json",
+        "--compare",
+        "--html",
+        "page.html",
+        "--max_new_tokens=60",
+        model_name_or_path="out",
+        packing=True,
+        **options,
+    )
+    result = json.loads(out)
+    assert status == 0 and result["eval_loss"] == pytest.approx(trained_loss, abs=1e-4)
+    expected = {
+        "rows": 5,
+        "generated": 5,
+        "stopped": 1,
+        "exact_match": 0.8,
+        "tool_calls": 2,
+        "tool_calls_parsed": 1,
+        "tool_calls_right": 1,
+    }
+    assert expected.items() <= result.items() and result["highest_loss"][0]["row"] == "row 4 (held.jsonl:5)"
+    assert (result["base"]["exact_match"], result["base"]["tool_calls_parsed"]) == (0, 0)
+    assert result["base"]["token_accuracy"] < 0.1 < 0.4 < result["token_accuracy"]
+    page = Page(Path("page.html").read_text())
+    assert "<script>alert(1)</script>" in page.text and not page.tags & {"script", "img"}
+    out = run("evaluate", model_name_or_path="out/checkpoint-60", **options)[1]
+    assert re.search(r"Exact matches +80.0%", out) and "\x1b" not in out
+
+
+def test_evaluate_says_when_nothing_is_held_out_and_generates_only_where_there_are_prompts(run):
+    status, out, err = run("evaluate", "--json", "--samples=2", "--max_new_tokens=3", assistant_only_loss=False)
+    assert status == 0 and "No rows are held out" in err and json.loads(out)["generated"] == 2
+    write_jsonl("data.jsonl", [{"text": "Plain text."}])
+    assert json.loads(run("evaluate", "--json", assistant_only_loss=False)[1])["generated"] == 0

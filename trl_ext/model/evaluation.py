@@ -1,0 +1,93 @@
+"""One model's scores and answers as figures, and those of several side by side."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+
+import jinja2
+
+from trl_ext.model.answers import Answer
+from trl_ext.model.scores import Score
+from trl_ext.report import printable
+from trl_ext.support import Row
+
+_ROWS_SHOWN, _ANSWERS_SHOWN, _CHARACTERS_SHOWN = 5, 3, 300
+_FIGURES = {
+    "eval_loss": "Loss per trained token",
+    "token_accuracy": "Token accuracy",
+    "stopped": "Answers that stop",
+    "exact_match": "Exact matches",
+    "tool_calls_parsed": "Tool calls that parse",
+    "tool_calls_right": "Calls of the right tool",
+}
+
+
+def figures(name: str, scores: list[Score], answers: list[Answer]) -> Row:
+    def share(flags: list[bool]) -> float | None:
+        return sum(flags) / len(flags) if flags else None
+
+    by_row: dict[str, list[Score]] = defaultdict(list)
+    for example in scores:
+        by_row[example.row].append(example)
+    losses = {row: sum(s.loss for s in parts) / max(1, sum(s.tokens for s in parts)) for row, parts in by_row.items()}
+    tokens, calls = sum(example.tokens for example in scores), [answer for answer in answers if answer.expected_tool]
+    return {
+        "model": name,
+        "eval_loss": sum(example.loss for example in scores) / tokens,
+        "token_accuracy": sum(example.correct for example in scores) / tokens,
+        "rows": len(by_row),
+        "trained_tokens": tokens,
+        "generated": len(answers),
+        "stopped": share([answer.stops for answer in answers]),
+        "exact_match": share([answer.is_exact for answer in answers]),
+        "tool_calls": len(calls),
+        "tool_calls_parsed": share([answer.tool is not None for answer in calls]),
+        "tool_calls_right": share([answer.tool == answer.expected_tool for answer in calls]),
+        "highest_loss": [
+            {"row": row, "loss": losses[row]} for row in sorted(losses, key=lambda row: -losses[row])[:_ROWS_SHOWN]
+        ],
+        "answers": [answer._asdict() for answer in answers],
+    }
+
+
+def _table(results: list[Row]) -> list[list[str]]:
+    rows = [["", *(result["model"] for result in results)]]
+    for key, label in _FIGURES.items():
+        if results[0][key] is not None:
+            rows.append([label, *(format(result[key], ".4f" if key == "eval_loss" else ".1%") for result in results)])
+    return rows
+
+
+def _extent(result: Row) -> str:
+    calls = f", {result['tool_calls']} of them tool calls" * bool(result["tool_calls"])
+    scored = f"{result['rows']:,} rows, {result['trained_tokens']:,} trained tokens"
+    return f"{scored}; {result['generated']} answers generated{calls}"
+
+
+def _exchanges(results: list[Row], count: int | None) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+    for answers in islice(zip(*(result["answers"] for result in results), strict=True), count):
+        lines = [("prompt ends", answers[0]["prompt"][-_CHARACTERS_SHOWN:]), ("reference", answers[0]["reference"])]
+        for label, answer in zip(("answer", "base"), answers, strict=False):
+            lines.append((label + " (runs on)" * (not answer["stops"]), answer["text"]))
+        yield answers[0]["row"], lines
+
+
+def evaluation_text(results: list[Row]) -> str:
+    table = _table(results)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [_extent(results[0]), "", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
+    lines += ["", "Highest loss", *(f"  {worst['loss']:.4f}  {worst['row']}" for worst in results[0]["highest_loss"])]
+    for row, parts in _exchanges(results, _ANSWERS_SHOWN):
+        lines += ["", f"-- {row}"]
+        lines += [
+            f"  {label:<17}{text[:_CHARACTERS_SHOWN]}{'…' * (len(text) > _CHARACTERS_SHOWN)}" for label, text in parts
+        ]
+    return "\n".join(printable(line.replace("\n", "↵")) for line in lines)
+
+
+def evaluation_page(results: list[Row]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trl_ext", "model"), autoescape=True, finalize=lambda value: printable(str(value))
+    )
+    parts = {"extent": _extent(results[0]), "table": _table(results), "exchanges": _exchanges(results, None)}
+    return environment.get_template("evaluation.html").render(worst=results[0]["highest_loss"], **parts)
