@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 OLDEST_TRL := 1.16.0
-TRAINER_TESTS := tests/training tests/report tests/spans/test_label_cases.py tests/cli/test_cli.py
+TRAINER_TESTS := tests/training tests/report tests/model
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 

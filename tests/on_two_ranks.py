@@ -8,6 +8,7 @@ from pathlib import Path
 
 import datasets
 import folds
+import weights
 from datasets import IterableDataset
 from helpers import numbered_chats
 from recording import Recording, sharded_stream, token_rows
@@ -77,6 +78,11 @@ def train_with_nan_on_rank_one():
     trainer.train()
 
 
+def weighted(kind, rows=None, **options):
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "source_column": "origin"}
+    return weights.first_step(rows or weights.weighted_chats(), **weights.KINDS[kind], **sizes, **options)
+
+
 def turns_masked():
     yield from [{"input_ids": [5, 6], "labels": [5, 6]}] * 1000
     yield from [MASKED] * 1000
@@ -96,6 +102,9 @@ SCENARIOS = {
         uneven(), max_steps=6, gradient_accumulation_steps=3, dataloader_num_workers=2, **ORDERED
     ),
     **{name: lambda name=name: evaluated(name) for name in EVALUATIONS},
+    **{f"weights: {kind}": lambda kind=kind: weighted(kind) for kind in weights.KINDS},
+    "weights: not averaged": lambda: weighted("all", average_tokens_across_devices=False),
+    "weights: stream": lambda: weighted("all", sharded_stream(weights.weighted_chats())),
     "nan": lambda: train_with_nan_on_rank_one(),
     "loss": lambda: train(token_rows(38), gradient_accumulation_steps=2, **SAME_BATCH),
     "folded": lambda: folded("llama", per_device_train_batch_size=2, gradient_accumulation_steps=2),

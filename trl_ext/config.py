@@ -1,5 +1,7 @@
 """`SFTConfig`: TRL's, with our options."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +18,15 @@ _SAMPLERS = trl.SFTConfig.__dataclass_fields__["train_sampling_strategy"].metada
 def _option(name: str, help: str) -> Any:
     choices = {"choices": list(CHOICES[name])} if name in CHOICES else {}
     return field(default=getattr(Settings, name), metadata={"help": help, **choices})
+
+
+def _as_mapping(shares: dict[str, float] | str | None) -> dict[str, float] | str | None:
+    """Text that can't be read is left for `Settings` to refuse."""
+    if isinstance(shares, str):
+        with suppress(ValueError):
+            pairs = (pair.rsplit("=", 1) for pair in shares.split(","))
+            return json.loads(shares) if shares.startswith("{") else {name.strip(): float(n) for name, n in pairs}
+    return {str(name): share for name, share in shares.items()} if isinstance(shares, dict) else shares
 
 
 @dataclass
@@ -72,8 +83,21 @@ class SFTConfig(trl.SFTConfig):
         default=True,
         metadata={"help": "With LoRA, also train the embedding rows of tokens that the base never learned."},
     )
+    weight_column: str | None = _option("weight_column", "The column that holds each row's weight in the loss.")
+    prompt_loss_weight: float = _option(
+        "prompt_loss_weight", "The weight of the tokens that answer-only loss would mask."
+    )
+    loss_reduction: str = _option("loss_reduction", "Whether each token counts alike in the loss, or each example.")
+    source_column: str | None = _option("source_column", "The column that names each row's source.")
+    source_shares: dict[str, float] | str | None = _option(
+        "source_shares", "Each source's share of the trained tokens: a=0.8,b=0.2, or a mapping."
+    )
+    on_source_end: str = _option("on_source_end", "Whether a source below its share repeats, or ends the epoch.")
+    on_duplicates: str = _option("on_duplicates", "Whether rows with equal tokens and labels are counted or dropped.")
+    system_prompt: str | None = _option("system_prompt", "Opens each conversation that has no system message.")
 
     def __post_init__(self) -> None:
+        self.source_shares = _as_mapping(self.source_shares)
         if self.packing_strategy == "binpack":
             self.packing_strategy = "bfd"
         if self.train_sampling_strategy is None:

@@ -27,10 +27,24 @@ CHOICES = {
     "truncation_mode": ("keep_start", "keep_end"),
     "train_on_turns": ("all", "last"),
     "on_bad_rows": ("error", "drop"),
+    "loss_reduction": ("token", "example"),
+    "on_source_end": ("repeat", "stop"),
+    "on_duplicates": ("count", "drop"),
     "tokenizer_engine": ("auto", "tokenizers"),
 }
 # These change how the work is done or judged, never its result.
 NOT_IN_RESULT = ("max_masked_fraction", "tokenizer_engine", "dataset_num_proc")
+
+
+_TEXT_OPTIONS = {
+    **dict.fromkeys(("response_template", "instruction_template"), "the marker's text"),
+    **dict.fromkeys(("weight_column", "source_column"), "a column's name"),
+    "system_prompt": "the prompt's text",
+}
+
+
+def is_weight(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < 1e30  # it is stored in 32 bits
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,14 @@ class Settings:
     max_masked_fraction: float = 0.1
     tokenizer_engine: str = "auto"
     dataset_num_proc: int | None = None
+    weight_column: str | None = None
+    prompt_loss_weight: float = 0.0
+    loss_reduction: str = "token"
+    source_column: str | None = None
+    source_shares: dict[str, float] | None = None
+    on_source_end: str = "repeat"
+    on_duplicates: str = "count"
+    system_prompt: str | None = None
 
     @classmethod
     def from_args(cls, args: object) -> Self:
@@ -78,10 +100,20 @@ class Settings:
                 require_positive(name, getattr(self, name))
         if self.min_tokens:
             require_positive("min_tokens", self.min_tokens)
-        for name in ("response_template", "instruction_template"):
-            marker = getattr(self, name)
-            if marker is not None and not (isinstance(marker, str) and marker):
-                raise ValueError(f"{name}={marker!r} is not valid. It must be None or the marker's text.")
+        for name, meaning in _TEXT_OPTIONS.items():
+            if (text := getattr(self, name)) is not None and not (isinstance(text, str) and text):
+                raise ValueError(f"{name}={text!r} is not valid. It must be None or {meaning}.")
+        if not is_weight(self.prompt_loss_weight):
+            raise ValueError(
+                f"prompt_loss_weight={self.prompt_loss_weight!r} is not valid. It must be a number from 0 up."
+            )
+        shares = self.source_shares
+        if shares is not None and not (
+            isinstance(shares, dict) and all(map(is_weight, shares.values())) and any(shares.values())
+        ):
+            raise ValueError(
+                f'source_shares={shares!r} is not valid. Give each source a number from 0 up, as in {{"a": 0.8}}.'
+            )
         fraction = self.max_masked_fraction
         if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
             raise ValueError(f"max_masked_fraction={fraction!r} is not valid. It must be a number from 0 to 1.")
@@ -103,6 +135,8 @@ class Settings:
             raise ValueError("instruction_template and response_template are the same text. They must differ.")
         if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}. Lower it.")
+        if self.loss_reduction == "example" and self.joins_examples:
+            raise ValueError("loss_reduction='example' needs whole examples, and 'wrapped' cuts them. Use 'bfd_split'.")
         if self.keeps_order and self.shuffle_dataset:
             raise ValueError(
                 "packing_strategy='sequential' keeps the order of the rows, and shuffle_dataset=True would lose it. "
@@ -110,7 +144,7 @@ class Settings:
             )
 
     def for_evaluation(self, eval_packing: bool | None) -> Self:
-        return self if eval_packing is None else replace(self, packing=eval_packing)
+        return replace(self, packing=self.packing if eval_packing is None else eval_packing, source_shares=None)
 
     @property
     def strategy(self) -> PackingStrategy:
@@ -133,4 +167,11 @@ class Settings:
 
     @property
     def wants_answers_only(self) -> bool:
-        return self.assistant_only_loss or bool(self.completion_only_loss) or self.train_on_turns == "last"
+        return (
+            bool(self.assistant_only_loss or self.completion_only_loss or self.prompt_loss_weight)
+            or self.train_on_turns == "last"
+        )
+
+    @property
+    def asks_for_weights(self) -> bool:
+        return bool(self.weight_column or self.prompt_loss_weight) or self.loss_reduction == "example"

@@ -210,3 +210,37 @@ def test_evaluate_says_when_nothing_is_held_out_and_generates_only_where_there_a
     assert status == 0 and "No rows are held out" in err and json.loads(out)["generated"] == 2
     write_jsonl("data.jsonl", [{"text": "Plain text."}])
     assert json.loads(run("evaluate", "--json", assistant_only_loss=False)[1])["generated"] == 0
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_mixtures_entries_are_sources_with_shares_and_losses(run, streaming):
+    write_jsonl("faq.jsonl", [chat(f"F{n}", "Yes") for n in range(30)])
+    options = {
+        "dataset_name": None,
+        "datasets": [{"path": "data.jsonl"}, {"path": "faq.jsonl"}],
+        "streaming": streaming,
+        "eval_fraction": 0.2,
+    }
+    sources = json.loads(run("check", "--json", "--source_shares", "faq=0.7,data=0.3", **options)[1])["splits"][
+        "train"
+    ]["sources"]
+    assert sources["faq"]["share"] == pytest.approx(0.7, abs=0.01) and sources["data"]["passes"] == pytest.approx(
+        1, abs=0.1
+    )
+    assert run("train", source_shares={"faq": 0.7, "data": 0.3}, logging_steps=1, **options)[0] == 0
+    first, *_, last = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
+    assert first["loss/faq"] > 0 and last["eval_loss/faq"] != last["eval_loss/data"]
+    result = json.loads(run("evaluate", "--json", "--samples=0", model_name_or_path="out", **options)[1])
+    assert [result[key] for key in ("eval_loss/faq", "eval_loss/data")] == pytest.approx(
+        [last["eval_loss/faq"], last["eval_loss/data"]], abs=1e-4
+    )
+
+
+def test_rows_that_a_mixtures_fractions_leave_out_are_counted(run):
+    write_jsonl("faq.jsonl", numbered_chats(5))
+    out = run(
+        "check",
+        dataset_name=None,
+        datasets=[{"path": "data.jsonl", "fraction": 0.5}, {"path": "faq.jsonl", "fraction": 0.5}],
+    )[1]
+    assert "leave out 15 of the 20 rows of data.jsonl" in out

@@ -51,7 +51,13 @@ def test_a_recipe_takes_a_step_on_a_tiny_model_of_its_architecture(path):
         "tiny"
     )
     tokenizer(template).save_pretrained("tiny")
-    write_jsonl("data.jsonl", [ROWS[recipe["dataset_name"]]] * 2)
+    write_jsonl("data.jsonl", [ROWS[recipe.get("dataset_name", "openai/gsm8k")]] * 2)
+    if "datasets" in recipe:  # no flag can name a mixture's entries
+        files = [
+            write_jsonl(f"{Path(entry['path']).name}.jsonl", [ROWS[entry["path"]]] * 9) for entry in recipe["datasets"]
+        ]
+        path = Path("recipe.yaml")
+        path.write_text(yaml.safe_dump(recipe | {"datasets": [{"path": file} for file in files]}))
     assert (
         main(
             [
@@ -70,5 +76,5 @@ def test_a_recipe_takes_a_step_on_a_tiny_model_of_its_architecture(path):
         == 0
     )
     history = json.loads(Path(recipe["output_dir"], "trainer_state.json").read_text())["log_history"]
-    assert 0 < history[-1]["train_loss"] < math.inf
+    assert 0 < next(entry["train_loss"] for entry in history if "train_loss" in entry) < math.inf
     assert Path(recipe["output_dir"], "adapter_config.json").exists() == recipe.get("use_peft", False)

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import trl
@@ -146,9 +147,10 @@ def test_qlora_is_merged_into_full_precision_and_the_difference_reported(capsys)
     assert {weight.dtype for weight in load_file("plain/model.safetensors").values()} == {torch.float32}
 
 
-def test_nothing_is_overwritten_and_a_faulty_export_is_not_kept(monkeypatch, capsys):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_nothing_is_overwritten_and_a_faulty_export_is_not_kept(monkeypatch, capsys, dtype):
     save_base()
-    tune(lora(), max_steps=3)
+    tune(lora(), max_steps=3, learning_rate=3e-4, model_init_kwargs={"dtype": dtype})
     Path("plain").mkdir()
     Path("plain/mine.txt").write_text("keep")
     assert export() == 2 and os.listdir("plain") == ["mine.txt"]
@@ -172,3 +174,17 @@ def test_a_base_that_has_moved_is_named_and_a_prompt_is_refused(capsys):
     Path("base").mkdir()
     assert export() == 1 and "adapter for 'base'" in capsys.readouterr().err
     assert export("out", "--base_model", "moved") == 0
+
+
+def test_an_adapter_is_merged_into_the_revision_that_it_was_trained_on(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", "hub")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    Path("hub/models--me--base/refs").mkdir(parents=True)
+    for revision, commit, size in (("main", "a" * 40, 64), ("v1", "b" * 40, 32)):
+        save_base(intermediate_size=size)
+        shutil.copytree("base", f"hub/models--me--base/snapshots/{commit}")
+        Path("hub/models--me--base/refs", revision).write_text(commit)
+    args = config(max_steps=1, chat_template_path="donor", model_init_kwargs={"revision": "v1"})
+    built = SFTTrainer("me/base", args, train_dataset=dataset(ROWS), peft_config=lora(target_modules=["q_proj"]))
+    built.save_model()
+    assert export() == 0 and AutoModelForCausalLM.from_pretrained("plain").config.intermediate_size == 32

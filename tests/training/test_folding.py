@@ -280,3 +280,16 @@ def test_no_hook_outlasts_a_step_that_fails():
         trainer.training_step(built, {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids})
     assert hooks == [len(module._forward_hooks) + len(module._forward_pre_hooks) for module in built.modules()]
     assert built.config._attn_implementation == "sdpa" and built.generate(ids[:1, :1], max_new_tokens=2).shape == (1, 3)
+
+
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "qwen3_5_text", "llama"])
+@pytest.mark.parametrize("embeds", [False, True])
+def test_a_packs_logits_are_its_documents_own_however_the_model_is_called(name, embeds):
+    class ByLogits(SFTTrainer):
+        def compute_loss(self, model, inputs, **options):
+            if embeds:
+                inputs["inputs_embeds"] = model.get_input_embeddings()(inputs.pop("input_ids"))
+            labels = inputs.pop("labels")
+            return torch.nn.functional.cross_entropy(model(**inputs, use_cache=True).logits[:, :-1].mT, labels[:, 1:])
+
+    assert_same_steps(run(ByLogits, model(name), activation_checkpointing=False, **LAYOUTS["packed"]), stock(name))

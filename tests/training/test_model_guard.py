@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import trl
 from helpers import chat, config, dataset, numbered_chats, prepare, trainer
 from peft import LoraConfig, PeftModel
 from recording import sharded_stream
@@ -199,8 +200,9 @@ def test_old_files_that_would_change_what_loads_are_neither_joined_nor_deleted(m
     built = from_folder(model_folder, given=second())
     with pytest.warns(DataWarning, match=words):
         built.train()
-    with pytest.raises(ModelError, match=words):
+    with pytest.raises(ModelError, match=f"{words}.*was saved in"):
         built.save_model()
+    assert len(list(Path().glob("out-*/*.safetensors"))) == 1
     built.save_model("elsewhere")
     assert len(list(Path("out").glob("*.safetensors"))) == 1
 
@@ -255,3 +257,16 @@ def test_the_evaluation_loss_is_the_mean_over_trained_tokens_at_any_batch_size(p
             max_length=128,
         )
         assert built.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_collator_may_cut_rows_to_what_the_model_takes():
+    def train(width):
+        stock = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(0)
+        given = {"data_collator": lambda rows: {name: values[:, :width] for name, values in stock(rows).items()}}
+        return trainer(
+            ROWS, model=tiny_model(chatml_tokenizer(), "gpt2", n_positions=32), given=given, max_steps=1
+        ).train()
+
+    assert train(32).training_loss > 0
+    with pytest.raises(ModelError, match="step 1 has 33 tokens"):
+        train(33)

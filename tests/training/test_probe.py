@@ -167,3 +167,11 @@ def test_an_argument_that_our_attention_would_ignore_stops_the_fold():
     )
     with pytest.warns(DataWarning, match="not folded.*takes indices"):
         trainer(numbered_chats(4), model=model, max_steps=1).train()
+
+
+def test_a_model_that_ignores_positions_is_not_folded_in_half_precision_either():
+    model = tiny_model(chatml_tokenizer(), "gpt2").bfloat16()
+    model.transformer.wpe.weight.data *= 0.02
+    model.transformer.wpe.register_forward_pre_hook(lambda _, args: torch.arange(args[0].shape[1])[None])
+    with pytest.warns(DataWarning, match="not folded.*would see each other"):
+        trainer(numbered_chats(4), model=model, max_steps=1).train()

@@ -9,6 +9,7 @@ import numpy as np
 import on_two_ranks
 import pytest
 import trl
+import weights
 from helpers import environment, numbered_chats, python, two_ranks, write_jsonl
 from recording import Recording, token_rows
 
@@ -72,6 +73,16 @@ def test_folded_steps_equal_stocks_in_one_process(seen, name, architecture):
         assert result["losses"] == pytest.approx(alone["losses"], abs=1e-4)
         np.testing.assert_allclose(result["moved"], alone["moved"], atol=1e-4)
         assert (result["tokens"][0] >= 4 * 27) == ("fails" in name)
+
+
+@pytest.mark.parametrize("name", [*weights.KINDS, "not averaged", "stream"])
+def test_weighted_losses_are_the_formulas(seen, name):
+    options, rows = weights.KINDS.get(name, weights.KINDS["all"]), weights.weighted_chats()
+    whole, alone = weights.formula(rows, **options), weights.formula(rows[:3], **options)
+    for logs in seen(f"weights: {name}"):
+        assert [logs[key] for key in ("loss", "eval_loss", "loss/b", "eval_loss/b")] == pytest.approx(
+            [whole, whole, alone, alone], abs=2e-4
+        )
 
 
 def test_data_is_prepared_once_on_a_shared_disk_and_on_each_of_two(launch, seen):

@@ -21,7 +21,7 @@ from trl_ext.cli.status import DATA_FAILURE, PASSED, UsageError, usage_errors
 from trl_ext.errors import DataError, DataWarning, warn
 from trl_ext.files import origin_of
 from trl_ext.pipeline import Preparation, PreparedStream, steps_per_epoch
-from trl_ext.report import Report, html_page, many_bad_rows, print_report, printable, report_document
+from trl_ext.report import Report, alarms, html_page, print_report, printable, report_document
 from trl_ext.support import write_text
 
 MAX_LINES = 95  # libraries may add a few
@@ -42,7 +42,9 @@ def run(arguments: list[str]) -> int:
         with usage_errors(f"Can't write --html {options.command.html}: "):
             write_text(Path(options.command.html), html_page(reports.values(), whole=bool(rows)))
     failures = [report.failure for report in reports.values() if report.failure]
-    said += filter(None, map(many_bad_rows, reports.values()))
+    said += [alarm for report in reports.values() for alarm in alarms(report)]
+    if "eval" in reports and (overlap := reports["eval"].events.get("also_in_train")):
+        said.append(f"{overlap.count:,} evaluation rows are also in the training data.")
     if options.command.json:
         print(json.dumps(report_document(reports), indent=2))
     else:
@@ -68,27 +70,31 @@ def _reports(options: Options, rows: list[int] | None) -> dict[str, Report]:
         if isinstance(preparations["train"].original, IterableDataset) and options.config.max_steps <= 0:
             raise UsageError("A stream has no known length, so training on it needs max_steps. Set it.")
         with usage_errors():
-            reports = {name: _report(preparation, options) for name, preparation in preparations.items()}
+            reports = _run(preparations, options)
     shown = {sample.row for report in reports.values() for sample in report.samples}
     if not any(report.failure for report in reports.values()) and (absent := sorted(set(rows or ()) - shown)):
         raise UsageError(f"--rows: there is no row {absent[0]} to show. Rows are counted from 0.")
     return reports
 
 
-def _report(preparation: Preparation, options: Options) -> Report:
-    report = Report(split=preparation.split, scope="stream")
-    try:
-        prepared = preparation.run()
-        report = prepared.report
-        if isinstance(prepared.dataset, PreparedStream) and origin_of(preparation.original).sources:
-            deque(prepared.dataset.stream.tables(), maxlen=0)  # a stream of local files ends, so read it all
-    except DataError as error:
-        return error.report or replace(report, failure=str(error))
-    if report.split == "train":
-        report.steps_per_epoch = steps_per_epoch(prepared.dataset, options.config, options.run.num_processes)
-        if isinstance(prepared.dataset, Dataset):
-            report.notes.insert(0, sharing_note(prepared.dataset, options.config, report))
-    return report
+def _run(preparations: dict[str, Preparation], options: Options) -> dict[str, Report]:
+    reports, training = {}, None
+    for name, preparation in preparations.items():
+        reports[name] = Report(split=name, scope="stream")
+        try:
+            prepared = replace(preparation, training=training).run()
+            report = reports[name] = prepared.report
+            if isinstance(prepared.dataset, PreparedStream) and origin_of(preparation.original).sources:
+                deque(prepared.dataset.stream.tables(), maxlen=0)  # a stream of local files ends, so read it all
+        except DataError as error:
+            reports[name] = error.report or replace(reports[name], failure=str(error))
+            continue
+        if name == "train":
+            training = prepared
+            report.steps_per_epoch = steps_per_epoch(prepared.dataset, options.config, options.run.num_processes)
+            if isinstance(prepared.dataset, Dataset):
+                report.notes.insert(0, sharing_note(prepared.dataset, options.config, report))
+    return reports
 
 
 def _row_numbers(words: list[str]) -> list[int]:

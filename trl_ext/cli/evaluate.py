@@ -37,7 +37,6 @@ from trl_ext.settings import Settings
 from trl_ext.spans import Renderer
 from trl_ext.support import Row, collect, list_array, offsets_of, write_text
 from trl_ext.tokenizer import Tokenizer
-from trl_ext.tokens import SCHEMA
 from trl_ext.training import Capacity, base_of, is_adapter, load_model
 
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -56,6 +55,9 @@ def run(arguments: list[str]) -> int:
         asked, name = options.command, options.model.model_name_or_path
         if asked.samples < 0 or (asked.max_new_tokens is not None and asked.max_new_tokens < 1):
             raise UsageError("--samples must be at least 0, and --max_new_tokens at least 1.")
+        trained = options.config.output_dir
+        if Path(trained, RECIPE_FILE).exists() and not Path(name).is_dir():
+            warn(f"This evaluates {name}. For the trained model, add --model_name_or_path {trained}.")
         names = [name] if asked.compare is None else [name, asked.compare or _base(name)]
         with usage_errors():
             results = _evaluate(options, names)
@@ -87,16 +89,16 @@ def _held_out(options: Options) -> Dataset:
     rows = splits.get("eval", splits.get("train"))
     if isinstance(rows, IterableDataset):
         warn(f"Of a stream, the first {_STREAMED_ROWS:,} rows are evaluated.")
-        rows = Loader(None, options.config.on_bad_rows, None, options.config.dataset_text_field).build(
-            [("row ", enumerate(rows.take(_STREAMED_ROWS)))]
-        )
+        loader = Loader(None, options.config.on_bad_rows, None, options.config.dataset_text_field)
+        rows = loader.build([("row ", enumerate(rows.take(_STREAMED_ROWS)))])
     return rows
 
 
 def _evaluate(options: Options, names: list[str]) -> list[Row]:
     config, asked, rows, tokenizer = options.config, options.command, _held_out(options), load_tokenizer(options)
     settings = replace(Settings.from_args(config).for_evaluation(config.eval_packing), shuffle_dataset=False)
-    examples, places = _examples(Preparation(rows, tokenizer, settings, "eval").run(), settings)
+    prepared = Preparation(rows, tokenizer, settings, "eval").run()
+    examples, places = _examples(prepared, settings)
     hardware = {name: getattr(config, name) for name in ("use_cpu", "bf16", "fp16", "share_prefixes")}
     calls = Renderer(tokenizer, settings).call_form()
     results: list[Row] = []
@@ -107,7 +109,7 @@ def _evaluate(options: Options, names: list[str]) -> list[Row]:
             questions = _questions(rows, tokenizer, settings, stops, asked.samples)
         scores = score(model, tokenizer, examples, places, config.eval_batch_size, **hardware)
         answers = answer(model, tokenizer, questions, stops, calls, config.eval_batch_size, asked.max_new_tokens)
-        results.append(figures(name, scores, answers))
+        results.append(figures(name, scores, answers, prepared.report.sources))
         del model
     return results
 
@@ -122,10 +124,12 @@ def _examples(prepared: Prepared, settings: Settings) -> tuple[Dataset, list[str
             lengths = table["seq_lengths"].combine_chunks()
             rows = [rows[index] for index in pc.list_parent_indices(lengths).to_pylist()]
             edges = offsets_of(lengths.flatten())
-            table = pa.table({name: list_array(table[name].combine_chunks().flatten(), edges) for name in SCHEMA.names})
+            table = pa.table(
+                {name: list_array(table[name].combine_chunks().flatten(), edges) for name in table.column_names[:-1]}
+            )
         tables.append(table)
         places += rows
-    return collect(tables, SCHEMA), places
+    return collect(tables, tables[0].schema), places
 
 
 def _questions(rows: Dataset, tokenizer: Tokenizer, settings: Settings, stops: list[int], count: int) -> list[Question]:
@@ -135,7 +139,9 @@ def _questions(rows: Dataset, tokenizer: Tokenizer, settings: Settings, stops: l
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)
-            prepared = Preparation(rows, tokenizer, replace(settings, max_masked_fraction=1), "eval").run()
+            prepared = Preparation(
+                rows, tokenizer, replace(settings, max_masked_fraction=1, prompt_loss_weight=0), "eval"
+            ).run()
     except DataError:
         return []
     examples, places = _examples(prepared, replace(settings, packing=False))

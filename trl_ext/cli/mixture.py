@@ -11,7 +11,8 @@ from trl.scripts.utils import DatasetConfig
 
 from trl_ext.cli.local import OTHER_FORMAT, is_ours_to_read, is_wanted, load_local, require_splits
 from trl_ext.cli.status import UsageError
-from trl_ext.files import FORMATS, is_saved_dataset, select_rows
+from trl_ext.errors import warn
+from trl_ext.files import FORMATS, Origin, is_saved_dataset, origin_of, select_rows, with_origin
 from trl_ext.pipeline import Loader, dataset_records, join, read_saved
 from trl_ext.support import AnyDataset
 
@@ -22,20 +23,47 @@ def load_mixture(mixture: DatasetMixtureConfig, loader: Loader) -> AnyDataset:
     entries = mixture.datasets
     _check(entries)
     fractions = [entry.fraction for entry in entries]
-    if not any(map(_is_ours, entries)):
-        if not loader.names.mapping:
-            return _from_datasets(mixture, entries)
-        if not any(fractions):
-            return concatenate_datasets(
-                [loader.names.of_dataset(_from_datasets(mixture, [entry])) for entry in entries]
-            )
-    parts = [_load_entry(entry, mixture, loader) for entry in entries]
+    by_datasets = not any(map(_is_ours, entries))
+    if by_datasets and mixture.streaming and not loader.names.mapping:
+        return _from_datasets(mixture, entries)
+    if by_datasets and (not loader.names.mapping or not any(fractions)):
+        parts = [_from_datasets(mixture, [replace(entry, fraction=None)]) for entry in entries]
+        parts, combine = (
+            [loader.names.of_dataset(part) if loader.names.mapping else part for part in parts],
+            concatenate_datasets,
+        )
+        if mixture.streaming:
+            return combine(parts)
+    else:
+        parts, combine = [_load_entry(entry, mixture, loader) for entry in entries], join
+    names, notes = [_name_of(entry, entries) for entry in entries], []
     if any(fractions):
         scale = min(len(part) / fraction for part, fraction in zip(parts, fractions, strict=True) if fraction)
-        parts = [
-            select_rows(part, np.arange(round(scale * share))) for part, share in zip(parts, fractions, strict=True)
-        ]
-    return join(parts)
+        for index, (part, fraction) in enumerate(zip(parts, fractions, strict=True)):
+            parts[index] = select_rows(part, np.arange(round(scale * fraction)))
+            if unused := len(part) - len(parts[index]):
+                notes.append(
+                    f"The mixture's fractions leave out {unused:,} of the {len(part):,} rows of {names[index]}."
+                )
+                warn(notes[-1])
+    mixed = combine(parts)
+    origin = origin_of(mixed) if combine is join else Origin()
+    return with_origin(mixed, replace(origin, notes=origin.notes + notes).with_entries(names, list(map(len, parts))))
+
+
+def _name_of(entry: DatasetConfig, entries: list[DatasetConfig]) -> str:
+    """Its file or path. Entries that share that are told apart by their config's name and their split."""
+
+    def place(entry: DatasetConfig) -> str:
+        return entry.data_files if isinstance(entry.data_files, str) else entry.data_dir or entry.path
+
+    rivals = [other for other in entries if place(other) == place(entry)]
+    telling = [
+        key
+        for key in ("name", "split", "data_files")
+        if any(getattr(other, key) != getattr(entry, key) for other in rivals)
+    ]
+    return " ".join([place(entry), *(str(getattr(entry, key)) for key in telling)])
 
 
 def _check(entries: list[DatasetConfig]) -> None:

@@ -19,6 +19,7 @@ from trl_ext.cli.status import COMMANDS, UsageError, usage_errors
 from trl_ext.config import SFTConfig
 from trl_ext.errors import require_positive
 from trl_ext.support import Json, Row
+from trl_ext.training import is_adapter
 
 # TRL's options that nearly every run sets. The short help lists these beside ours.
 _COMMON = {
@@ -162,6 +163,7 @@ def parse(
     _refuse_unknown([flag for flag in parser.parse_known_args(flags)[1] if flag.startswith("-")], actions, "option")
     if stray := [word for word in parser.parse_known_args(flags)[1] if not word.startswith("-")]:
         flag = "--config" if stray[0].endswith((".yaml", ".yml")) else "--dataset_name"
+        flag = "--model_name_or_path" if is_adapter(stray[0]) or Path(stray[0], "config.json").is_file() else flag
         raise UsageError(f"{stray[0]} stands without an option. Did you mean {flag} {stray[0]}?")
     values = copy.deepcopy(
         {name: value for name, value in vars(parser.parse_args(flags)).items() if value != defaults.get(name)}

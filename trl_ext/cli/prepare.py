@@ -1,5 +1,6 @@
 """`trl-ext prepare`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from datasets import Dataset
@@ -23,7 +24,9 @@ def run(arguments: list[str]) -> int:
     # The splits are stored under the names by which the same options will look for them.
     names = {"train": options.script.dataset_train_split, "eval": options.script.dataset_test_split}
     with usage_errors(f"Nothing was written to {folder}: "):
-        prepared = {names[role]: split.run() for role, split in preparations.items()}
+        training = preparations.pop("train").run()
+        prepared = {names["train"]: training}
+        prepared |= {names[role]: replace(split, training=training).run() for role, split in preparations.items()}
         write_prepared(folder, prepared)
     for split in prepared.values():
         print_report(split.report, Console())

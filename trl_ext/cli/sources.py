@@ -13,7 +13,7 @@ from trl_ext.cli.mixture import load_mixture
 from trl_ext.cli.options import Options
 from trl_ext.cli.status import UsageError, usage_errors
 from trl_ext.errors import DataError
-from trl_ext.files import origin_of, select_rows
+from trl_ext.files import ENTRY_COLUMN, origin_of, select_rows
 from trl_ext.pipeline import Loader, Preparation
 from trl_ext.rows import IMAGE_COLUMNS
 from trl_ext.settings import Settings
@@ -94,8 +94,11 @@ def _hold_out(dataset: AnyDataset, share: float, seed: int) -> dict[str, AnyData
 def _as_stream(dataset: AnyDataset) -> AnyDataset:
     if not isinstance(dataset, Dataset) or origin_of(dataset).prepared:
         return dataset
+    origin = origin_of(dataset)
+    if origin.entries:
+        dataset = dataset.add_column(ENTRY_COLUMN, np.array(origin.entries, object)[origin.entry_of_row])
     stream = dataset.to_iterable_dataset()
-    stream.origin = origin_of(dataset)
+    stream.origin = origin
     return stream
 
 
@@ -103,7 +106,8 @@ def load_tokenizer(options: Options) -> Tokenizer:
     """As TRL's trainer would have it."""
     config, name = options.config, options.model.model_name_or_path
     revision = (config.model_init_kwargs or {}).get("revision", options.model.model_revision)
-    with usage_errors(f"Can't load the tokenizer of {name}: "):
+    absent = "" if Path(name).exists() else ", which is no folder here"
+    with usage_errors(f"Can't load the tokenizer of {name}{absent}: "):
         source = base_of(name) if not Path(name, "tokenizer_config.json").exists() else name
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=config.trust_remote_code)
         return configured_tokenizer(tokenizer, config)

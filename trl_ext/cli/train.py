@@ -57,7 +57,8 @@ def _train(options: Options) -> None:
     splits = load_splits(options)
     config.model_init_kwargs = loading_options(options)
     if "include_num_input_tokens_seen" not in options.chosen:
-        config.include_num_input_tokens_seen = "non_padding"  # with which transformers logs tokens per second
+        # With this, transformers logs tokens per second. In a pack it would take a stop token for padding.
+        config.include_num_input_tokens_seen = "all" if config.packing else "non_padding"
     with usage_errors():
         trainer = SFTTrainer(
             model.model_name_or_path,

@@ -1,5 +1,6 @@
 """Where the rows of a dataset came from, so that a message can name the file and the line."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from datasets import Dataset
 
 from trl_ext.report import Counts, Report, Tally
 from trl_ext.support import Json
+
+ENTRY_COLUMN = "trl_ext_entry"  # carries `Origin.entries` through a stream, whose rows may be shuffled
 
 
 class PreparedEntry(NamedTuple):
@@ -24,12 +27,22 @@ class Origin:
     sources: list[str] = field(default_factory=list)  # each a place without its number, such as "a.csv:"
     source_of_row: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     line_of_row: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    entries: list[str] = field(default_factory=list)  # of a mixture or a list of files, if there are several
+    entry_of_row: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     skipped: Tally = field(default_factory=Tally)
     notes: list[str] = field(default_factory=list)
     prepared: PreparedEntry | None = None
 
     def place(self, row: int) -> str:
         return f"{self.sources[self.source_of_row[row]]}{self.line_of_row[row]}" if self.sources else ""
+
+    def with_entries(self, entries: Sequence[str], sizes: Sequence[int]) -> "Origin":
+        """An entry is named by its file's stem, unless that would confuse two."""
+        if len(set(entries)) < 2:
+            return replace(self, entries=[])
+        stems = [Path(entry).name.partition(".")[0] for entry in entries]
+        names = stems if len(set(stems) - {"", "*", "**"}) == len(set(entries)) else list(entries)
+        return replace(self, entries=names, entry_of_row=np.repeat(np.arange(len(names), dtype=np.int32), sizes))
 
     def added_to(self, report: Report) -> Report:
         """`report` with the lines of the rows that it lists, and with the rows that the reader skipped."""
@@ -67,6 +80,8 @@ def select_rows(dataset: Dataset, rows: np.ndarray, *, keep_skipped: bool = True
     origin = replace(origin_of(dataset), prepared=None)
     if origin.sources:
         origin.source_of_row, origin.line_of_row = origin.source_of_row[rows], origin.line_of_row[rows]
+    if origin.entries:
+        origin.entry_of_row = origin.entry_of_row[rows]
     if not keep_skipped:
         origin.skipped = Tally()
     return with_origin(dataset.select(rows, keep_in_memory=True), origin)

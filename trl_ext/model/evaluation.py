@@ -1,7 +1,7 @@
 """One model's scores and answers as figures, and those of several side by side."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import jinja2
@@ -10,6 +10,7 @@ from trl_ext.model.answers import Answer
 from trl_ext.model.scores import Score
 from trl_ext.report import printable
 from trl_ext.support import Row
+from trl_ext.tokens import source_id
 
 _ROWS_SHOWN, _ANSWERS_SHOWN, _CHARACTERS_SHOWN = 5, 3, 300
 _FIGURES = {
@@ -22,18 +23,23 @@ _FIGURES = {
 }
 
 
-def figures(name: str, scores: list[Score], answers: list[Answer]) -> Row:
+def figures(name: str, scores: list[Score], answers: list[Answer], sources: Iterable[str]) -> Row:
     def share(flags: list[bool]) -> float | None:
         return sum(flags) / len(flags) if flags else None
 
+    def loss_of(parts: list[Score]) -> float:
+        return sum(part.loss for part in parts) / (sum(part.weight for part in parts) or 1)
+
+    by_source = {source: [example for example in scores if example.source == source_id(source)] for source in sources}
     by_row: dict[str, list[Score]] = defaultdict(list)
     for example in scores:
         by_row[example.row].append(example)
-    losses = {row: sum(s.loss for s in parts) / max(1, sum(s.tokens for s in parts)) for row, parts in by_row.items()}
+    losses = {row: loss_of(parts) for row, parts in by_row.items()}
     tokens, calls = sum(example.tokens for example in scores), [answer for answer in answers if answer.expected_tool]
     return {
         "model": name,
-        "eval_loss": sum(example.loss for example in scores) / tokens,
+        "eval_loss": loss_of(scores),
+        **{f"eval_loss/{source}": loss_of(parts) for source, parts in by_source.items() if parts},
         "token_accuracy": sum(example.correct for example in scores) / tokens,
         "rows": len(by_row),
         "trained_tokens": tokens,
@@ -52,9 +58,10 @@ def figures(name: str, scores: list[Score], answers: list[Answer]) -> Row:
 
 def _table(results: list[Row]) -> list[list[str]]:
     rows = [["", *(result["model"] for result in results)]]
-    for key, label in _FIGURES.items():
+    by_source = {key: f"Loss of {key.partition('/')[2]}" for key in results[0] if key.startswith("eval_loss/")}
+    for key, label in (_FIGURES | by_source).items():
         if results[0][key] is not None:
-            rows.append([label, *(format(result[key], ".4f" if key == "eval_loss" else ".1%") for result in results)])
+            rows.append([label, *(format(result[key], ".4f" if "loss" in key else ".1%") for result in results)])
     return rows
 
 

@@ -62,7 +62,11 @@ def export(run: str, target: Path, *, dtype: str | None, base: str | None, trust
             f"{base or base_of(run)} is stored quantized. Name its full-precision original with --base_model."
         )
     expected = _logits(model, ids)
-    model = _merged(model) if isinstance(model, PeftModel) else model
+    untuned = None
+    if isinstance(model, PeftModel):
+        with model.disable_adapter():
+            untuned = _logits(model, ids)
+        model = _merged(model)
     stops = trained_stop_ids(run, model, tokenizer)
     model.generation_config.update(eos_token_id=stops, pad_token_id=tokenizer.pad_token_id)
     model.config.get_text_config().use_cache = True  # training turns it off
@@ -76,7 +80,10 @@ def export(run: str, target: Path, *, dtype: str | None, base: str | None, trust
         reloaded = kind.from_pretrained(partial, dtype=precision, **trust)
         found = _logits(reloaded, ids)
         del reloaded
-        if not (difference := _difference(expected, found)) <= _TOLERANCES[precision]:
+        difference = _difference(expected, found)
+        # In half precision, rounding can swallow a small adapter and still be within the tolerance.
+        is_untuned = untuned is not None and _difference(untuned, found) < 0.5 * difference
+        if is_untuned or not difference <= _TOLERANCES[precision]:
             fix = "Its weights hold NaN." if math.isnan(difference) else "Try --dtype float32."
             raise ModelError(
                 f"The export's logits differ from the run's by {difference:.2g}, so it was not kept. {fix}"
@@ -103,7 +110,8 @@ def _merged(model: PeftModel) -> PreTrainedModel:
     for module in base.get_output_embeddings().modules():
         if vars(module)["_parameters"].get("weight") is table:
             module.weight = nn.Parameter(table.detach().clone())
-    was_tied, merged = getattr(base.config, "tie_word_embeddings", False), model.merge_and_unload()
+    was_tied, base.config.tie_word_embeddings = getattr(base.config, "tie_word_embeddings", False), False
+    merged = model.merge_and_unload()
     inputs, outputs = merged.get_input_embeddings(), merged.get_output_embeddings()
     is_tied = was_tied and torch.equal(inputs.weight, outputs.weight)
     merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied

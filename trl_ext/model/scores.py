@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from trl_ext.config import SFTConfig
 from trl_ext.errors import DataWarning
+from trl_ext.rows import SOURCES
 from trl_ext.tokenizer import ProcessingClass
 from trl_ext.training import SFTTrainer
 
@@ -17,8 +18,10 @@ from trl_ext.training import SFTTrainer
 class Score(NamedTuple):
     row: str
     tokens: int
-    loss: float  # summed over its tokens
     correct: int
+    weight: float
+    loss: float  # summed over its tokens, by their weights
+    source: int | None
 
 
 def score(
@@ -35,9 +38,14 @@ def score(
             trainer = SFTTrainer(model, config, train_dataset=examples, processing_class=tokenizer)
             trainer._require_fit(trainer.train_dataset)
             for start in tqdm(range(0, len(examples), batch_size), "Scoring", delay=1):
-                output = trainer._token_scores(
-                    examples.select(range(start, min(start + batch_size, len(examples)))).to_list()
+                batch = examples.select(range(start, min(start + batch_size, len(examples)))).to_list()
+                output, weights = trainer._token_scores(batch)
+                per_token = (
+                    output.label_mask,
+                    output.is_top1,
+                    weights,
+                    -output.log_probs * weights.to(output.log_probs),
                 )
-                sums = (values.sum(1).tolist() for values in (output.label_mask, -output.log_probs, output.is_top1))
-                scores += [Score(rows[start + n], *values) for n, values in enumerate(zip(*sums, strict=True))]
+                sources = [row.get(SOURCES, [None])[0] for row in batch]
+                scores += map(Score, rows[start:], *(values.sum(1).tolist() for values in per_token), sources)
     return scores

@@ -38,6 +38,7 @@ class PipelineOutput(NamedTuple):
     dataset: datasets.Dataset
     report: Report
     source_rows: np.ndarray  # of each example, before any packing
+    digests: np.ndarray  # of the rows
 
 
 @cache
@@ -80,13 +81,19 @@ def _write(folder: Path, build: Callable[[Sink], PipelineOutput]) -> None:
             write_arrow(partial / "data.arrow", tables, schema)
             return open_arrow(partial / "data.arrow")
 
-        dataset, report, source_rows = build(sink)
+        dataset, report, source_rows, digests = build(sink)
         del dataset  # Windows can't rename a folder with a mapped file in it
         np.save(partial / "source_rows.npy", source_rows)
+        np.save(partial / "digests.npy", digests)
         write_with_checksums(partial / _ENTRY_FILE, {"format_version": FORMAT_VERSION, "report": report.to_dict()})
 
 
 def _read(folder: Path, *notes: str) -> PipelineOutput:
     with stored_json(folder / _ENTRY_FILE, FORMAT_VERSION) as entry:
         report = Report.from_dict(entry["report"]) + Counts(notes=list(notes))
-    return PipelineOutput(open_arrow(folder / "data.arrow", folder.name), report, np.load(folder / "source_rows.npy"))
+    return PipelineOutput(
+        open_arrow(folder / "data.arrow", folder.name),
+        report,
+        np.load(folder / "source_rows.npy"),
+        np.load(folder / "digests.npy"),
+    )

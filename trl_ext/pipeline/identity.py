@@ -11,20 +11,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from trl_ext.files import ENTRY_COLUMN
 from trl_ext.settings import NOT_IN_RESULT, Settings
 from trl_ext.support import Batch, Json, digest
 from trl_ext.tokenizer import ProcessingClass, Tokenizer, added_special_ids, chat_template_of, component, tokenizer_of
 
 Identity = dict[str, Json]
 
-_DIGESTS = {"data": "the data", "tokenizer": "the tokenizer", "chat_template": "the chat template"}
+_DIGESTS = {
+    "data": "the data",
+    "tokenizer": "the tokenizer",
+    "chat_template": "the chat template",
+    "entries": "the rows' sources",
+}
 # TRL adds these when it clones a template, to match the model's embedding size. No text holds them.
 _FILLER_TOKEN = re.compile(r"<extra_id_\d+>")
 
 
 def identity_of(processing_class: ProcessingClass, settings: Settings, data: str | None) -> Identity:
     options = {name: value for name, value in asdict(settings).items() if name not in NOT_IN_RESULT}
-    if not settings.shuffle_dataset:
+    if not settings.shuffle_dataset and not settings.source_shares:
         del options["seed"]
     tokenizer = tokenizer_of(processing_class)
     template = chat_template_of(processing_class)
@@ -78,7 +84,7 @@ class DataDigest:
             self._leaves[""].update(json.dumps(batch, default=str).encode())
             return
         for name, column in zip(batch.column_names, batch.columns, strict=True):
-            for chunk in column.chunks:
+            for chunk in column.chunks if name != ENTRY_COLUMN else ():
                 self._add(name, chunk)
 
     def _add(self, path: str, array: pa.Array) -> None:

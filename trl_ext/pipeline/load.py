@@ -36,7 +36,7 @@ from trl_ext.pipeline.prepared_folder import read_saved
 from trl_ext.report import Tally
 from trl_ext.rows import ColumnNames, Shape, known_shapes, parse, unknown_columns
 from trl_ext.settings import CHOICES
-from trl_ext.support import BATCH_ROWS, Row, python_rows, read_batches
+from trl_ext.support import BATCH_ROWS, Row, offsets_of, python_rows, read_batches
 
 
 def load_data(
@@ -66,6 +66,8 @@ def load_data(
 class Loader:
     """Builds datasets, each from any number of sources."""
 
+    origin: Origin  # of the dataset that was built last
+
     def __init__(
         self, columns: Mapping[str, str] | None, on_bad_rows: str, encoding: str | None, text_field: str = "text"
     ) -> None:
@@ -85,7 +87,11 @@ class Loader:
         files = [file for place in found for file in place.files]
         if len(files) == 1 and files[0].is_dir():
             return self.names.of_dataset(_saved_split(files[0], split))
-        return self.load_rows(files, split, [file for place in found for file in place.in_other_formats])
+        dataset = self.load_rows(files, split, [file for place in found for file in place.in_other_formats])
+        by_file = offsets_of(np.bincount(self.origin.source_of_row, minlength=len(files)))
+        sizes = np.diff(by_file[offsets_of([len(place.files) for place in found])]).tolist()
+        self.origin = self.origin.with_entries(list(map(str, locations)), sizes)
+        return with_origin(dataset, self.origin)
 
     def load_rows(self, files: list[Path], split: str, in_other_formats: Sequence[Path] = ()) -> Dataset:
         dataset = self.build((_place_prefix(file), self._records(file, split)) for file in files)

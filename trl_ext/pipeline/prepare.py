@@ -2,16 +2,22 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
+from itertools import islice
 
 import datasets
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
 from datasets import Dataset
 from transformers import TrainingArguments
 
-from trl_ext.errors import DataError, warn
-from trl_ext.files import LoadedDataset, PreparedEntry, origin_of
+from trl_ext.errors import BadRow, DataError, warn
+from trl_ext.files import ENTRY_COLUMN, LoadedDataset, PreparedEntry, origin_of
+from trl_ext.packing import documents_of
 from trl_ext.pipeline.cache import PipelineOutput, Sink, cached
 from trl_ext.pipeline.identity import DataDigest, Identity, differences, identity_of
 from trl_ext.pipeline.samples import rows_to_show, samples_of
@@ -19,21 +25,25 @@ from trl_ext.pipeline.stages import Pipeline
 from trl_ext.pipeline.streams import Stream
 from trl_ext.pipeline.whole_dataset import run_on_dataset
 from trl_ext.report import Counts, Report, Sample, enforce, warn_of_losses
-from trl_ext.rows import TOKEN_COLUMNS
+from trl_ext.rows import SOURCES, TOKEN_COLUMNS, WEIGHTS
 from trl_ext.settings import Settings
 from trl_ext.support import (
+    BATCH_ROWS,
     AnyDataset,
     Batch,
     Row,
     SourceRows,
     collect,
     column_names,
+    digest,
     from_every_rank,
     is_distributed,
     main_first,
+    offsets_of,
     read_batches,
 )
 from trl_ext.tokenizer import ProcessingClass, configured_tokenizer
+from trl_ext.tokens import Digests, Examples, as_weight, digests_of
 
 
 @dataclass
@@ -43,6 +53,7 @@ class Prepared:
     _identity: Callable[[], Identity] = field(repr=False)  # hashing takes time, and many runs never need it
     # The examples before packing, each with the name of its row. A stream gives those of its first batch.
     _examples: Callable[[], Iterator[tuple[pa.Table, list[str]]]] = field(repr=False)
+    _digests: Callable[[], Digests] = field(repr=False)  # of its rows; a stream's as far as they were read
 
 
 def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: TrainingArguments) -> Prepared:
@@ -72,6 +83,7 @@ class Preparation:
     formatting_func: Callable[[Row], str] | None = None
     keep_columns: Collection[str] = ()
     show_rows: Sequence[int] | None = None
+    training: Prepared | None = None  # for an evaluation split, which is searched for its rows
 
     def run_on_every_rank(self) -> Prepared:
         prepared = main_first(self.run)
@@ -100,19 +112,45 @@ class Preparation:
         if not self.columns or (isinstance(self.source, Dataset) and not len(self.source)):
             enforce(Report(split=self.split), self.settings)
         kept = () if self.settings.packing else self.keep_columns
-        extras = [name for name in self.columns if name in kept and name not in ("input_ids", *TOKEN_COLUMNS)]
+        extras = [
+            name
+            for name in self.columns
+            if name in kept and name not in ("input_ids", *TOKEN_COLUMNS, WEIGHTS, SOURCES, ENTRY_COLUMN)
+        ]
+        self._warn_of_an_unnamed_weight()
         if self.formatting_func and "input_ids" in self.columns:
             warn(f"The {self.split} dataset has 'input_ids' already, so formatting_func is not applied to it.")
         elif self.formatting_func:
             self._format(self.formatting_func)
         return self._run_table(extras) if isinstance(self.source, Dataset) else self._run_stream(extras)
 
+    def _warn_of_an_unnamed_weight(self) -> None:
+        if "weight" in self.columns and not self.settings.weight_column:
+            values = [
+                row["weight"]
+                for row in islice(self.source.with_format(None).select_columns("weight"), 100)
+                if row.get("weight") is not None
+            ]
+            with suppress(BadRow):
+                if list(map(as_weight, values)):
+                    warn(f"The {self.split} dataset has a column 'weight'. It counts only with weight_column='weight'.")
+
     def _format(self, formatting_func: Callable[[Row], str]) -> None:
         name, workers = self.settings.dataset_text_field, self.settings.dataset_num_proc
+        kept = [
+            c for c in self.columns if c in (self.settings.weight_column, self.settings.source_column, ENTRY_COLUMN)
+        ]
         # The cache of `map` goes by the function's name where it can't see the code.
-        eager = {"num_proc": workers, "load_from_cache_file": False, "remove_columns": self.columns}
+        eager = {
+            "num_proc": workers,
+            "load_from_cache_file": False,
+            "remove_columns": [c for c in self.columns if c not in kept],
+        }
         options = eager if isinstance(self.source, Dataset) else {}
-        self.source, self.columns = self.source.map(lambda row: {name: formatting_func(row)}, **options), [name]
+        self.source, self.columns = self.source.map(lambda row: {name: formatting_func(row)}, **options), [name, *kept]
+
+    def _training_digests(self) -> Digests | None:
+        return self.training._digests() if self.training else None
 
     def _pipeline(self, settings: Settings, expected_characters: int = 0) -> Pipeline:
         return Pipeline(self.processing_class, settings, self.columns, self.split, self.origin, expected_characters)
@@ -122,24 +160,30 @@ class Preparation:
         pipeline = self._pipeline(settings, source.data.nbytes * len(source) // source.data.num_rows)
         reference = self._pipeline(replace(settings, tokenizer_engine="tokenizers"))
 
+        entries = {"entries": digest([self.origin.entries, xxhash.xxh3_64_hexdigest(self.origin.entry_of_row.data)])}
+        training = self._training_digests()
+
         @cache
         def identity() -> Identity:
             data = DataDigest(read_batches(source, pipeline.columns)).hexdigest()
-            return identity_of(self.processing_class, settings, data)
+            return identity_of(self.processing_class, settings, data) | (entries if settings.source_shares else {})
 
         def build(sink: Sink) -> PipelineOutput:
-            output = run_on_dataset(source, pipeline, sink)
+            output = run_on_dataset(source, pipeline, sink, training)
             if pipeline.engine.has_doubtful_output:
-                output = run_on_dataset(source, reference, sink)
+                output = run_on_dataset(source, reference, sink, training)
                 output.report.note(pipeline.engine.note)
             return output
 
         is_file_backed = isinstance(self.original, LoadedDataset) or bool(self.original.cache_files)
         if datasets.is_caching_enabled() and (is_file_backed or is_distributed()):
-            dataset, report, source_rows = cached(identity() | {"engine": settings.tokenizer_engine}, build)
+            overlap = training and xxhash.xxh3_64_hexdigest(np.sort(training.as_array()).data)
+            key = identity() | entries | {"engine": settings.tokenizer_engine, "training": overlap}
+            dataset, report, source_rows, digests = cached(key, build)
         else:
-            dataset, report, source_rows = build(collect)
-        report = self._judged(self.origin.added_to(report), source, reference, report)
+            dataset, report, source_rows, digests = build(collect)
+        reference.is_weighted = WEIGHTS in dataset.column_names
+        report = self._judged(self.origin.added_to(report), source, reference, report, source_rows)
         if extras:
             kept = self.original.with_format(None).select_columns(extras).select(source_rows).flatten_indices()
             dataset = datasets.concatenate_datasets([dataset, kept], axis=1)
@@ -150,21 +194,37 @@ class Preparation:
             report,
             lambda: identity() | {"size": len(dataset)},
             lambda: reference.named_examples(read_batches(source, reference.columns)),
+            lambda: Digests(digests),
         )
 
     def _run_stream(self, extras: list[str]) -> Prepared:
         if self.settings.shuffle_dataset:  # a row's number no longer tells its line
             self.origin = replace(self.origin, sources=[])
         stream = Stream(
-            self.source, self._pipeline(self.settings), extras, is_formatted=self.source is not self.original
+            self.source,
+            self._pipeline(self.settings),
+            extras,
+            self._training_digests(),
+            is_formatted=self.source is not self.original,
         )
         head: Batch = next(stream.batches(0), [])
         try:
             deque(stream.tables(only_start=True), maxlen=0)
         finally:
-            stream.report.samples += self._samples(head, stream.pipeline, stream.report)
+            stream.report.samples += self._samples(head, stream.pipeline, stream.report, self._kept_in(head, stream))
         identity = cache(lambda: identity_of(self.processing_class, self.settings, DataDigest([head]).hexdigest()))
-        return Prepared(stream.dataset(), stream.report, identity, lambda: stream.pipeline.named_examples([head]))
+        return Prepared(
+            stream.dataset(),
+            stream.report,
+            identity,
+            lambda: stream.pipeline.named_examples([head]),
+            lambda: stream.digests,
+        )
+
+    def _kept_in(self, head: Batch, stream: Stream) -> np.ndarray | None:
+        if "duplicate" not in stream.report.dropped:
+            return None
+        return stream.pipeline.run(SourceRows(head, 0), stream.pipeline.new_memory())[0].rows
 
     def _reopen(self, entry: PreparedEntry) -> Prepared:
         """Options left at their defaults are taken from the folder. Tokenizer, template and length must match."""
@@ -187,16 +247,34 @@ class Preparation:
             report,
             lambda: stored,
             lambda: pipeline.named_examples(read_batches(self.original, pipeline.columns)),
+            lambda: _digests_of_documents(self.original),
         )
 
-    def _samples(self, rows: Dataset | Batch, pipeline: Pipeline, problems: Counts) -> list[Sample]:
+    def _samples(
+        self, rows: Dataset | Batch, pipeline: Pipeline, problems: Counts, kept_rows: np.ndarray | None = None
+    ) -> list[Sample]:
         numbers = rows_to_show(problems, len(rows)) if self.show_rows is None else self.show_rows
         shown = [SourceRows(rows[number : number + 1], number) for number in numbers if number < len(rows)]
-        return [sample for row in shown for sample in samples_of(row, pipeline)]
+        return [
+            sample
+            for row in shown
+            for sample in samples_of(row, pipeline, is_left_out=kept_rows is not None and row.first not in kept_rows)
+        ]
 
-    def _judged(self, report: Report, source: Dataset, pipeline: Pipeline, problems: Counts) -> Report:
-        samples = self._samples(source.with_format("arrow", pipeline.columns), pipeline, problems)
+    def _judged(
+        self, report: Report, source: Dataset, pipeline: Pipeline, problems: Counts, kept_rows: np.ndarray | None = None
+    ) -> Report:
+        samples = self._samples(source.with_format("arrow", pipeline.columns), pipeline, problems, kept_rows)
         report = replace(report, split=self.split, samples=samples)
         enforce(report, self.settings)
         warn_of_losses(report, self.settings)
         return report
+
+
+def _digests_of_documents(prepared: Dataset) -> Digests:
+    """A prepared folder has its rows only as they were fitted, so those that were cut aren't recognised."""
+    digests = Digests()
+    for table in prepared.with_format("arrow").iter(BATCH_ROWS):
+        ids, labels = (pc.list_flatten(table[name]).to_numpy() for name in ("input_ids", "labels"))
+        digests.add(digests_of(Examples(ids, labels, offsets_of([len(ids) for ids in documents_of(table)])))[0])
+    return digests

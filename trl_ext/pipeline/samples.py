@@ -7,6 +7,7 @@ import numpy as np
 from trl_ext.errors import DataError
 from trl_ext.pipeline.stages import Pipeline
 from trl_ext.report import CAUSES, EVENTS, Counts, Sample
+from trl_ext.rows import WEIGHTS
 from trl_ext.support import SourceRows, ranges
 from trl_ext.tokens import TokenBytes, from_bytes
 
@@ -22,24 +23,33 @@ def rows_to_show(counts: Counts, size: int) -> list[int]:
     return list(dict.fromkeys(rows[0] for rows in tallied)) + ordinary[:_ORDINARY_ROWS]
 
 
-def samples_of(source: SourceRows, pipeline: Pipeline) -> list[Sample]:
-    """The examples that come from the one row of `source`."""
+def samples_of(source: SourceRows, pipeline: Pipeline, *, is_left_out: bool) -> list[Sample]:
+    """The examples that come from the one row of `source`. Only the whole split tells whether it `is_left_out`."""
     row, place = source.first, pipeline.origin.place(source.first)
     try:
         fitted, counts = pipeline.run(source)
     except DataError as error:
         return [Sample(row, place, str(error), [])]
     remarks = [f"dropped: {tally.problem or CAUSES[cause]}" for cause, tally in counts.dropped.items()]
+    if is_left_out and not remarks:
+        remarks = ["dropped: it repeats an earlier row, or its source has its share"]
+        fitted = fitted._replace(is_kept=np.zeros_like(fitted.is_kept))
     remark = "; ".join(remarks + [EVENTS[event] for event in counts.events])
     examples = fitted.whole.examples
     kinds = np.full(len(examples.ids), _CUT)
     kinds[ranges(fitted.starts, fitted.sizes)] = _MASKED
     predicted = ranges(fitted.starts[fitted.is_kept] + 1, fitted.sizes[fitted.is_kept] - 1)
     kinds[np.intersect1d(predicted, fitted.targets)] = _TRAINED
-    runs = [_runs(examples.ids[a:b], kinds[a:b], pipeline.token_bytes) for a, b in pairwise(examples.offsets)]
+    weights = np.where(kinds == _TRAINED, fitted.whole.per_token.get(WEIGHTS, 1), 1)
+    runs = [
+        _runs(examples.ids[a:b], kinds[a:b], weights[a:b], pipeline.token_bytes) for a, b in pairwise(examples.offsets)
+    ]
     return [Sample(row, place, remark, example) for example in runs or [[]]]
 
 
-def _runs(ids: np.ndarray, kinds: np.ndarray, token_bytes: TokenBytes) -> list[tuple[str, str]]:
-    edges = [0, *(np.flatnonzero(np.diff(kinds)) + 1).tolist(), len(ids)]
-    return [(from_bytes(token_bytes.text(ids[a:b])), _KINDS[kinds[a]]) for a, b in pairwise(edges) if a < b]
+def _runs(ids: np.ndarray, kinds: np.ndarray, weights: np.ndarray, token_bytes: TokenBytes) -> list[tuple[str, str]]:
+    edges, runs = [0, *(np.flatnonzero((np.diff(kinds) != 0) | (np.diff(weights) != 0)) + 1).tolist(), len(ids)], []
+    for a, b in pairwise(edges) if len(ids) else ():
+        runs.append((from_bytes(token_bytes.text(ids[a:b])), _KINDS[kinds[a]]))
+        runs += [(f"×{weights[a]:.3g}", "weight")] * bool(weights[a] != 1)
+    return runs

@@ -1,6 +1,6 @@
 """The one list of stages, which datasets, streams, the collator and the shown samples all run.
 
-rows of text or chats -> Renderer -> TextLabeller -+-> fit
+rows of text or chats -> Renderer -> TextLabeller -+-> row weights -> duplicates -> fit -> weigh -> sources
 rows of ids ---------------------->   IdLabeller  -+
 """
 
@@ -12,15 +12,30 @@ import numpy as np
 import pyarrow as pa
 
 from trl_ext.errors import DROP_HINT, DataError
-from trl_ext.files import Origin
+from trl_ext.files import ENTRY_COLUMN, Origin
 from trl_ext.packing import packed_schema
 from trl_ext.report import TEMPLATE_HINT, Counts, Report, blames_template
-from trl_ext.rows import EXPECTED_COLUMNS, Shape, known_shapes, matching
+from trl_ext.rows import EXPECTED_COLUMNS, SOURCES, WEIGHTS, Shape, known_shapes, matching
 from trl_ext.settings import Settings
 from trl_ext.spans import Renderer, Texts
 from trl_ext.support import Batch, Row, SourceRows, numbered
 from trl_ext.tokenizer import ProcessingClass, tokenizer_of
-from trl_ext.tokens import SCHEMA, Engine, Fitted, IdLabeller, Labelled, TextLabeller, TokenBytes, fit, mask_columns
+from trl_ext.tokens import (
+    SCHEMA,
+    Digests,
+    Duplicates,
+    Engine,
+    Fitted,
+    IdLabeller,
+    Labelled,
+    TextLabeller,
+    TokenBytes,
+    count_sources,
+    fit,
+    mask_columns,
+    read_row_weights,
+    weigh,
+)
 
 StageOutput = Texts | Labelled | Fitted
 Stage = Callable[..., tuple[StageOutput, Counts]]  # each takes what the one before it gives
@@ -47,11 +62,22 @@ class Pipeline:
             )
         self.is_tokenized = "input_ids" in available_columns
         used = {name for shape in self.shapes for name in shape.required + shape.optional}
-        self.columns = [name for name in available_columns if name in used]
-        self.is_packed_already = "seq_lengths" in self.columns
+        self.source_column = settings.source_column or (ENTRY_COLUMN if ENTRY_COLUMN in available_columns else None)
+        for option in ("weight_column", "source_column"):
+            if (name := getattr(settings, option)) and name not in available_columns:
+                raise DataError(
+                    f"{option} is {name!r}, and the {split} dataset has only the columns {available_columns}."
+                )
+        self.has_sources = bool(self.source_column or origin.entries)
+        if settings.source_shares and not self.has_sources:
+            raise DataError("source_shares needs sources. Set source_column, or load a mixture or a list of files.")
+        self.columns = [
+            name for name in available_columns if name in {*used, settings.weight_column, self.source_column}
+        ]
+        self.is_packed_already = self.is_tokenized and "seq_lengths" in self.columns
         self.packs = settings.packing and not self.is_packed_already
-        self.schema = packed_schema(SCHEMA, self.is_packed_already)
-        self.final_schema = packed_schema(SCHEMA, settings.strategy.isolates) if self.packs else self.schema
+        # A message's weight can turn this on at any batch.
+        self.is_weighted = settings.asks_for_weights or WEIGHTS in self.columns
 
         renderer, tokenizer = Renderer(processing_class, settings, self.shapes), tokenizer_of(processing_class)
         allow_fast = settings.tokenizer_engine == "auto" and not self.is_tokenized
@@ -63,19 +89,47 @@ class Pipeline:
             if self.is_tokenized
             else [renderer, TextLabeller(renderer, self.engine)]
         )
-        self.stages.append(partial(fit, settings=settings, stop_ids=stop_ids))
+        if settings.weight_column:
+            self.stages.append(partial(read_row_weights, column=settings.weight_column))
+        self._before_fitting = len(self.stages)
+        self.stages += [partial(fit, settings=settings, stop_ids=stop_ids), self._weigh]
+        if self.has_sources:
+            self.stages.append(partial(count_sources, column=self.source_column, origin=origin))
+
+    @property
+    def schema(self) -> pa.Schema:
+        further = {SOURCES: pa.int32()} if self.has_sources else {}
+        further |= {WEIGHTS: pa.float32()} if self.is_weighted else {}
+        return packed_schema(
+            pa.schema([*SCHEMA, *((name, pa.list_(kind)) for name, kind in further.items())]), self.is_packed_already
+        )
+
+    @property
+    def final_schema(self) -> pa.Schema:
+        return packed_schema(self.schema, self.settings.strategy.isolates) if self.packs else self.schema
+
+    def new_memory(self, training: Digests | None = None) -> Duplicates:
+        """A pass over a whole split gives this to `run`. Without it, no duplicate is looked for."""
+        return Duplicates(drops=self.settings.on_duplicates == "drop", training=training)
+
+    def _weigh(self, fitted: Fitted) -> tuple[Fitted, Counts]:
+        self.is_weighted |= WEIGHTS in fitted.whole.per_token
+        return weigh(fitted, self.settings) if self.is_weighted else (fitted, Counts())
 
     def _shapes_for(self, columns: Collection[str]) -> list[Shape]:
         prefer_text = bool(self.settings.response_template) or not self.settings.wants_answers_only
         shapes = matching(known_shapes(self.settings.dataset_text_field, prefer_text=prefer_text), columns)
         return shapes[:1] if "input_ids" in columns else shapes
 
-    def run(self, rows: SourceRows) -> tuple[Fitted, Counts]:
-        return self.finish(*self.stages[0](rows))
+    def run(self, rows: SourceRows, memory: Duplicates | None = None) -> tuple[Fitted, Counts]:
+        return self.finish(*self.stages[0](rows), memory)
 
-    def finish(self, batch: StageOutput, counts: Counts) -> tuple[Fitted, Counts]:
+    def finish(self, batch: StageOutput, counts: Counts, memory: Duplicates | None) -> tuple[Fitted, Counts]:
         """The stages after the first, which may have run ahead or in another process."""
-        for stage in self.stages[1:]:
+        stages = self.stages.copy()
+        if memory:
+            stages.insert(self._before_fitting, memory)
+        for stage in stages[1:]:
             batch, more = stage(batch)
             counts += more
         if self.settings.on_bad_rows == "error" and (bad := counts.dropped.get("bad_row")):
@@ -84,7 +138,8 @@ class Pipeline:
         return cast(Fitted, batch), counts
 
     def named_examples(self, batches: Iterable[Batch]) -> Iterator[tuple[pa.Table, list[str]]]:
-        for fitted, _ in map(self.run, numbered(batches)):
+        memory = self.new_memory()
+        for fitted, _ in (self.run(rows, memory) for rows in numbered(batches)):
             yield fitted.table(), list(map(self.name_of, fitted.rows))
 
     def name_of(self, row: int) -> str:

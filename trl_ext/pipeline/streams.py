@@ -4,9 +4,10 @@ Every rank reads and packs the whole stream, and takes its share of each global 
 in the same order and reach the same verdict, however the source is sharded.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain, count
+from functools import partial
+from itertools import chain, count, groupby, islice
 
 import pyarrow as pa
 import torch
@@ -15,18 +16,26 @@ from datasets import Features, IterableDataset
 from trl_ext.errors import DataError, warn
 from trl_ext.packing import pack_stream
 from trl_ext.pipeline.identity import DataDigest
+from trl_ext.pipeline.shares import MixableRows, all_shares, as_mixed, mix_stream, named_shares
 from trl_ext.pipeline.stages import Pipeline
-from trl_ext.report import Counts, Report, enforce, refusal, warn_of_losses
+from trl_ext.report import Counts, Report, alarms, enforce, refusal, warn_of_losses
 from trl_ext.support import Batch, Row, numbered, read_batches, stream_of, table_rows
-from trl_ext.tokens import IGNORE, count_packs
+from trl_ext.tokens import IGNORE, Digests, Fitted, count_packs
 
 # Whatever max_masked_fraction allows, an endless stream of dropped rows must not hang the run.
 MAX_ROWS_DROPPED_IN_A_ROW = 20_000
+_ROWS_MIXED_AT_ONCE = 100
 
 
 class Stream:
     def __init__(
-        self, source: IterableDataset, pipeline: Pipeline, extra_columns: list[str], *, is_formatted: bool
+        self,
+        source: IterableDataset,
+        pipeline: Pipeline,
+        extra_columns: list[str],
+        training: Digests | None,
+        *,
+        is_formatted: bool,
     ) -> None:
         self.source, self.pipeline, self.settings = source, pipeline, pipeline.settings
         if not source.features and not pipeline.is_tokenized:  # an optional key may first appear in a later row
@@ -38,6 +47,7 @@ class Stream:
         self.report = Report(split=pipeline.split, scope="stream")  # users hold it, so it is updated in place
         self.position = (0, "")  # the rows that training has read, and their digest
         self.position_to_verify: tuple[int, str] | None = None
+        self.training, self.digests = training, Digests()  # of the training rows, and of our own as far as read
         self._warned: set[str] = set()
 
     def dataset(self) -> "PreparedStream":
@@ -53,44 +63,74 @@ class Stream:
         source.set_epoch(0 if self.settings.keeps_order else epoch)  # a new epoch reorders the shards
         return read_batches(source, self.pipeline.columns + self.extra_columns, *self._checks)
 
-    def tables(self, batches: Iterator[Batch] | None = None, *, only_start: bool = False) -> Iterator[pa.Table]:
+    def tables(
+        self, open_batches: Callable[[], Iterator[Batch]] | None = None, *, only_start: bool = False
+    ) -> Iterator[pa.Table]:
         """One pass, or with `only_start` as far as its first example. Each starts afresh, so no row is used up."""
-        total, has_ended, settings = Counts(), False, self.settings
+        read, mixed, has_ended, settings = Counts(), Counts(), False, self.settings
+        mixes = bool(settings.source_shares) and not only_start
 
-        def examples() -> Iterator[pa.Table]:
-            nonlocal total, has_ended
-            dropped_in_a_row = 0
-            for rows in numbered(batches or self.batches(0)):
-                fitted, counts = self.pipeline.run(rows)
-                total += counts
+        def judge(dropped_in_a_row: int = 0, scope: str = "stream") -> None:
+            self._judge(as_mixed(read, mixed, settings) if mixes else read, scope, dropped_in_a_row)
+
+        def examples() -> Iterator[tuple[pa.Table, Fitted]]:
+            nonlocal read, has_ended
+            dropped_in_a_row, memory = 0, self.pipeline.new_memory(self.training)
+            for rows in numbered(open_batches() if open_batches else self.batches(0)):
+                fitted, counts = self.pipeline.run(rows, memory)
+                if rows.first >= read.rows_in:  # else another source's reader has counted it
+                    read, self.digests = read + counts, memory.rows
                 dropped_in_a_row = 0 if counts.rows_kept else dropped_in_a_row + counts.rows_in
-                self._judge(total, "stream", dropped_in_a_row)
+                judge(dropped_in_a_row)
                 table, batch = fitted.table(), rows.batch
                 for name in self.extra_columns:
                     values = pa.array([row.get(name) for row in batch]) if isinstance(batch, list) else batch[name]
                     table = table.append_column(name, values.take(fitted.rows - rows.first))
-                yield table
+                yield table, fitted
                 if only_start and counts.rows_kept:
                     return
             has_ended = True
 
-        tables = examples()
-        if self.pipeline.packs:
-            tables = pack_stream(tables, settings.max_length or 0, settings.packing_strategy)
-        for table in tables:
-            total += count_packs(table, settings)
-            self._judge(total, "stream")
-            yield table
+        def mixable() -> Iterator[tuple[pa.Table, MixableRows]]:
+            for table, fitted in examples():
+                if unnamed := [name for name in read.sources if name not in asked]:
+                    raise DataError(
+                        f"The stream has the source {unnamed[0]!r}, and source_shares has {list(asked)}. Give each "
+                        "source of a stream a share, or 0."
+                    )
+                yield table, MixableRows.of(table, fitted.rows, fitted.trained)
+            all_shares(asked, read.sources)  # only now is it known what the stream lacks
+
+        def mixture() -> Iterator[pa.Table]:
+            nonlocal mixed
+            rows = mix_stream(mixable, {name: share for name, share in asked.items() if share}, settings)
+            while chunk := list(islice(rows, _ROWS_MIXED_AT_ONCE)):
+                mixed = sum((counts for _, counts in chunk), mixed)
+                for _, alike in groupby((table for table, _ in chunk), lambda table: table.column_names):
+                    yield pa.concat_tables(alike).combine_chunks()
+
+        entries, asked = self.pipeline.origin.entries, settings.source_shares or {}
+        asked = named_shares(asked, entries) if entries and not settings.source_column else asked
+        unpacked = mixture() if mixes else (table for table, _ in examples())
+        for _, tables in groupby(unpacked, lambda table: table.column_names):  # weights may appear late
+            for table in (
+                pack_stream(tables, settings.max_length or 0, settings.packing_strategy)
+                if self.pipeline.packs
+                else tables
+            ):
+                read += count_packs(table, settings)
+                judge()
+                yield table
         if has_ended:
-            self._judge(total, "all")
+            judge(scope="all")
 
     def endless_rows(self) -> Iterator[Row]:
         """Pass after pass as one sequence, so that a step's number alone says where in it a run is."""
         digest, rows = DataDigest(), 0
 
-        def tracked(batches: Iterator[Batch]) -> Iterator[Batch]:
+        def tracked(epoch: int) -> Iterator[Batch]:
             nonlocal rows
-            for batch in batches:
+            for batch in self.batches(epoch):
                 digest.update(batch)
                 rows += len(batch)
                 self.position = (rows, digest.hexdigest())
@@ -99,8 +139,10 @@ class Stream:
 
         for epoch in count():
             if epoch == 1:
-                warn(f"The {self.report.split} stream ended after {rows:,} rows; further steps repeat it.")
-            for table in self.tables(tracked(self.batches(epoch))):
+                warn(
+                    f"The {self.report.split} stream ended after {self.report.rows_in:,} rows; further steps repeat it."
+                )
+            for table in self.tables(partial(tracked, epoch)):
                 yield from table_rows(table)
 
     def _verify_position(self) -> None:
@@ -126,7 +168,7 @@ class Stream:
             raise
         if self.report.scope != "all" and _progress(report) >= _progress(self.report):
             vars(self.report).update(vars(report))
-            if (kinds := {*report.dropped, *report.events}) - self._warned:
+            if (kinds := {*report.dropped, *report.events, *(alarms(report) if scope == "all" else ())}) - self._warned:
                 self._warned |= kinds
                 warn_of_losses(report, self.settings)
 

@@ -6,7 +6,7 @@ import multiprocessing
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import cast
 
 import numpy as np
@@ -17,12 +17,13 @@ from tqdm.auto import tqdm
 from trl_ext.errors import BadRow
 from trl_ext.packing import distinct_tokens, documents_of, gather, plan_table
 from trl_ext.pipeline.cache import PipelineOutput, Sink
+from trl_ext.pipeline.shares import TOLERANCE, MixableRows, all_shares, as_mixed, mix
 from trl_ext.pipeline.stages import Pipeline, Stage, StageOutput
-from trl_ext.report import Counts
+from trl_ext.report import Counts, SourceCounts, enforce, tallies
 from trl_ext.settings import Settings
 from trl_ext.spans import Rendered, Texts
-from trl_ext.support import BATCH_ROWS, SourceRows, collect, discard, numbered, read_batches
-from trl_ext.tokens import count_packs
+from trl_ext.support import BATCH_ROWS, SourceRows, collect, discard, numbered, ranges, read_batches
+from trl_ext.tokens import Digests, count_packs, source_id
 
 _BYTES_RENDERED_AHEAD = 64 << 20
 _worker_stage: Stage
@@ -39,38 +40,80 @@ def _without_full_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+class _WeightsAppeared(Exception):
+    """The tables so far lack the column, which data without weights doesn't get."""
+
+
 @_without_full_collections()
-def run_on_dataset(source: Dataset, pipeline: Pipeline, sink: Sink) -> PipelineOutput:
-    total, source_rows, settings = Counts(), [np.zeros(0, np.int64)], pipeline.settings
+def run_on_dataset(source: Dataset, pipeline: Pipeline, sink: Sink, training: Digests | None) -> PipelineOutput:
+    with suppress(_WeightsAppeared):
+        return _run(source, pipeline, sink, training)
+    return _run(source, pipeline, sink, training)
+
+
+def _run(source: Dataset, pipeline: Pipeline, sink: Sink, training: Digests | None) -> PipelineOutput:
+    total, settings, memory, schema = Counts(), pipeline.settings, pipeline.new_memory(training), pipeline.schema
+    row_parts, trained_parts = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
 
     def example_tables() -> Iterator[pa.Table]:
         nonlocal total
         quiet = not is_progress_bar_enabled()
         with tqdm(desc=f"Preparing {pipeline.split}", total=len(source), unit=" rows", delay=1, disable=quiet) as bar:
             for started in _first_stage(source, pipeline):
-                fitted, counts = pipeline.finish(*started)
+                fitted, counts = pipeline.finish(*started, memory)
+                if pipeline.schema != schema:
+                    raise _WeightsAppeared
                 total += counts
-                source_rows.append(fitted.rows)
+                row_parts.append(fitted.rows)
+                trained_parts.append(fitted.trained)
                 bar.update(counts.rows_in)
                 yield fitted.table()
 
-    if pipeline.packs:
-        examples = collect(example_tables(), pipeline.schema)
-        dataset = sink(_packs(examples.data.table, settings), pipeline.final_schema)
+    if pipeline.packs or settings.source_shares:
+        examples = collect(example_tables(), schema)
+        source_rows, order = np.concatenate(row_parts), np.arange(len(examples))
+        if settings.source_shares and len(examples):
+            enforce(pipeline.origin.added_to(pipeline.report(total)), settings)  # a masked source can have no share
+            rows = MixableRows.of(examples.data.table, source_rows, np.concatenate(trained_parts))
+            order, total = _mixed(rows, source_rows, total, settings)
+        tables = (
+            _packs(examples.data.table, order, settings)
+            if pipeline.packs
+            else read_batches(examples.select(order, keep_in_memory=True), schema.names)
+        )
+        dataset, source_rows = sink(tables, pipeline.final_schema), source_rows[order]
         discard(examples)
     else:
-        dataset = sink(example_tables(), pipeline.schema)
+        dataset, source_rows = sink(example_tables(), schema), np.concatenate(row_parts)
     report = pipeline.report(total + count_packs(dataset.data.table, settings))
     if pipeline.packs or pipeline.is_packed_already:
         report.packing, report.packs = report.packing or "in the input", len(dataset)
     if pipeline.packs and settings.strategy.shares:
         packs = dataset.data.table
         report.distinct_tokens = sum(distinct_tokens(documents_of(packs.slice(at, 1))) for at in range(len(packs)))
-    return PipelineOutput(dataset, report, np.concatenate(source_rows))
+    return PipelineOutput(dataset, report, source_rows, memory.rows.as_array())
 
 
-def _packs(examples: pa.Table, settings: Settings) -> Iterator[pa.Table]:
-    order = np.random.default_rng(settings.seed).permutation(len(examples)) if settings.shuffle_dataset else None
+def _mixed(rows: MixableRows, source_rows: np.ndarray, read: Counts, settings: Settings) -> tuple[np.ndarray, Counts]:
+    """The examples of an epoch, and the counts with them."""
+    shares = all_shares(settings.source_shares or {}, read.sources)
+    chosen = mix(rows, shares, settings)
+    counts, unused = (
+        as_mixed(read, rows.counts(chosen, shares), settings),
+        np.setdiff1d(np.arange(len(rows.sources)), chosen),
+    )
+    lost = {
+        name: SourceCounts(rows_kept=-int((rows.sources[unused] == source_id(name)).sum())) for name in read.sources
+    }
+    counts += Counts(rows_kept=-len(unused), dropped=tallies(over_share=source_rows[rows.edges[unused]]), sources=lost)
+    if (miss := max(abs(counts.share_of(name) - share) for name, share in shares.items())) > 2 * TOLERANCE:
+        counts += Counts(notes=[f"The rows are too few and too long for source_shares, which is missed by {miss:.1%}."])
+    return ranges(rows.edges[chosen], np.diff(rows.edges)[chosen]), counts
+
+
+def _packs(examples: pa.Table, order: np.ndarray, settings: Settings) -> Iterator[pa.Table]:
+    if settings.shuffle_dataset:
+        order = order[np.random.default_rng(settings.seed).permutation(len(order))]
     plan = plan_table(examples, settings.max_length or 0, settings.packing_strategy, order)
     return gather(examples, plan, settings.strategy.isolates)
 

@@ -3,14 +3,15 @@
 import re
 import unicodedata
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from trl_ext.report.counts import CAUSES, EVENTS
 from trl_ext.report.report import Report, Sample
 
-BRACKETS = {"trained": ("⟦", "⟧"), "cut": ("⟪", "⟫"), "masked": ("", "")}
+BRACKETS = {"trained": ("⟦", "⟧"), "cut": ("⟪", "⟫"), "masked": ("", ""), "weight": ("", "")}
 _RUN_CHARACTERS = 600
-_BARS = 12
+_BARS, _SOURCES_LISTED = 12, 12
 # Spaces between words are plain to see. Those at an edge or beside other whitespace are not.
 _HIDDEN_SPACE = re.compile(r"(?<!\S) | (?!\S)")
 
@@ -77,6 +78,12 @@ def facts(report: Report) -> list[tuple[str, str]]:
         for key, tally in tallies.items():
             lines.append((label, f"{tally.count:,}  {words[key]}: {tally.where()}"))
             lines += [("", f"the first: {tally.detail}")] * bool(tally.detail)
+    for name, source in islice(report.sources.items(), _SOURCES_LISTED):
+        tokens = f"{source.trained_tokens:,} trained tokens ({report.share_of(name):.1%}), {source.passes:.3g} passes"
+        lines.append(
+            ("Source", f"{name.replace(chr(10), '↵')}: {source.rows_kept:,} of {source.rows_in:,} rows, {tokens}")
+        )
+    lines += [("", f"and {len(report.sources) - _SOURCES_LISTED:,} more")] * (len(report.sources) > _SOURCES_LISTED)
     if report.loss_on:
         lines.append(("Loss on", report.loss_on))
     if report.tokens:

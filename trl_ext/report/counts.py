@@ -1,7 +1,8 @@
 """What a stage did with a batch. The counts of stages and of batches add up to those of a split."""
 
+import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import astuple, dataclass, field, fields, replace
 from typing import Any, Self
 
 from trl_ext.errors import BadRow
@@ -13,7 +14,7 @@ MASKED_CAUSES = {
     "answer_beyond_max_length": "the answer lies beyond max_length",
     "marker_not_found": "the response marker was not found",
     "no_assistant_turn": "there is no assistant turn",
-    "zero_weights": "each turn to train has weight 0",
+    "zero_weights": "the row, or each turn to train, has weight 0",
     "labels_masked": "the labels are masked in the input",
     "empty": "there is no text to train on",
     "masked_in_batch": "the collated batch has no label for it",
@@ -23,6 +24,8 @@ CAUSES = MASKED_CAUSES | {
     "below_min_tokens": "shorter than min_tokens",
     "above_max_tokens": "longer than max_tokens",
     "overlong": "longer than max_length",
+    "duplicate": "it repeats an earlier row",
+    "over_share": "its source has its share without it",
 }
 # What happened to rows that were not dropped for it.
 EVENTS = {
@@ -37,6 +40,9 @@ EVENTS = {
     "quotes_control_token": "quoting a control token in their content",
     "answer_without_marker": "kept with an answer untrained, as no response marker comes before it",
     "no_stop_token": "trained on a turn that ends without a stop token",
+    "duplicate": "repeating an earlier row's tokens and labels",
+    "other_answer": "giving an earlier row's prompt another answer",
+    "also_in_train": "also in the training data",
 }
 
 
@@ -69,6 +75,22 @@ class Tally:
 
 
 @dataclass
+class SourceCounts:
+    rows_in: int = 0
+    rows_kept: int = 0
+    rows_masked: int = 0
+    tokens_per_pass: int = 0  # trained ones
+    trained_tokens: int = 0  # in the mixture
+
+    def __add__(self, other: "SourceCounts") -> "SourceCounts":
+        return SourceCounts(*map(operator.add, astuple(self), astuple(other)))
+
+    @property
+    def passes(self) -> float:
+        return self.trained_tokens / self.tokens_per_pass if self.tokens_per_pass else 0.0
+
+
+@dataclass
 class Counts:
     """`rows_in == rows_kept + rows_dropped` once a batch has passed all stages, and each dropped row has one cause."""
 
@@ -90,6 +112,7 @@ class Counts:
     length_to_reach_answers: int = field(default=0, metadata={"add": max})
     length_to_keep_answers: int = field(default=0, metadata={"add": max})
     lengths_to_reach: dict[int, int] = field(default_factory=dict)  # the rows that each would save
+    sources: dict[str, SourceCounts] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list, metadata={"add": lambda a, b: list(dict.fromkeys(a + b))})
 
     def __add__(self, other: "Counts") -> Self:
@@ -99,6 +122,9 @@ class Counts:
     @property
     def rows_dropped(self) -> int:
         return sum(tally.count for tally in self.dropped.values())
+
+    def share_of(self, source: str) -> float:
+        return self.sources[source].trained_tokens / max(1, sum(each.trained_tokens for each in self.sources.values()))
 
     @property
     def rows_masked(self) -> int:

@@ -1,6 +1,7 @@
 """A report to a verdict, and the words for it."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 from trl_ext.errors import DataError, MaskedDataError, warn
@@ -8,11 +9,13 @@ from trl_ext.report.counts import CAUSES, EVENTS, MASKED_CAUSES, Tally
 from trl_ext.report.report import Report
 from trl_ext.settings import Settings
 
-# Asked for and lossless, so they are counted without a warning.
-_QUIET_EVENTS = ("split", "split_between_turns", "unrolled")
+# Asked for or lossless, so they are counted without a warning.
+_QUIET_EVENTS = ("split", "split_between_turns", "unrolled", "duplicate", "other_answer")
+MAX_PASSES = 4
 _EVENT_ADVICE = {
     "answer_cut_from_prompt": "For chats, overlong_strategy='split_turns' cuts between exchanges.",
     "quotes_control_token": "sanitize_control_tokens=True tokenizes such quotes as plain text.",
+    "also_in_train": "The evaluation loss flatters the model. Remove these rows from one of the two.",
     "no_stop_token": "The model is not taught to stop there.",
     "reasoning_not_rendered": "Use a template that renders it, with assistant_only_loss and unroll_reasoning on.",
 }
@@ -29,7 +32,7 @@ def blames_template(bad: Tally) -> bool:
     return bool(re.search("the chat template (drops|fails on)", bad.detail))
 
 
-def many_bad_rows(report: Report) -> str | None:
+def _many_bad_rows(report: Report) -> str | None:
     """`on_bad_rows="drop"` is meant for the odd row."""
     if (bad := report.dropped.get("bad_row")) is None or bad.count <= max(1, _MANY_BAD_ROWS * report.rows_in):
         return None
@@ -59,6 +62,12 @@ def enforce(report: Report, settings: Settings, *, more_to_come: bool = False) -
             f"{masked:,} of {total:,} {split} examples{seen} ({_percent(masked, total)}) have no token to train on; "
             f"max_masked_fraction is {settings.max_masked_fraction}."
         )
+    elif worst := _masked_source(report, settings, more_to_come):
+        source = report.sources[worst]
+        headline = (
+            f"{source.rows_masked:,} of the {source.rows_in:,} {split} examples of the source {worst!r} have no token "
+            f"to train on; max_masked_fraction is {settings.max_masked_fraction}. In all sources:"
+        )
     elif report.rows_kept or more_to_come:
         return
     elif not total:
@@ -71,9 +80,23 @@ def enforce(report: Report, settings: Settings, *, more_to_come: bool = False) -
     raise refusal(report, "\n".join(lines))
 
 
+def _masked_source(report: Report, settings: Settings, more_to_come: bool) -> str | None:
+    """In a stream, a source's first few rows say too little."""
+    judged = {name: source for name, source in report.sources.items() if source.rows_in >= (50 if more_to_come else 1)}
+    return next((name for name, s in judged.items() if s.rows_masked / s.rows_in > settings.max_masked_fraction), None)
+
+
+def alarms(report: Report) -> Iterator[str]:
+    """What passes, and yet should be said first."""
+    yield from filter(None, [_many_bad_rows(report)])
+    for name, source in report.sources.items():
+        if source.passes > MAX_PASSES:
+            yield f"The source {name!r} makes {source.passes:.1f} passes, and may be memorized. Lower its share."
+
+
 def warn_of_losses(report: Report, settings: Settings) -> None:
     """One warning for all that a split lost."""
-    lines = list(filter(None, [many_bad_rows(report)]))
+    lines = list(alarms(report))
     if report.rows_dropped:
         lines += [f"Dropped {report.rows_dropped:,} of {report.rows_in:,} {report.split} rows:"]
         lines += _dropped_lines(report, settings)
@@ -117,7 +140,7 @@ def _fix(cause: str, report: Report, settings: Settings) -> str:
             "assistant_only_loss=True instead."
         ),
         "no_assistant_turn": "Give each conversation an answer with the role 'assistant', or remove it.",
-        "zero_weights": "Give a turn weight 1, or remove the row.",
+        "zero_weights": "Give it a weight above 0, or remove the row.",
         "labels_masked": "Every label after position 0 is -100. Check the code that made the labels or masks.",
         "empty": "Fill or remove the row. min_tokens=2 filters such rows out.",
         "masked_in_batch": "Check how the collator makes its labels, and that max_length leaves room for the answer.",
@@ -125,6 +148,8 @@ def _fix(cause: str, report: Report, settings: Settings) -> str:
         + f" {TEMPLATE_HINT}" * blames_template(report.dropped[cause]),
         "below_min_tokens": f"min_tokens is {settings.min_tokens}.",
         "above_max_tokens": f"max_tokens is {settings.max_tokens}.",
+        "duplicate": "on_duplicates is 'drop'.",
+        "over_share": f"on_source_end is {settings.on_source_end!r}, and source_shares {settings.source_shares}.",
         "overlong": f"max_length={report.length_keeping(100)} keeps all of them.",
     }[cause]
 

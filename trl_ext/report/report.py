@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Self
 
-from trl_ext.report.counts import Counts, Tally
+from trl_ext.report.counts import Counts, SourceCounts, Tally
 from trl_ext.support import Json
 
 REPORT_VERSION = 1
@@ -13,7 +13,10 @@ REPORT_FILE = "data_report.json"
 
 @dataclass
 class Sample:
-    """One example as runs of text, each "trained", "masked" or "cut" (beyond max_length)."""
+    """One example as runs of text, each "trained", "masked" or "cut" (beyond max_length).
+
+    A run of the kind "weight" is no text of the example, but the weight of the run before it.
+    """
 
     row: int
     place: str
@@ -79,6 +82,10 @@ class Report(Counts):
         return stored | {
             "lengths": {str(length): count for length, count in sorted(self.lengths.items())},
             "lengths_to_reach": {str(length): count for length, count in sorted(self.lengths_to_reach.items())},
+            "sources": {
+                name: asdict(source) | {"share": self.share_of(name), "passes": source.passes}
+                for name, source in self.sources.items()
+            },
             "rows_dropped": self.rows_dropped,
             "rows_masked": self.rows_masked,
             "fill": self.fill,
@@ -93,6 +100,10 @@ class Report(Counts):
         report.events = {event: Tally(**tally) for event, tally in stored["events"].items()}
         report.lengths = {int(length): count for length, count in stored["lengths"].items()}
         report.lengths_to_reach = {int(length): count for length, count in report.lengths_to_reach.items()}
+        names = [spec.name for spec in fields(SourceCounts)]
+        report.sources = {
+            name: SourceCounts(*(source[key] for key in names)) for name, source in stored.get("sources", {}).items()
+        }
         return report
 
 

@@ -21,7 +21,7 @@ from trl_ext.report.content import (
 )
 from trl_ext.report.report import Report
 
-_STYLES = {"trained": "black on green", "cut": "red", "masked": "dim"}
+_STYLES = {"trained": "black on green", "cut": "red", "masked": "dim", "weight": "bold magenta"}
 _BAR_WIDTH = 40
 
 

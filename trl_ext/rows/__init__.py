@@ -5,8 +5,10 @@ from trl_ext.rows.names import ColumnNames, unknown_columns
 from trl_ext.rows.shapes import (
     EXPECTED_COLUMNS,
     IMAGE_COLUMNS,
+    SOURCES,
     SYSTEM_ROLES,
     TOKEN_COLUMNS,
+    WEIGHTS,
     Chat,
     Shape,
     Text,

@@ -4,6 +4,7 @@ from typing import Final, Required, TypedDict, cast
 
 from trl_ext.errors import BadRow, from_data
 from trl_ext.files import as_text, decoded
+from trl_ext.settings import is_weight
 from trl_ext.support import Json, Row
 
 
@@ -31,6 +32,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response"), "tool"),
 }
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
 _PLAIN_ROLES = frozenset(("system", "user", "assistant"))
 
 
@@ -66,8 +68,11 @@ def _normalize(raw: Json, index: int) -> Message:
         raise BadRow(f"message {index} has no role")
     role = _ROLES.get(written_role.strip().lower(), written_role)
     name = f"message {index} (role {shown_role(written_role)})"
-    if rest.get("weight", 1) not in (0, 1):
-        raise BadRow(f"{name} has weight {from_data(repr(rest['weight']))}; a weight must be 0 or 1")
+    if weights := [rest.pop(key) for key in _WEIGHT_KEYS if key in rest]:
+        if not all(is_weight(weight) and weight == weights[0] for weight in weights):
+            written = from_data(" and ".join(map(repr, weights)))
+            raise BadRow(f"{name} has weight {written}; a weight must be one finite number from 0 up")
+        rest["weight"] = weights[0]
 
     calls = _listed(rest.pop("tool_calls", None), name) + _listed(rest.pop("function_call", None), name)
     if role == "function_call":

@@ -10,6 +10,7 @@ from trl_ext.rows.messages import Message, Tools, normalize_messages, normalize_
 from trl_ext.support import Json, Row
 
 TOKEN_COLUMNS = ("labels", "assistant_masks", "completion_mask", "attention_mask", "seq_lengths")
+WEIGHTS, SOURCES = "trl_ext_weights", "trl_ext_sources"  # for each token of prepared data, where it needs them
 IMAGE_COLUMNS = frozenset({"image", "images"})  # either sends a dataset down TRL's vision path
 SYSTEM_ROLES = ("system", "developer")
 _CHAT_OPTIONS = ("tools", "functions", "chat_template_kwargs")
@@ -115,6 +116,7 @@ def _tokens(row: Row) -> Row:
         is_list = isinstance(values, list) and all(isinstance(value, int) for value in values)
         if not is_list and (values is not None or name == "input_ids"):
             raise BadRow(f"{name!r} must be a list of whole numbers")
+    converted[WEIGHTS] = row.get(WEIGHTS)
     return {name: values for name, values in converted.items() if values is not None}
 
 
@@ -138,7 +140,7 @@ def known_shapes(text_field: str = "text", *, prefer_text: bool = True) -> list[
         Shape("question/answer", ("question", "answer"), ("system", *_CHAT_OPTIONS), _question_answer),
     ]
     return [
-        Shape("pre-tokenized", ("input_ids",), TOKEN_COLUMNS, _tokens),
+        Shape("pre-tokenized", ("input_ids",), (*TOKEN_COLUMNS, WEIGHTS), _tokens),
         Shape("prompt/completion", ("prompt", "completion"), _CHAT_OPTIONS, _prompt_completion),
         Shape("messages", ("messages",), ("system", *_CHAT_OPTIONS), _messages),
         Shape("ShareGPT", ("conversations",), ("system", *_CHAT_OPTIONS), convert_sharegpt),

@@ -26,6 +26,7 @@ class Rendered(NamedTuple):
     cause: str = "empty"  # why it has nothing to train, should that be so
     cuts: Sequence[int] = ()  # no token may cross these, which makes a quoted control token plain text
     is_chat: bool = True  # a chat template writes its own BOS
+    weighted: Sequence[tuple[int, int, float]] = ()  # the spans of messages whose weight labels alone can't tell
 
 
 def answers_in(messages: list[Message]) -> list[int]:
@@ -49,7 +50,7 @@ class ChatRenderer:
         is_plain = not tools
         if sum(map(len, messages)) != 2 * len(messages):
             # Masking a prompt by its weight takes the tracers of the exact path.
-            is_plain = is_plain and all(m.get("weight") != 0 or m["role"] == "assistant" for m in messages)
+            is_plain = is_plain and all(m.get("weight", 1) == 1 or m["role"] == "assistant" for m in messages)
             messages = [cast(Message, {k: v for k, v in message.items() if k != "weight"}) for message in messages]
         return (self.layouts.read(messages) if is_plain else None) or self.reader.read(messages, tools)
 
@@ -119,7 +120,19 @@ class ChatRenderer:
             cause = "empty" if turns else self._why_nothing(messages, trained)
         # A turn may come in several spans, of which the last should stop it.
         stops = list({turn.message: turn.stop for turn in turns}.values())
-        return Rendered(reading.text, spans, stops, events, cause, cuts if self.sanitizes else ())
+        weighted = self._weighted(messages, reading, trained) if sum(map(len, messages)) > 2 * len(messages) else ()
+        return Rendered(reading.text, spans, stops, events, cause, cuts if self.sanitizes else (), True, weighted)
+
+    def _weighted(
+        self, messages: list[Message], reading: Reading, trained: list[int] | None
+    ) -> list[tuple[int, int, float]]:
+        weighs_prompts = bool(self.settings.prompt_loss_weight)
+        weights = {
+            index: messages[index].get("weight", 1)
+            for index in (range(len(messages)) if trained is None or weighs_prompts else trained)
+        }
+        chosen = {index for index, weight in weights.items() if weight != 1 and (weight or weighs_prompts)}
+        return [(start, end, float(weights[index])) for start, end, index in _spans_of(chosen, messages, reading)]
 
     def _control_cuts(self, position: int, quoted: str) -> list[int]:
         if quoted in self.grammar.control_tokens:
@@ -185,23 +198,26 @@ def _misses_an_answer(marked: list[Turn], reading: Reading, trained: list[int]) 
     return not reached.issuperset(trained)
 
 
+def _spans_of(chosen: set[int], messages: list[Message], reading: Reading) -> list[tuple[int, int, int]]:
+    """Where these messages lie, in order: an answer's whole turn, or another message's content."""
+    if not chosen:
+        return []
+    spans = [(turn.start, turn.end, turn.message) for turn in reading.require_turns() if turn.message in chosen]
+    ends = {t.message: at + len((t.text or "").rstrip()) for at, t in reading.found if t.kind is Traced.TEXT}
+    for index in chosen.difference(answers_in(messages)):
+        if content := str(messages[index]["content"]).strip():
+            if not reading.text.endswith(content, 0, ends.get(index, 0)):
+                raise BadRow(
+                    f"message {index} has a weight, but the template rewrites it; set assistant_only_loss=True"
+                )
+            spans.append((ends[index] - len(content), ends[index], index))
+    return sorted(spans)
+
+
 def _all_but_weightless(messages: list[Message], reading: Reading) -> list[tuple[int, int]] | None:
     """With the loss on the whole text, the spans around the messages of weight 0."""
     weightless = {index for index, message in enumerate(messages) if message.get("weight") == 0}
     if not weightless:
         return None
-    holes = [(turn.start, turn.end) for turn in reading.require_turns() if turn.message in weightless]
-    ends = {
-        tracer.message: at + len((tracer.text or "").rstrip())
-        for at, tracer in reading.found
-        if tracer.kind is Traced.TEXT
-    }
-    for index in weightless.difference(answers_in(messages)):
-        if content := str(messages[index]["content"]).strip():
-            if not reading.text.endswith(content, 0, ends.get(index, 0)):
-                raise BadRow(
-                    f"message {index} has weight 0, but the template rewrites it; set assistant_only_loss=True"
-                )
-            holes.append((ends[index] - len(content), ends[index]))
-    edges = [0, *(edge for hole in sorted(holes) for edge in hole), len(reading.text)]
+    edges = [0, *(edge for hole in _spans_of(weightless, messages, reading) for edge in hole[:2]), len(reading.text)]
     return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]

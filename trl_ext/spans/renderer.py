@@ -9,12 +9,12 @@ from typing import NamedTuple
 from trl_ext.errors import BadRow, DataError
 from trl_ext.files import as_utf8
 from trl_ext.report import Counts
-from trl_ext.rows import Chat, Shape, Text, parse_row
+from trl_ext.rows import SYSTEM_ROLES, Chat, Shape, Text, parse_row
 from trl_ext.settings import Settings
 from trl_ext.spans.chat import ChatRenderer, Rendered, answers_in
 from trl_ext.spans.markers import Markers
 from trl_ext.spans.split_turns import split_turns
-from trl_ext.support import SourceRows, python_rows
+from trl_ext.support import Row, SourceRows, python_rows
 from trl_ext.templates import CallForm, ChatTemplate, Grammar, Lexer
 from trl_ext.tokenizer import ProcessingClass, tokenizer_of
 
@@ -63,7 +63,7 @@ class Renderer:
         outcomes: list[Outcome] = []
         for row in python_rows(rows.batch):
             try:
-                examples = self.render(parse_row(row, self.shapes))
+                examples = self.render(self.parse(row))
                 for example in examples:
                     if not example.text.isascii():
                         as_utf8(example.text)
@@ -71,6 +71,13 @@ class Renderer:
             except BadRow as problem:
                 outcomes.append(problem)
         return Texts(rows, outcomes), Counts(rows_in=len(outcomes))
+
+    def parse(self, row: Row) -> Chat | Text:
+        parsed, system = parse_row(row, self.shapes), self.settings.system_prompt
+        if system and isinstance(parsed, Chat) and parsed.messages[0]["role"] not in SYSTEM_ROLES:
+            parsed.messages = [{"role": "system", "content": system}, *parsed.messages]
+            parsed.prompt_length = parsed.prompt_length and parsed.prompt_length + 1
+        return parsed
 
     def render(self, row: Chat | Text) -> list[Rendered]:
         if isinstance(row, Text):

@@ -1,13 +1,13 @@
 """A batch of tokenized examples, as flat arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
-from trl_ext.support import join_slices, list_array, offsets_of
+from trl_ext.support import SourceRows, join_slices, list_array, offsets_of, ranges
 
 IGNORE = -100
 SCHEMA = pa.schema([("input_ids", pa.list_(pa.int32())), ("labels", pa.list_(pa.int32()))])
@@ -46,10 +46,26 @@ class Examples:
 class Labelled(NamedTuple):
     """Examples at their full length."""
 
+    source: SourceRows
     examples: Examples
     rows: np.ndarray  # the source row of each, ascending
     causes: Sequence[str]  # why each has nothing to train, should that be so
     seq_lengths: pa.Array | None = None  # where the examples came packed
+    per_token: Mapping[str, np.ndarray] = {}  # further columns: weights and sources
+    row_weights: np.ndarray | None = None  # of each example
+
+    def without(self, rows: Collection[int]) -> "Labelled":
+        kept = np.flatnonzero(~np.isin(self.rows, list(rows)))
+        places = ranges(self.examples.offsets[kept], self.examples.lengths[kept])
+        return Labelled(
+            self.source,
+            self.examples.take(kept),
+            self.rows[kept],
+            [self.causes[index] for index in kept.tolist()],
+            None if self.seq_lengths is None else self.seq_lengths.take(kept),
+            {name: values[places] for name, values in self.per_token.items()},
+            None if self.row_weights is None else self.row_weights[kept],
+        )
 
 
 def tokens_in_spans(starts: np.ndarray, ends: np.ndarray, spans: np.ndarray) -> np.ndarray:

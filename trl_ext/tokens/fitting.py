@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trl_ext.report import Counts, tallies
+from trl_ext.report import MASKED_CAUSES, Counts, tallies
 from trl_ext.settings import Settings
-from trl_ext.support import cut_into_pieces, offsets_of
+from trl_ext.support import cut_into_pieces, list_array, offsets_of, ranges
 from trl_ext.tokens.examples import IGNORE, Labelled
 
 
@@ -22,25 +22,41 @@ class Fitted(NamedTuple):
     starts: np.ndarray
     sizes: np.ndarray
     is_kept: np.ndarray
+    masked_rows: np.ndarray = np.zeros(0, np.int64)  # those that the guard counts
 
     @property
     def rows(self) -> np.ndarray:
         return self.whole.rows[self.owners[self.is_kept]]
 
+    @property
+    def trained(self) -> np.ndarray:
+        """How many tokens the loss sees in each piece that is kept."""
+        return _count(self.targets, self.starts[self.is_kept], self.sizes[self.is_kept])
+
     def table(self) -> pa.Table:
-        table = self.whole.examples.pieces(self.starts[self.is_kept], self.sizes[self.is_kept]).table()
+        starts, sizes = self.starts[self.is_kept], self.sizes[self.is_kept]
+        table = self.whole.examples.pieces(starts, sizes).table()
+        for name, values in sorted(self.whole.per_token.items()):
+            table = table.append_column(name, list_array(values[ranges(starts, sizes)], offsets_of(sizes)))
         if self.whole.seq_lengths is None:
             return table
         return table.append_column("seq_lengths", self.whole.seq_lengths.take(self.owners[self.is_kept]))
+
+
+def targets_of(labelled: Labelled) -> np.ndarray:
+    targets = np.flatnonzero(labelled.examples.labels != IGNORE)
+    if labelled.seq_lengths is None:
+        return targets
+    return np.setdiff1d(
+        targets, offsets_of(labelled.seq_lengths.flatten())
+    )  # nothing predicts a document's first token
 
 
 def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fitted, Counts]:
     examples, rows = labelled.examples, labelled.rows
     starts, lengths = examples.offsets[:-1], examples.lengths
     limit = settings.max_length or np.iinfo(np.int64).max
-    targets = np.flatnonzero(examples.labels != IGNORE)
-    if labelled.seq_lengths is not None:  # nothing predicts the first token of a packed document
-        targets = np.setdiff1d(targets, offsets_of(labelled.seq_lengths.flatten()))
+    targets = targets_of(labelled)
     trained = _count(targets, starts, lengths)
 
     causes = np.full(len(rows), "", object)
@@ -91,7 +107,8 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fi
         if settings.overlong == "split":
             lacks_prompt = (skipped > 0) & (trained < lengths - 1)[owners]
             counts.events = tallies(split=rows[was_cut & is_kept], answer_cut_from_prompt=rows[owners[lacks_prompt]])
-    return fitted, counts + _count_rows(rows, is_kept, causes)
+    of_rows, masked_rows = _count_rows(rows, is_kept, causes)
+    return fitted._replace(masked_rows=masked_rows), counts + of_rows
 
 
 def count_packs(packs: pa.Table, settings: Settings) -> Counts:
@@ -115,13 +132,14 @@ def _pieces(lengths: np.ndarray, limit: int, settings: Settings) -> tuple[np.nda
     return owners, (lengths[owners] - sizes) * (settings.truncation_mode == "keep_end"), sizes
 
 
-def _count_rows(rows: np.ndarray, is_kept: np.ndarray, causes: np.ndarray) -> Counts:
+def _count_rows(rows: np.ndarray, is_kept: np.ndarray, causes: np.ndarray) -> tuple[Counts, np.ndarray]:
     """A row is kept if any of its examples is. Otherwise the first one's cause is the row's."""
     in_kept_row = np.isin(rows, rows[is_kept])
     dropped, first = np.unique(rows[~in_kept_row], return_index=True)
     row_causes = causes[~in_kept_row][first]
-    return Counts(
+    counts = Counts(
         rows_kept=len(np.unique(rows[is_kept])),
         dropped=tallies(**{cause: dropped[row_causes == cause] for cause in sorted(set(row_causes))}),
         events=tallies(example_dropped=rows[~is_kept & in_kept_row]),
     )
+    return counts, dropped[np.isin(row_causes, list(MASKED_CAUSES))]

@@ -1,18 +1,18 @@
 """The stage from rendered rows to labelled examples."""
 
 from collections import Counter, defaultdict
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
 from trl_ext.errors import BadRow
 from trl_ext.report import Counts, bad_rows, tallies
-from trl_ext.rows import Chat, Text, parse_row
+from trl_ext.rows import WEIGHTS, Chat, Text
 from trl_ext.spans import Outcome, Rendered, Renderer, Texts
 from trl_ext.support import Batch, python_rows
 from trl_ext.tokens.encoder import Encoder
 from trl_ext.tokens.engine import Engine
-from trl_ext.tokens.examples import Labelled
+from trl_ext.tokens.examples import IGNORE, Examples, Labelled
 
 
 class TextLabeller:
@@ -45,10 +45,35 @@ class TextLabeller:
             stop_tokens=dict(Counter([stop for example in rendered for stop in example.stops if stop])),
             notes=[self.engine.note] if self.engine.note else [],
         )
-        return Labelled(examples, rows, [example.cause for example in rendered]), counts
+        if self.settings.system_prompt and not all(example.is_chat for example in rendered):
+            counts.notes.append("system_prompt opens conversations, and is not put before plain text.")
+        causes, per_token = [example.cause for example in rendered], self._message_weights(rendered, examples)
+        return Labelled(texts.source, examples, rows, causes, None, per_token), counts
+
+    def _message_weights(self, rendered: list[Rendered], examples: Examples) -> dict[str, np.ndarray]:
+        """The tokens of each weight are found as labels are, so that one rule decides both."""
+        parts = [
+            (index, weight)
+            for index, example in enumerate(rendered)
+            if example.weighted
+            for weight in sorted({span[2] for span in example.weighted})
+        ]
+        if not parts:
+            return {}
+        found = self.encoder.encode(
+            [
+                rendered[i]._replace(spans=[(a, b) for a, b, w in rendered[i].weighted if w == weight])
+                for i, weight in parts
+            ]
+        )
+        weights = np.ones(len(examples.ids), np.float32)
+        for (index, weight), (start, end) in zip(parts, pairwise(found.offsets), strict=True):
+            places = examples.offsets[index] + np.flatnonzero(found.labels[start:end] != IGNORE)
+            weights[places if weight else places[examples.labels[places] == IGNORE]] = weight
+        return {WEIGHTS: weights}
 
     def _parsed(self, batch: Batch, index: int) -> Chat | Text:
-        return parse_row(python_rows(batch[index : index + 1])[0], self.renderer.shapes)
+        return self.renderer.parse(python_rows(batch[index : index + 1])[0])
 
     def _split_turns(self, row: Chat | Text) -> Outcome | None:
         def fits(examples: list[Rendered]) -> bool:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from trl_ext.errors import BadRow, DataError
 from trl_ext.report import Counts, bad_rows
+from trl_ext.rows import TOKEN_COLUMNS, WEIGHTS
 from trl_ext.settings import Settings
 from trl_ext.spans import Markers
 from trl_ext.support import SourceRows, offsets_of
@@ -54,7 +55,9 @@ class IdLabeller:
     def __call__(self, rows: SourceRows) -> tuple[Labelled, Counts]:
         table, kind = rows.batch, pa.list_(pa.int64())
         if isinstance(table, list):
-            table = pa.table({name: pa.array([row.get(name) for row in table], kind) for name in self.columns})
+            kinds = {name: kind for name in self.columns if name in ("input_ids", *TOKEN_COLUMNS)}
+            kinds |= {WEIGHTS: pa.list_(pa.float32())} if WEIGHTS in self.columns else {}
+            table = pa.table({name: pa.array([row.get(name) for row in table], kinds[name]) for name in kinds})
         masks = mask_columns(table.column_names, self.settings)
         if not masks and not self.markers and self.settings.wants_answers_only:
             raise DataError(
@@ -62,7 +65,7 @@ class IdLabeller:
                 "'labels' column, 'assistant_masks' or (with completion_only_loss) 'completion_mask', or set "
                 "response_template."
             )
-        problems = _find_problems(table, [*masks, "attention_mask"])
+        problems = _find_problems(table, [*masks, "attention_mask", WEIGHTS])
         kept = np.setdiff1d(np.arange(len(table)), list(problems)).astype(np.int64)
         deciding = " and ".join(masks + ["the response marker"] * bool(self.markers))
         counts = Counts(
@@ -73,14 +76,20 @@ class IdLabeller:
         )
         if "completion_mask" in table.column_names and not deciding:
             counts.notes = ["'completion_mask' is ignored, as in TRL. Set completion_only_loss=True to use it."]
-        return self._labelled(table.take(kept) if problems else table, kept + rows.first, masks), counts
+        if self.settings.system_prompt:
+            counts.notes.append("system_prompt opens conversations, and is not put before pre-tokenized rows.")
+        return self._labelled(rows, table.take(kept) if problems else table, kept + rows.first, masks), counts
 
-    def _labelled(self, table: pa.Table, rows: np.ndarray, masks: list[str]) -> Labelled:
+    def _labelled(self, source: SourceRows, table: pa.Table, rows: np.ndarray, masks: list[str]) -> Labelled:
         def flat(name: str) -> np.ndarray:
             return pc.list_flatten(table[name]).to_numpy().astype(np.int32, copy=False)
 
         ids, offsets = flat("input_ids"), offsets_of(pc.list_value_length(table["input_ids"]).to_numpy())
         labels, seq_lengths = ids, None
+        per_token = {
+            name: pc.list_flatten(table[name]).to_numpy().astype(np.float32)
+            for name in {WEIGHTS} & {*table.column_names}
+        }
         for name in masks:
             labels = flat(name) if name == "labels" else labels_for(labels, flat(name) != 0)
         if "seq_lengths" in table.column_names:
@@ -92,6 +101,7 @@ class IdLabeller:
                 )
         elif "attention_mask" in table.column_names and not (real := flat("attention_mask") != 0).all():
             ids, labels, offsets = ids[real], labels[real], offsets_of(real)[offsets]
+            per_token = {name: values[real] for name, values in per_token.items()}
 
         causes = ["labels_masked" if masks else "empty"] * len(rows)
         if self.markers and len(ids):
@@ -100,7 +110,7 @@ class IdLabeller:
             trained = np.concatenate([self.markers.trained(ids[a:b], last_only=last_only) for a, b in documents])
             labels = labels_for(labels, trained)
             causes = np.where(np.diff(offsets_of(trained)[offsets]) > 0, causes, "marker_not_found").tolist()
-        return Labelled(Examples(ids, labels, offsets), rows, causes, seq_lengths)
+        return Labelled(source, Examples(ids, labels, offsets), rows, causes, seq_lengths, per_token)
 
 
 def _find_problems(table: pa.Table, aligned: list[str]) -> dict[int, str]:
@@ -109,7 +119,10 @@ def _find_problems(table: pa.Table, aligned: list[str]) -> dict[int, str]:
     for name in [name for name in ("input_ids", *aligned, "seq_lengths") if name in table.column_names]:
         column = table[name].combine_chunks()
         kind = getattr(column.type, "value_type", None)
-        if kind is None or not (pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind)):
+        is_weights = name == WEIGHTS and kind is not None and pa.types.is_floating(kind)
+        if kind is None or not (
+            is_weights or pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind)
+        ):
             raise DataError(f"Column {name!r} holds {column.type}. It must hold a flat list of whole numbers per row.")
         sizes = pc.list_value_length(column).fill_null(-1).to_numpy()
         values = column.flatten()

@@ -9,14 +9,17 @@ from datasets import Dataset
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from trl_ext.rows import WEIGHTS
 from trl_ext.support import from_every_rank
 from trl_ext.tokens import IGNORE
 from trl_ext.training.batch_guard import ModelInputs, trained_positions
+from trl_ext.training.weighted_loss import SourceLosses, target_weights
 
 
 class EvalLoss:
     def __init__(self, loader: DataLoader, accelerator: Accelerator, batch_size: int) -> None:
         self.dataset, self.accelerator, self.batch_size = getattr(loader, "dataset", None), accelerator, batch_size
+        self.sources = SourceLosses()
         self._sums = torch.zeros(2, dtype=torch.float64)
 
     def without_repeats(self, batch: ModelInputs) -> ModelInputs:
@@ -41,7 +44,7 @@ class EvalLoss:
 
     def add(self, loss: Tensor, batch: ModelInputs) -> None:
         targets = trained_positions(batch)
-        if tokens := (1 if targets is None else int(targets.sum())):
+        if tokens := (1 if targets is None else float((target_weights(batch) if WEIGHTS in batch else targets).sum())):
             self._sums += torch.tensor([float(loss.mean()) * tokens, tokens], dtype=torch.float64)
 
     def mean(self) -> float:

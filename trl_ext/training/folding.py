@@ -59,6 +59,7 @@ class Folding:
         self.selection: Selection | None = None
         self._plan, self._leaving = Plan(), ExitStack()
         self._tree: Tree | None = None
+        self._model_arguments: dict[str, Any] = {}  # not all models hand the positions on to their layers
 
     @contextmanager
     def following(self, plan: Plan) -> Iterator[None]:
@@ -67,14 +68,13 @@ class Folding:
         with ExitStack() as stack:
             if plan.attends:
                 stack.enter_context(tree_attention(self.model.config))
-            if plan.selects:
+            if plan != Plan():
                 stack.enter_context(self.model.register_forward_pre_hook(self._before_model, with_kwargs=True))
                 stack.enter_context(
                     self.model.register_forward_hook(
                         self._after_model, with_kwargs=True, always_call=True, prepend=True
                     )
                 )
-            if plan != Plan():
                 stack.enter_context(self.backbone.register_forward_pre_hook(self._before_layers, with_kwargs=True))
                 stack.enter_context(self.backbone.register_forward_hook(self._after_layers, always_call=True))
             for layer in self.recurrent_layers if plan.recurrence else ():
@@ -85,7 +85,9 @@ class Folding:
             yield
 
     def _before_model(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        labels = kwargs.get("labels")
+        labels, self._model_arguments = kwargs.get("labels"), kwargs
+        if not self._plan.selects:
+            return None
         has_own_targets = any(kwargs.get(name) is not None for name in ("shift_labels", "support_ids", "score_ids"))
         if not kwargs.get("fused_lm_head") or labels is None or has_own_targets:
             if self._plan.folds and torch.is_grad_enabled():
@@ -128,8 +130,8 @@ class Folding:
         tree = self.selection.tree if self.selection else None
         if tree is not None:
             args, kwargs = (), {"use_cache": False, **self._row_of(tree, ids, kwargs.get("position_ids"))}
-        elif (plan.attends or plan.recurrence) and _is_packed_text(ids, kwargs) and (found := _documents(ids, kwargs)):
-            tree = side_by_side(found[1])
+        elif (plan.attends or plan.recurrence) and (tree := _plain_packs(self._model_arguments or kwargs)):
+            kwargs = kwargs | {"use_cache": False}  # a cache would carry state from one document to the next
         self._tree = tree
         mask = TreeMask(tree, plan.may_use_varlen) if tree is not None else None
         self._leaving.callback(mask_of_this_pass.reset, mask_of_this_pass.set(mask))
@@ -160,7 +162,7 @@ class Folding:
             output["last_hidden_state"] = hidden.flatten(0, 1).index_select(0, nodes)[None]
 
     def _after_model(self, model: nn.Module, _: object, kwargs: dict[str, Any], output: ModelOutput | None) -> None:
-        selection, self.selection = self.selection, None
+        selection, self.selection, self._model_arguments = self.selection, None, {}
         if selection is None or output is None:
             return
         (rows, width), scored = selection.shape, output["log_probs"]
@@ -173,10 +175,16 @@ class Folding:
         output["loss"] = output["loss"] + (scored.sum() - output["log_probs"].sum()) / kwargs["num_items_in_batch"]
 
 
-def _is_packed_text(ids: Tensor | None, kwargs: dict[str, Any]) -> bool:
-    tensors = {name for name, value in kwargs.items() if isinstance(value, Tensor)}
-    is_one_pass = not kwargs.get("use_cache") and "attention_mask" not in tensors
-    return ids is not None and is_one_pass and "position_ids" in tensors and tensors <= _FOLDABLE
+def _plain_packs(kwargs: dict[str, Any]) -> Tree | None:
+    tensors = {name for name, value in kwargs.items() if isinstance(value, Tensor)} - {"inputs_embeds", "shift_labels"}
+    has_past = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
+    if has_past or "position_ids" not in tensors or "attention_mask" in tensors or not tensors <= _FOLDABLE:
+        return None
+    tokens = next(
+        kwargs[name] for name in ("input_ids", "inputs_embeds", "position_ids") if kwargs.get(name) is not None
+    )
+    documents = _documents(tokens, kwargs)
+    return side_by_side(documents[1]) if documents else None
 
 
 def _documents(ids: Tensor, kwargs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray] | None:
@@ -184,4 +192,4 @@ def _documents(ids: Tensor, kwargs: dict[str, Any]) -> tuple[np.ndarray, np.ndar
     if any(tensor is not None and getattr(tensor, "ndim", 0) != 2 for tensor in tensors):
         return None
     mask, positions = (None if tensor is None else tensor.long().cpu().numpy() for tensor in tensors)
-    return documents_in(tuple(ids.shape), mask, positions)
+    return documents_in(tuple(ids.shape[:2]), mask, positions)

@@ -36,7 +36,7 @@ class Probe:
         self.is_rough = (
             self.dtype != torch.float32
             or any(weight.dtype != torch.float32 for weight in folding.model.parameters())
-            or (device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32")
+            or (device.type == "cuda" and _uses_tf32())
         )
         window = vars(self.config).get("sliding_window")
         opening = self._random(max(12, window if isinstance(window, int) and window <= _LONGEST_WINDOW_TRIED else 0))
@@ -103,17 +103,15 @@ class Probe:
     def evidence_of_a_leak(self, plan: Plan, *, packed: bool) -> str | None:
         """Whether a document's outputs move when its neighbours change. Rounding hides a small leak from `problem`.
 
-        The neighbours swap all but their first tokens, which keep the order of a fold. The batch has the same tokens,
-        so a mixture of experts gives each expert the same work, and an isolated model repeats itself to the last bit
-        or nearly. A leak shows in every trial; rounding doesn't.
+        The neighbours swap places. The batch has the same tokens, so a mixture of experts gives each expert the same
+        work, and an isolated model repeats itself to the last bit or nearly. A leak shows in every trial; rounding
+        doesn't. A fold sorts by tokens, so there the first neighbour gets another first token, which moves it behind
+        the others. That also shows a model that counts places in the row and ignores the positions.
         """
-        firsts, middle = sorted(self._ids[:3].tolist()), slice(_LENGTH, 2 * _LENGTH)
+        firsts, middle = self._ids[:4].tolist(), slice(_LENGTH, 2 * _LENGTH)
         for _ in range(_TRIALS):
-            a, b, c = (self._random(_LENGTH) for _ in range(3))
-            batches = [
-                [[first, *rest] for first, rest in zip(firsts, rests, strict=True)]
-                for rests in ((a, b, c), (a, b, c), (c, b, a))
-            ]
+            a, b, c = ([first, *self._random(_LENGTH)] for first in firsts[:3])
+            batches = [[a, b, c], [a, b, c], [[firsts[3], *a[1:]], b, c] if plan.folds else [c, b, a]]
             try:
                 same, again, swapped = (self._states(batch, plan, packed=packed)[middle] for batch in batches)
             except ValueError as error:  # as when its layers need a kernel to part documents
@@ -157,6 +155,11 @@ class Probe:
         except Exception as error:
             problem = f"the attention kernel fails on this device ({type(error).__name__}: {error})"
         return _of_any_rank(problem)
+
+
+def _uses_tf32() -> bool:
+    products = torch.backends.cuda.matmul
+    return products.fp32_precision == "tf32" if torch.__version__ >= (2, 9) else products.allow_tf32
 
 
 def _by_definition(states: list[Tensor], sees: Tensor) -> Tensor:

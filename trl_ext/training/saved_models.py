@@ -28,13 +28,16 @@ def load_model(
     """`options` are for the weights' `from_pretrained`. `base` replaces the one that an adapter names."""
     if not is_adapter(name):
         return create_model_from_path(name, **options)
-    base = base or base_of(name)
+    adapter = PeftConfig.from_pretrained(name)
+    if adapter.revision and not base and options.get("revision") in (None, "main"):
+        options["revision"] = adapter.revision
+    base = base or adapter.base_model_name_or_path
     try:
         model = create_model_from_path(base, **options)
     except (OSError, ValueError) as error:
         raise ModelError(
             f"{name} is an adapter for {base!r}, which can't be loaded from here: {error} If the base has moved, "
-            f"correct base_model_name_or_path in its {ADAPTER_FILE}."
+            f"correct base_model_name_or_path in its {ADAPTER_FILE}, or give `export` a --base_model."
         ) from error
     # PEFT stores the embedding whole if training resized it.
     prefix = next(path for path, module in model.named_modules() if module is model.get_input_embeddings())

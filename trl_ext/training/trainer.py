@@ -2,11 +2,12 @@
 
 import inspect
 import math
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import torch
@@ -22,7 +23,8 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl_ext.errors import DataError, ModelError, warn
 from trl_ext.pipeline import Identity, Preparation, Prepared, PreparedStream, Stream, StreamRows, steps_per_epoch
 from trl_ext.report import REPORT_FILE, Report, enforce, report_document
-from trl_ext.support import AnyDataset, Row, failing_together, write_json
+from trl_ext.rows import SOURCES, WEIGHTS
+from trl_ext.support import AnyDataset, Row, failing_together, from_every_rank, write_json
 from trl_ext.tokenizer import ProcessingClass, tokenizer_of
 from trl_ext.training import batch_guard, preflight, resume, token_rows
 from trl_ext.training.batch_guard import Collate, ModelInputs
@@ -33,6 +35,14 @@ from trl_ext.training.saving import name_the_models_in_card, stale_files
 from trl_ext.training.step_plan import StepPlanner
 from trl_ext.training.stopping import ignored_stops, stop_ids
 from trl_ext.training.trl_arguments import TrlArguments, as_sft_config
+from trl_ext.training.weighted_loss import (
+    ScoredStep,
+    SourceLosses,
+    WithTokenColumns,
+    require_weights_usable,
+    target_weights,
+    weight_of_update,
+)
 
 EvalDatasets = AnyDataset | dict[str, AnyDataset] | str | None
 
@@ -81,6 +91,9 @@ class SFTTrainer(trl.SFTTrainer):
         self._splits: dict[str, Prepared] = {}
         self._prepared_datasets: WeakSet[AnyDataset] = WeakSet()
         self._eval_loss: EvalLoss | None = None
+        self._source_losses = SourceLosses()
+        self._scored_step: ScoredStep | None = None
+        self._update_weight: float | None = None
         self._unprepared_identity = lru_cache(1)(resume.unprepared_identity)
         self._watchdog = batch_guard.Watchdog()
         with self._reporting(config):
@@ -118,8 +131,13 @@ class SFTTrainer(trl.SFTTrainer):
             for message in ignored_stops(self.model, tokenizer, report.stop_tokens, stops_before):
                 report.note(message)
                 warn(message)
+        self._collate_token_columns(self.train_dataset)
+        self._collate_token_columns(self.eval_dataset)
         self._check_collated("train", self.train_dataset)
         self._check_collated_eval(self.eval_dataset)
+        revision = (self.args.model_init_kwargs or {}).get("revision")
+        if isinstance(model, str) and revision not in (None, "main") and hasattr(self.model, "active_peft_config"):
+            self.model.active_peft_config.revision = revision  # else the adapter would be put on another base
         self._chooses_token_rows = token_rows.can_take_rows(self.model)
         taught = preflight.teach_unlearned_tokens(self, self._train_prepared, shown.new_tokens)
         for message in filter(None, [taught, *unmatched_targets(self.model)]):
@@ -165,7 +183,15 @@ class SFTTrainer(trl.SFTTrainer):
         else:
             settings = settings.for_evaluation(args.eval_packing)
         columns = self._columns_to_keep(dataset, args)
-        prepared = Preparation(dataset, processing_class, settings, split, formatting_func, columns).run_on_every_rank()
+        prepared = Preparation(
+            dataset, processing_class, settings, split, formatting_func, columns, training=self._train_prepared
+        ).run_on_every_rank()
+        if (
+            self._trl_arguments.collator
+            and SOURCES in (prepared.dataset.column_names or ())
+            and isinstance(prepared.dataset, Dataset)
+        ):
+            prepared.dataset = prepared.dataset.remove_columns(SOURCES)  # a custom collator wouldn't know it
         self.data_reports[split] = prepared.report
         self._splits[split] = prepared
         self._prepared_datasets.add(prepared.dataset)
@@ -178,6 +204,19 @@ class SFTTrainer(trl.SFTTrainer):
         if type(self)._set_signature_columns_if_needed is trl.SFTTrainer._set_signature_columns_if_needed:
             return []
         return getattr(dataset, "column_names", None) or []  # a subclass has its own list, and drops the rest later
+
+    def _collate_token_columns(self, datasets: EvalDatasets) -> None:
+        """Weights and sources reach the step. A stream is prepared for them, as its weights may come late."""
+        for dataset in datasets.values() if isinstance(datasets, dict) else [datasets]:
+            is_stream, names = isinstance(dataset, PreparedStream), getattr(dataset, "column_names", None) or ()
+            if type(self.data_collator) is DataCollatorForLanguageModeling and (
+                is_stream or {WEIGHTS, SOURCES} & {*names}
+            ):
+                self.data_collator = WithTokenColumns(**vars(self.data_collator))
+                self._set_signature_columns_if_needed()
+                self._signature_columns += [WEIGHTS, SOURCES]
+            if WEIGHTS in names or (is_stream and cast(PreparedStream, dataset).stream.pipeline.is_weighted):
+                require_weights_usable(self)
 
     def _check_collated(self, split: str, dataset: AnyDataset) -> None:
         if not self._trl_arguments.labels_come_late:
@@ -211,11 +250,20 @@ class SFTTrainer(trl.SFTTrainer):
         # A stream may fail on one rank alone, and the others would wait for it in the next collective.
         with failing_together():
             batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
-            if not isinstance(self.train_dataset, Dataset) and not self._trl_arguments.has_images:
+            is_unchecked = self._trl_arguments.collator or not isinstance(self.train_dataset, Dataset)
+            if is_unchecked and not self._trl_arguments.has_images:
                 for batch in filter(lambda batch: "input_ids" in batch, batches):
                     self._capacity.require_batch_fits(batch, self.state.global_step + 1)
         if self._trl_arguments.labels_come_late or self._trl_arguments.settings.strategy.isolates:
             self._watchdog.observe(batches, self.state.global_step + 1, self.data_reports["train"])
+        is_weighted = (
+            self._stream.pipeline.is_weighted
+            if self._stream
+            else WEIGHTS in (getattr(self.train_dataset, "column_names", None) or ())
+        )
+        if is_weighted:
+            require_weights_usable(self)
+        self._update_weight = weight_of_update(batches) if is_weighted else None
         return super().get_batch_samples(iter(batches), num_batches, device)
 
     def evaluate(self, eval_dataset: EvalDatasets = None, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -226,6 +274,8 @@ class SFTTrainer(trl.SFTTrainer):
 
     def _require_fit(self, datasets: EvalDatasets) -> None:
         self._capacity = Capacity(self.model)  # the caller may have resized it since
+        if self._trl_arguments.collator:  # it may cut the rows, so its batches are checked as they come
+            return
         for dataset in datasets.values() if isinstance(datasets, dict) else [datasets]:
             split = next((name for name, prepared in self._splits.items() if prepared.dataset is dataset), None)
             name = split or ("train" if dataset is self.train_dataset else "eval")
@@ -250,6 +300,7 @@ class SFTTrainer(trl.SFTTrainer):
             self._eval_loss = None
         if (key := f"{metric_key_prefix}_loss") in output.metrics:
             output.metrics[key] = eval_loss.mean()
+            output.metrics.update(eval_loss.sources.taken(key, self._source_names))
         return output
 
     # Loading
@@ -271,6 +322,7 @@ class SFTTrainer(trl.SFTTrainer):
         is_training: bool = False,
         **kwargs: Any,
     ) -> DataLoader:
+        self._collate_token_columns(dataset)
         if isinstance(dataset, PreparedStream):
             # No loader workers: each would hold its own open packs and its own count for the guard.
             rows = StreamRows(
@@ -355,9 +407,10 @@ class SFTTrainer(trl.SFTTrainer):
         if not _internal_call:
             folder = Path(output_dir or self.args.output_dir)
             require_finite(self.model, "When saving")
-            with failing_together():
-                if stale := stale_files(folder, self.model, self.processing_class):
-                    raise ModelError(stale)
+            if stale := from_every_rank(stale_files(folder, self.model, self.processing_class))[0]:
+                beside = from_every_rank(f"{folder.resolve()}-{uuid.uuid4().hex[:6]}")[0]
+                self.save_model(beside)
+                raise ModelError(f"{stale} So that the run isn't lost, the model was saved in {beside}.")
             self._save_state(folder)
         super().save_model(output_dir, _internal_call)
 
@@ -367,18 +420,27 @@ class SFTTrainer(trl.SFTTrainer):
             folder = self.args.output_dir
             name_the_models_in_card(Path(folder, "README.md"), self.model.config.name_or_path, Path(folder).name)
 
+    @property
+    def _source_names(self) -> list[str]:
+        return list(dict.fromkeys(name for report in self.data_reports.values() for name in report.sources))
+
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if (
             "loss" in logs and self._watch.has_unlogged_nan
         ):  # transformers puts the other steps' mean, or 0, in its place
             logs["loss"], self._watch.has_unlogged_nan = math.nan, False
+        if "loss" in logs and self._source_names:
+            logs.update(self._source_losses.taken("loss", self._source_names))
         super().log(logs, *args, **kwargs)
 
     # The step
 
     def training_step(self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any) -> Tensor:
-        with self._planned(model, inputs):
-            loss = super().training_step(model, inputs, *args, **kwargs)
+        total = self._update_weight
+        if total is None and WEIGHTS in inputs:  # the step wasn't called by `train`
+            total = float(target_weights(inputs).sum())
+        with self._planned(model, inputs), self._scoring(ScoredStep(inputs, self._source_losses, total)) as plain:
+            loss = super().training_step(model, plain, *args, **kwargs)
         self._watch.losses.append(loss)
         return loss
 
@@ -386,17 +448,48 @@ class SFTTrainer(trl.SFTTrainer):
         self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any
     ) -> tuple[Tensor | None, ...]:
         inputs = self._eval_loss.without_repeats(inputs) if self._eval_loss else inputs
-        with self._planned(model, inputs):
-            result = super().prediction_step(model, inputs, *args, **kwargs)
+        sources = self._eval_loss.sources if self._eval_loss else SourceLosses()
+        total = float(target_weights(inputs).sum()) if WEIGHTS in inputs else None
+        with self._planned(model, inputs), self._scoring(ScoredStep(inputs, sources, total)) as plain:
+            result = super().prediction_step(model, plain, *args, **kwargs)
         if self._eval_loss and result[0] is not None:
             self._eval_loss.add(result[0], inputs)
         return result
 
-    def _token_scores(self, rows: list[Row]) -> ModelOutput:
-        """What TRL's output layer gives for each token of these prepared rows."""
-        inputs = self._prepare_inputs(self.data_collator(rows))
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: ModelInputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, ModelOutput]:
+        if self._scored_step is None:  # called by the user's own loop
+            total = float(target_weights(inputs).sum()) if WEIGHTS in inputs else None
+            with self._scoring(ScoredStep(inputs, SourceLosses(), total)) as plain:
+                return SFTTrainer.compute_loss(self, model, plain, return_outputs, num_items_in_batch)
+        multiplier = 1.0
+        if num_items_in_batch is not None and self.args.average_tokens_across_devices:
+            multiplier = self.accelerator.num_processes // self.get_tp_size()
+        elif num_items_in_batch is None and model.training and self._update_weight is not None:
+            multiplier = 1 / self.current_gradient_accumulation_steps
+        with self._scored_step.weighing(num_items_in_batch, multiplier):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    @contextmanager
+    def _scoring(self, step: ScoredStep) -> Iterator[ModelInputs]:
+        self._scored_step = step
+        try:
+            with step.watching(self._planner.model) as inputs:
+                yield inputs
+        finally:
+            self._scored_step = None
+
+    def _token_scores(self, rows: list[Row]) -> tuple[ModelOutput, Tensor]:
+        """What TRL's output layer gives for each token of these prepared rows, and the tokens' weights."""
+        batch = self._prepare_inputs(self.data_collator(rows))
+        inputs = {name: value for name, value in batch.items() if name not in (WEIGHTS, SOURCES)}
         with torch.no_grad(), self.accelerator.autocast(), self._planned(self.model.eval(), inputs):
-            return self.model(**inputs, fused_lm_head=True)
+            return self.model(**inputs, fused_lm_head=True), target_weights(batch)
 
     def _planned(self, model: nn.Module, inputs: ModelInputs) -> AbstractContextManager[None]:
         if self._planner.model is not self.accelerator.unwrap_model(self.model, keep_torch_compile=False):

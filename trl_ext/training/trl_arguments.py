@@ -25,7 +25,15 @@ from trl_ext.training.collator import DataCollatorForCompletionOnlyLM
 from trl_ext.training.saved_models import is_adapter, load_model, load_processing_class
 
 _CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
-_TEXT_ONLY_OPTIONS = ("response_template", "train_on_turns", "overlong_strategy", "min_tokens", "max_tokens")
+_TEXT_ONLY_OPTIONS: tuple[str, ...] = (
+    "response_template",
+    "train_on_turns",
+    "overlong_strategy",
+    "min_tokens",
+    "max_tokens",
+)
+_TEXT_ONLY_OPTIONS += ("weight_column", "prompt_loss_weight", "loss_reduction", "source_column", "source_shares")
+_TEXT_ONLY_OPTIONS += ("on_duplicates", "system_prompt")
 
 
 def as_sft_config(args: TrainingArguments | None, model: str | PreTrainedModel) -> trl.SFTConfig:
@@ -107,7 +115,7 @@ class TrlArguments:
         # TRL isolates documents only under the names that it knows.
         if "seq_lengths" in first_row and self.collator is None:
             self._shown |= {"packing": True, "packing_strategy": "bfd"}
-        elif settings.keeps_order:
+        elif settings.strategy.isolates and not settings.strategy.splits:
             self._shown["packing_strategy"] = "bfd"
         # TRL reads the first message of the first row, and would crash before we could name the bad row.
         empty = [name for name in _CHAT_COLUMNS if isinstance(first_row.get(name), list) and not first_row[name]]

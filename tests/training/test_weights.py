@@ -1,0 +1,179 @@
+import math
+
+import numpy as np
+import pytest
+import trl
+from helpers import chat, config, dataset, prepare, say, trainer, write_jsonl
+from recording import sharded_stream
+from vocabularies import chatml_tokenizer
+from weights import KINDS, first_step, formula, new_model, weighted_chats
+
+from trl_ext import DataError, MaskedDataError, SFTTrainer, load_data
+from trl_ext.cli import main
+from trl_ext.errors import DataWarning
+
+MODES = {
+    "one batch": {"share_prefixes": False},
+    "folded": {},
+    "accumulated": {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 3},
+    "packed": {"packing": True, "max_length": 160, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
+    "flattened": {"packing": True, "max_length": 160, "padding_free": True},
+    "shared_prefix": {"packing": True, "packing_strategy": "shared_prefix", "max_length": 160},
+}
+END = "<|im_end|>"
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_first_loss_and_the_evaluation_loss_are_the_formulas(kind, mode):
+    logs, expected = (
+        first_step(weighted_chats(), **KINDS[kind], **MODES[mode]),
+        formula(weighted_chats(), **KINDS[kind]),
+    )
+    assert [logs["loss"], logs["eval_loss"]] == pytest.approx([expected] * 2, abs=2e-4)
+
+
+def test_the_kinds_differ_by_far_more_than_the_tolerance():
+    losses = sorted(formula(weighted_chats(), **options) for options in KINDS.values())
+    assert min(np.diff(losses)) > 2e-3
+
+
+def test_gradients_do_not_depend_on_the_mode_or_on_the_weights_scale():
+    norms = [first_step(weighted_chats(), **KINDS["all"], **options)["grad_norm"] for options in MODES.values()]
+    tiny = [row | {"w": row["w"] * 1e-6} for row in weighted_chats()]
+    assert [*norms, first_step(tiny, **KINDS["all"])["grad_norm"]] == pytest.approx([norms[0]] * 7, rel=1e-4)
+
+
+@pytest.mark.parametrize("way", ["loss_weight", "loss_scale", "stream", "file", "prepared"])
+def test_each_spelling_and_each_way_in_gives_the_same_loss(way, model_folder):
+    rows, options = weighted_chats(way if way.startswith("loss") else "weight"), KINDS["all"]
+    if way == "stream":
+        rows = sharded_stream(rows)
+    elif way == "file":
+        rows = load_data(write_jsonl("a.jsonl", [row | {"w": str(row["w"])} for row in rows]))
+    elif way == "prepared":
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        assert (
+            main(
+                [
+                    "prepare",
+                    f"--model_name_or_path={model_folder}",
+                    "--dataset_name",
+                    write_jsonl("a.jsonl", rows),
+                    "--output_dir=p",
+                    *flags,
+                ]
+            )
+            == 0
+        )
+        rows, options = load_data("p"), {"assistant_only_loss": False}
+    assert first_step(rows, **options)["loss"] == pytest.approx(formula(weighted_chats(), **KINDS["all"]), abs=2e-4)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_weight_that_first_appears_late_counts(streams, packing):
+    late = weighted_chats()[0]
+    rows = [chat("Q", "A", system="S")] * 1000 + [{"messages": late["messages"]}]
+    built = trainer(
+        sharded_stream(rows) if streams else load_data(write_jsonl("a.jsonl", rows)),
+        model=new_model(),
+        assistant_only_loss=True,
+        packing=packing,
+        max_steps=1,
+        per_device_eval_batch_size=2000,
+    )
+    expected = (formula(rows[:1]) * 2000 + formula(rows[-1:]) * 11) / 2011
+    assert built.evaluate(built.train_dataset)["eval_loss"] == pytest.approx(expected, abs=2e-5)
+    assert (
+        abs(expected - (formula(rows[:1]) * 2000 + formula([chat("Q0", "A", "And?", "B" * 9, system="S")]) * 12) / 2012)
+        > 1e-4
+    )
+
+
+def test_data_without_weights_gets_no_column():
+    row = chat("Q", "A", "R", "B")
+    row["messages"][1]["weight"], row["messages"][3]["weight"] = 0, 1
+    assert prepare([row], chatml_tokenizer(), assistant_only_loss=True).dataset.column_names == ["input_ids", "labels"]
+
+
+@pytest.mark.parametrize("weight", [-1, math.nan, math.inf, "heavy", [1]])
+@pytest.mark.parametrize("where", ["message", "row"])
+def test_a_weight_that_is_no_number_from_0_up_makes_a_bad_row(weight, where):
+    bad = (
+        {"messages": [say("user", "Q"), say("assistant", "A", weight=weight)]}
+        if where == "message"
+        else chat("Q", "A") | {"w": weight}
+    )
+    rows = [chat("Q", "B") | {"w": 1}, bad]
+    with pytest.raises(DataError, match="row 1: .*weight"):
+        prepare(sharded_stream(rows), chatml_tokenizer(), weight_column="w")
+    report = prepare(sharded_stream(rows), chatml_tokenizer(), weight_column="w", on_bad_rows="drop").report
+    assert (report.rows_kept, report.dropped["bad_row"].rows) == (1, [1])
+
+
+def test_a_row_of_weight_0_is_dropped_and_an_unnamed_weight_column_is_warned_of():
+    rows = [chat("Q", f"A{n}") | {"weight": n} for n in range(10)]
+    assert prepare(rows, chatml_tokenizer(), weight_column="weight").report.dropped["zero_weights"].rows == [0]
+    with pytest.warns(DataWarning, match="weight_column='weight'"):
+        prepare(rows, chatml_tokenizer())
+    with pytest.raises(DataError, match="weight_column is 'wieght'"):
+        prepare(rows, chatml_tokenizer(), weight_column="wieght")
+
+
+@pytest.mark.parametrize(("row", "options"), [(chat("Anyone?"), {}), (chat("x" * 99, "A"), {"max_length": 64})])
+def test_prompt_weight_alone_does_not_satisfy_the_guard(row, options):
+    with pytest.raises(MaskedDataError):
+        prepare([row], chatml_tokenizer(), prompt_loss_weight=0.5, **options)
+
+
+@pytest.mark.parametrize(
+    ("given", "options"),
+    [
+        ({}, {"label_smoothing_factor": 0.1}),
+        ({}, {"loss_type": "dft"}),
+        ({"compute_loss_func": lambda *_, **__: 0}, {}),
+        ({"data_collator": lambda rows: trl.trainer.sft_trainer.DataCollatorForLanguageModeling(0)(rows)}, {}),
+        ({}, {"weight_column": "w", "dataset_kwargs": {"skip_prepare_dataset": True}}),
+    ],
+)
+def test_a_loss_that_cant_take_weights_refuses_them(given, options):
+    with pytest.raises(ValueError, match="would (be )?ignore"):
+        trainer(weighted_chats(), given=given, **options)
+
+
+def test_a_subclass_gets_the_weights_through_super_and_is_refused_without():
+    def train(loss):
+        kind = type("Sub", (SFTTrainer,), {"compute_loss": loss})
+        return kind(
+            new_model(),
+            config(assistant_only_loss=True, max_steps=1),
+            None,
+            dataset(weighted_chats()),
+            None,
+            chatml_tokenizer(),
+        ).train()
+
+    through_super = train(lambda self, *args, **kwargs: SFTTrainer.compute_loss(self, *args, **kwargs))
+    assert through_super.training_loss == pytest.approx(formula(weighted_chats()), abs=2e-4)
+    with pytest.raises(ValueError, match="compute_loss doesn't apply them"):
+        train(lambda self, model, inputs, **_: model(**inputs).loss)
+
+
+def test_the_samples_show_weights():
+    shown = str(prepare(weighted_chats()[:1], chatml_tokenizer(), assistant_only_loss=True, weight_column="w").report)
+    assert f"⟦A{END}⟧×0.125" in shown and f"B{END}⟧×0.25" in shown
+
+
+@pytest.mark.parametrize("mode", ["folded", "packed"])
+@pytest.mark.parametrize("kind", ["plain", "all"])
+def test_the_loss_of_a_source_is_that_of_its_rows_alone(kind, mode):
+    rows = (
+        weighted_chats()
+        if kind == "all"
+        else [chat("Q", "A" * (n + 1), system="S") | {"origin": "ab"[n < 3]} for n in range(8)]
+    )
+    logs = first_step(rows, source_column="origin", **KINDS.get(kind, {}), **MODES[mode])
+    for name in "ab":
+        alone = formula([row for row in rows if row["origin"] == name], **KINDS.get(kind, {}))
+        assert [logs[f"loss/{name}"], logs[f"eval_loss/{name}"]] == pytest.approx([alone] * 2, abs=2e-4)

@@ -1,0 +1,134 @@
+"""Mixing sources so that each has its share of the trained tokens."""
+
+import difflib
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trl_ext.errors import DataError
+from trl_ext.report import Counts, SourceCounts
+from trl_ext.rows import SOURCES
+from trl_ext.settings import Settings
+from trl_ext.support import offsets_of
+from trl_ext.tokens import source_id
+
+TOLERANCE = 0.005  # half of what is promised
+_MAX_GROWTH_STEPS = 150
+
+
+class MixableRows(NamedTuple):
+    """The source rows that a table's examples come from."""
+
+    edges: np.ndarray  # row `r` has the examples `edges[r]:edges[r + 1]`
+    sources: np.ndarray  # by `source_id`
+    trained: np.ndarray
+    tokens: np.ndarray
+
+    @classmethod
+    def of(cls, table: pa.Table, rows: np.ndarray, trained: np.ndarray) -> Self:
+        firsts = np.unique(rows, return_index=True)[1]
+        edges, lengths = np.append(firsts, len(rows)), pc.list_value_length(table["input_ids"]).to_numpy()
+        sources = pc.list_element(table[SOURCES], 0).to_numpy()[firsts]
+        return cls(edges, sources, *(np.diff(offsets_of(values)[edges]) for values in (trained, lengths)))
+
+    def counts(self, chosen: np.ndarray, names: Iterable[str]) -> Counts:
+        trained = {name: int(self.trained[chosen][self.sources[chosen] == source_id(name)].sum()) for name in names}
+        return Counts(
+            examples=int(np.diff(self.edges)[chosen].sum()),
+            tokens=int(self.tokens[chosen].sum()),
+            sources={name: SourceCounts(trained_tokens=tokens) for name, tokens in trained.items()},
+        )
+
+
+def as_mixed(read: Counts, mixed: Counts, settings: Settings) -> Counts:
+    """The counts of one pass over the rows, with the examples and tokens that the mixture holds."""
+    trained = {name: source.trained_tokens for name, source in mixed.sources.items()}
+    sources = {name: replace(source, trained_tokens=trained.get(name, 0)) for name, source in read.sources.items()}
+    total = read.trained_tokens if settings.joins_examples else sum(trained.values())
+    return replace(read, examples=mixed.examples, tokens=mixed.tokens, trained_tokens=total, sources=sources)
+
+
+def named_shares(asked: Mapping[str, float], known: Collection[str]) -> dict[str, float]:
+    """`asked` under the data's own names. A file's source can be named by its path as well."""
+    shares = {}
+    for name, share in asked.items():
+        if not (found := [alias for alias in (name, Path(name).name.partition(".")[0]) if alias in known]):
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Its sources are {list(known)[:20]}."
+            raise DataError(f"source_shares names {name!r}, which the data doesn't have. {hint}")
+        shares[found[0]] = share
+    return shares
+
+
+def all_shares(asked: Mapping[str, float], sources: Mapping[str, SourceCounts]) -> dict[str, float]:
+    """They sum to 1. Sources that aren't named divide what is left as their tokens do."""
+    shares = named_shares(asked, sources)
+    if empty := [name for name, share in shares.items() if share and not sources[name].tokens_per_pass]:
+        raise DataError(f"source_shares gives {empty[0]!r} a share, and none of its rows is left to train on.")
+    others = {
+        name: source.tokens_per_pass
+        for name, source in sources.items()
+        if name not in shares and source.tokens_per_pass
+    }
+    if others and (left := 1 - sum(shares.values())) < 1e-9:
+        raise DataError(
+            f"source_shares leaves nothing for {list(others)[:20]}. Give each a share, or 0 to leave it out."
+        )
+    shares |= {name: left * tokens / sum(others.values()) for name, tokens in others.items()}
+    return {name: share / sum(shares.values()) for name, share in shares.items() if share}
+
+
+def mix(rows: MixableRows, shares: dict[str, float], settings: Settings) -> np.ndarray:
+    """The rows of an epoch. Each source's are spread evenly over it, pass after pass, in their own order."""
+    members = {name: np.flatnonzero(rows.sources == source_id(name)) for name in shares}
+    epochs = [rows.trained[members[name]].sum() / share for name, share in shares.items()]
+    repeats = settings.on_source_end == "repeat"
+    best: tuple[float, list[np.ndarray]] = (math.inf, [])
+    # With a few long rows, only another length of the epoch may come close enough.
+    for step in range(_MAX_GROWTH_STEPS):
+        size = max(epochs) * 1.03**step if repeats else min(epochs) / 1.01**step
+        parts = [_reaching(members[name], rows.trained, size * share, settings) for name, share in shares.items()]
+        tokens = np.array([rows.trained[part].sum() for part in parts])
+        best = min(best, (abs(tokens / tokens.sum() - list(shares.values())).max(), parts), key=lambda pair: pair[0])
+        if best[0] <= TOLERANCE:
+            break
+    times = [(np.cumsum(sizes) - sizes / 2) / sizes.sum() for sizes in (rows.trained[part] for part in best[1])]
+    return np.concatenate(best[1])[np.argsort(np.concatenate(times), kind="stable")]
+
+
+def _reaching(members: np.ndarray, trained: np.ndarray, wanted: float, settings: Settings) -> np.ndarray:
+    """Whole passes, then rows drawn by the seed, or under `sequential` the first ones. At least one."""
+    passes, rest = divmod(round(wanted), int(trained[members].sum()))
+    drawn = members if settings.keeps_order else np.random.default_rng(settings.seed).permutation(members)
+    count = max(int(abs(offsets_of(trained[drawn]) - rest).argmin()), not passes)
+    return np.concatenate([np.tile(members, passes), np.sort(drawn[:count])])
+
+
+def mix_stream(
+    open_pass: Callable[[], Iterator[tuple[pa.Table, MixableRows]]], shares: dict[str, float], settings: Settings
+) -> Iterator[tuple[pa.Table, Counts]]:
+    """Each source has a reader of its own, and the one furthest below its share gives the next row."""
+
+    def rows_of(name: str) -> Iterator[tuple[pa.Table, Counts]]:
+        for table, rows in open_pass():
+            for row in np.flatnonzero(rows.sources == source_id(name)):
+                yield table[rows.edges[row] : rows.edges[row + 1]], rows.counts(np.array([row]), [name])
+
+    readers = {name: rows_of(name) for name in shares}
+    upcoming = {name: next(reader, None) for name, reader in readers.items()}
+    given, ended = dict.fromkeys(shares, 0), set()
+    while row := upcoming[name := min(shares, key=lambda name: given[name] / shares[name])]:
+        yield row
+        given[name] += row[1].sources[name].trained_tokens
+        if not (following := next(readers[name], None)):
+            ended.add(name)
+            if settings.on_source_end == "stop" or ended == shares.keys():
+                return
+            readers[name] = rows_of(name)
+        upcoming[name] = following or next(readers[name], None)
