@@ -293,3 +293,22 @@ def test_a_packs_logits_are_its_documents_own_however_the_model_is_called(name, 
             return torch.nn.functional.cross_entropy(model(**inputs, use_cache=True).logits[:, :-1].mT, labels[:, 1:])
 
     assert_same_steps(run(ByLogits, model(name), activation_checkpointing=False, **LAYOUTS["packed"]), stock(name))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["llama", "mamba"])
+def test_a_loop_of_the_users_own_gets_the_fold_and_its_gradients(name, reentrant):
+    def gradients(kind, **options):
+        trainer = run(
+            kind,
+            model(name),
+            learning_rate=0.0,
+            activation_checkpointing_kwargs={"use_reentrant": reentrant},
+            **options,
+        ).trainer
+        batches = [trainer.data_collator([row]) for row in trainer.train_dataset]
+        sum(trainer.compute_loss(trainer.model.train(), batch, num_items_in_batch=90) for batch in batches).backward()
+        assert trainer.model.config._attn_implementation != "trl_ext_documents" and not trainer.model._forward_hooks
+        return [weight.grad for weight in trainer.model.parameters()]
+
+    torch.testing.assert_close(gradients(SFTTrainer, **LAYOUTS["packed"]), gradients(trl.SFTTrainer), rtol=0, atol=1e-4)

@@ -14,7 +14,7 @@ from PIL import Image
 from vocabularies import chatml_tokenizer, small_tokenizer, template, tiny_model, tokenizer
 
 from trl_ext import MaskedDataError, SFTConfig, SFTTrainer, pack_dataset, prepare_dataset
-from trl_ext.training.trainer import check_seams
+from trl_ext.training.trainer_data import check_seams
 
 CHATS = [chat("Hi there", "Hello.", "Bye", "See you", system="Be brief."), chat("2+2?", "4")]
 TOOL_CHAT = [
@@ -66,11 +66,17 @@ def test_clean_data_gives_stock_trls_ids_and_trained_text(shape, name):
     ]
 
 
-def test_training_takes_the_same_steps_as_stock_trl():
+# Adam blows up the rounding of a gradient near zero, and a fold sums in another order.
+@pytest.mark.parametrize(("optim", "folds"), [("adamw_torch", False), ("sgd", True)])
+def test_training_takes_the_same_steps_as_stock_trl(optim, folds):
     weights = []
     for kind in (trl.SFTTrainer, SFTTrainer):
         tok = chatml_tokenizer()
-        model, args = tiny_model(tok), stock_config(max_steps=3, learning_rate=1e-2, per_device_train_batch_size=2)
+        model, args = (
+            tiny_model(tok),
+            stock_config(max_steps=3, learning_rate=1e-2, per_device_train_batch_size=2, optim=optim),
+        )
+        args.share_prefixes = folds
         built = kind(model, args, None, dataset(numbered_chats(8)), processing_class=tok, formatting_func=None)
         built.train()
         assert built.args is args

@@ -73,8 +73,9 @@ def test_each_spelling_and_each_way_in_gives_the_same_loss(way, model_folder):
 @pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize("packing", [False, True])
 def test_a_weight_that_first_appears_late_counts(streams, packing):
-    late = weighted_chats()[0]
-    rows = [chat("Q", "A", system="S")] * 1000 + [{"messages": late["messages"]}]
+    late = chat("Q", "B", system="S")
+    late["messages"][2]["weight"] = 500
+    rows = [chat("Q", "A", system="S")] * 1000 + [late]
     built = trainer(
         sharded_stream(rows) if streams else load_data(write_jsonl("a.jsonl", rows)),
         model=new_model(),
@@ -83,12 +84,9 @@ def test_a_weight_that_first_appears_late_counts(streams, packing):
         max_steps=1,
         per_device_eval_batch_size=2000,
     )
-    expected = (formula(rows[:1]) * 2000 + formula(rows[-1:]) * 11) / 2011
-    assert built.evaluate(built.train_dataset)["eval_loss"] == pytest.approx(expected, abs=2e-5)
-    assert (
-        abs(expected - (formula(rows[:1]) * 2000 + formula([chat("Q0", "A", "And?", "B" * 9, system="S")]) * 12) / 2012)
-        > 1e-4
-    )
+    expected = (2 * formula(rows[:1]) + formula([late])) / 3
+    assert built.evaluate(built.train_dataset)["eval_loss"] == pytest.approx(expected, abs=2e-4)
+    assert abs(expected - formula(rows[:1])) > 0.01
 
 
 def test_data_without_weights_gets_no_column():

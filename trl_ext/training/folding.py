@@ -57,15 +57,16 @@ class Folding:
         rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
         self._rope_depends_on_length = "longrope" in rope or "dynamic" in rope
         self.selection: Selection | None = None
-        self._plan, self._leaving = Plan(), ExitStack()
+        self._plan, self._leaving, self._is_following = Plan(), ExitStack(), False
         self._tree: Tree | None = None
         self._model_arguments: dict[str, Any] = {}  # not all models hand the positions on to their layers
 
     @contextmanager
     def following(self, plan: Plan) -> Iterator[None]:
         """Keep the block open through the backward pass, which runs checkpointed layers again."""
-        self._plan = plan
+        self._plan, self._is_following = plan, True
         with ExitStack() as stack:
+            stack.callback(setattr, self, "_is_following", False)
             if plan.attends:
                 stack.enter_context(tree_attention(self.model.config))
             if plan != Plan():
@@ -83,6 +84,18 @@ class Folding:
                 stack.enter_context(layer.register_forward_hook(hooks.after))
             stack.callback(setattr, self, "_tree", None)
             yield
+
+    def follow_in_backward(self, loss: Tensor) -> None:
+        """Hook the model again, as for the pass that gave `loss`, for as long as its backward pass takes."""
+        plan, stack = self._plan, ExitStack()
+
+        def enter(_: Tensor) -> None:
+            if not self._is_following:
+                stack.enter_context(self.following(plan))
+                torch.autograd.Variable._execution_engine.queue_callback(stack.close)
+
+        if loss.requires_grad:
+            loss.register_hook(enter)
 
     def _before_model(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         labels, self._model_arguments = kwargs.get("labels"), kwargs
