@@ -97,6 +97,8 @@ class SFTConfig(trl.SFTConfig):
     system_prompt: str | None = _option("system_prompt", "Opens each conversation that has no system message.")
 
     def __post_init__(self) -> None:
+        if "loss/" in (self.metric_for_best_model or "") and self.greater_is_better is None:  # type: ignore[has-type]
+            self.greater_is_better = False  # transformers knows a loss only by the end of its name
         self.source_shares = _as_mapping(self.source_shares)
         if self.packing_strategy == "binpack":
             self.packing_strategy = "bfd"

@@ -175,3 +175,7 @@ class Settings:
     @property
     def asks_for_weights(self) -> bool:
         return bool(self.weight_column or self.prompt_loss_weight) or self.loss_reduction == "example"
+
+    @property
+    def asks_for_sources(self) -> bool:
+        return bool(self.source_column or self.source_shares)

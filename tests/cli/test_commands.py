@@ -244,3 +244,13 @@ def test_rows_that_a_mixtures_fractions_leave_out_are_counted(run):
         datasets=[{"path": "data.jsonl", "fraction": 0.5}, {"path": "faq.jsonl", "fraction": 0.5}],
     )[1]
     assert "leave out 15 of the 20 rows of data.jsonl" in out
+
+
+def test_entries_with_equal_file_names_are_sources_of_their_own_also_once_prepared(run):
+    for folder in "xy":
+        Path(folder).mkdir()
+        write_jsonl(f"{folder}/train.jsonl", [chat(folder * n, "A") for n in range(1, 9)])
+    entries = [{"path": "x", "data_files": "train.jsonl"}, {"path": "json", "data_files": ["y/train.jsonl"]}]
+    assert run("prepare", dataset_name=None, datasets=entries, eval_fraction=0.5, packing=True, output_dir="p")[0] == 0
+    result = json.loads(run("evaluate", "--json", "--samples=0", dataset_name="p", eval_fraction=0.5)[1])
+    assert {"eval_loss/x/train.jsonl", "eval_loss/y/train.jsonl"} <= result.keys()

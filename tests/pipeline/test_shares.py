@@ -100,7 +100,12 @@ def test_many_passes_are_warned_of_and_the_report_shows_each_source():
 
 @pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize(
-    ("shares", "words"), [(SHARES | {"shrot": 0.1}, "'shrot'.*Did you mean 'short'"), ({"short": 1}, "'long'")]
+    ("shares", "words"),
+    [
+        (SHARES | {"shrot": 0.1}, "'shrot'.*Did you mean 'short'"),
+        ({"short": 1}, "'long'"),
+        (SHARES | {"short.1": 0.1}, "'short.1'"),
+    ],
 )
 def test_shares_that_do_not_fit_the_data_are_refused(shares, words, streams):
     with pytest.raises(DataError, match=words):
@@ -111,6 +116,8 @@ def test_the_guard_judges_each_source():
     rows = [chat("Q", f"A{n}") | {"origin": "big"} for n in range(98)] + [chat("Anyone?") | {"origin": "small"}] * 2
     with pytest.raises(MaskedDataError, match="2 of the 2 train examples of the source 'small'"):
         prepare(rows, TOKENIZER, assistant_only_loss=True, source_column="origin")
+    forgiven = [*rows, chat("Q", "A") | {"origin": "small"}]
+    assert prepare(forgiven, TOKENIZER, assistant_only_loss=True, source_column="origin").report.rows_masked == 2
 
 
 def test_each_file_of_a_list_is_a_source_and_the_cache_tells_them_apart():
@@ -143,3 +150,9 @@ def test_a_mixture_resumes_onto_the_same_batches_and_not_with_other_shares(strea
     assert resumed.seen == unbroken.seen[5:]
     with pytest.raises(DataError, match="source_shares was"):
         build({"short": 0.5, "long": 0.5}).train("out/checkpoint-5")
+
+
+def test_a_stream_counts_the_rows_beyond_its_shares_and_notes_a_miss():
+    prepared = mixed(sharded_stream(ROWS), on_source_end="stop")
+    assert len(documents(prepared)) == prepared.report.rows_kept == 50 - prepared.report.dropped["over_share"].count
+    assert "is missed by" in prepared.report.notes[-1]

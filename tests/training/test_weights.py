@@ -1,9 +1,12 @@
+import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 import trl
-from helpers import chat, config, dataset, prepare, say, trainer, write_jsonl
+from helpers import chat, config, dataset, numbered_chats, prepare, say, trainer, write_jsonl
 from recording import sharded_stream
 from vocabularies import chatml_tokenizer
 from weights import KINDS, first_step, formula, new_model, weighted_chats
@@ -66,6 +69,7 @@ def test_each_spelling_and_each_way_in_gives_the_same_loss(way, model_folder):
             )
             == 0
         )
+        assert json.loads(Path("p/trl_ext_manifest.json").read_text())["format_version"] == 2
         rows, options = load_data("p"), {"assistant_only_loss": False}
     assert first_step(rows, **options)["loss"] == pytest.approx(formula(weighted_chats(), **KINDS["all"]), abs=2e-4)
 
@@ -175,3 +179,43 @@ def test_the_loss_of_a_source_is_that_of_its_rows_alone(kind, mode):
     for name in "ab":
         alone = formula([row for row in rows if row["origin"] == name], **KINDS.get(kind, {}))
         assert [logs[f"loss/{name}"], logs[f"eval_loss/{name}"]] == pytest.approx([alone] * 2, abs=2e-4)
+
+
+def test_weights_that_a_subclass_keeps_from_the_batches_stop_the_run():
+    class Narrow(SFTTrainer):
+        def _set_signature_columns_if_needed(self):
+            self._signature_columns = ["input_ids", "labels"]
+
+    with pytest.raises(ValueError, match="doesn't reach the batches"):
+        Narrow(
+            new_model(), config(weight_column="w"), None, dataset(weighted_chats()), None, chatml_tokenizer()
+        ).train()
+
+
+def test_a_prepared_stream_that_cant_hold_late_weights_says_so():
+    with pytest.raises(DataError, match="first weights come after"):
+        list(prepare(sharded_stream([chat("Q", "A")] * 1000 + weighted_chats()), chatml_tokenizer()).dataset)
+
+
+def test_evaluation_needs_neither_column_and_a_sources_loss_is_better_when_lower():
+    options = {"weight_column": "w", "source_column": "origin", "assistant_only_loss": True}
+    held = [chat("Q", "A", system="S")]
+    assert trainer(weighted_chats(), model=new_model(), eval_rows=held, **options).evaluate()[
+        "eval_loss"
+    ] == pytest.approx(formula(held), abs=2e-4)
+    assert config(metric_for_best_model="eval_loss/a").greater_is_better is False
+
+
+def test_a_list_of_files_brings_no_new_column_to_code_of_the_users():
+    rows = load_data([write_jsonl(f"{name}.jsonl", numbered_chats(3)) for name in "ab"])
+    assert prepare(rows, chatml_tokenizer()).dataset.column_names == ["input_ids", "labels"]
+    built = trainer(rows, max_steps=1)
+    built.data_collator = transformers.DataCollatorForSeq2Seq(built.processing_class)
+    assert built.train().training_loss > 0
+
+    class Looking(SFTTrainer):
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            assert set(inputs) == {"input_ids", "labels", "attention_mask"}
+            return super().prediction_step(model, inputs, *args, **kwargs)
+
+    assert Looking(new_model(), config(), None, rows, rows, chatml_tokenizer()).evaluate()["eval_loss"] > 0

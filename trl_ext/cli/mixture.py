@@ -55,14 +55,12 @@ def _name_of(entry: DatasetConfig, entries: list[DatasetConfig]) -> str:
     """Its file or path. Entries that share that are told apart by their config's name and their split."""
 
     def place(entry: DatasetConfig) -> str:
-        return entry.data_files if isinstance(entry.data_files, str) else entry.data_dir or entry.path
+        files = entry.data_files.get(entry.split) if isinstance(entry.data_files, dict) else entry.data_files
+        file = files if isinstance(files, str) else files[0] if files else ""
+        return str(Path("" if entry.path in _BUILDERS else entry.path, entry.data_dir or "", file))
 
     rivals = [other for other in entries if place(other) == place(entry)]
-    telling = [
-        key
-        for key in ("name", "split", "data_files")
-        if any(getattr(other, key) != getattr(entry, key) for other in rivals)
-    ]
+    telling = [key for key in ("name", "split") if any(getattr(other, key) != getattr(entry, key) for other in rivals)]
     return " ".join([place(entry), *(str(getattr(entry, key)) for key in telling)])
 
 

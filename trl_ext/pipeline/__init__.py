@@ -2,7 +2,7 @@
 
 from trl_ext.pipeline.identity import DataDigest, Identity, differences, with_later_options
 from trl_ext.pipeline.load import Loader, dataset_records, join, load_data
-from trl_ext.pipeline.prepare import Preparation, Prepared, prepare_dataset, steps_per_epoch
+from trl_ext.pipeline.prepare import Preparation, Prepared, prepare_dataset, steps_per_epoch, without_sources
 from trl_ext.pipeline.prepared_folder import read_saved, require_unused, write_prepared
 from trl_ext.pipeline.stages import Pipeline
 from trl_ext.pipeline.streams import PreparedStream, Stream, StreamRows

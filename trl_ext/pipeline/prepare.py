@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from itertools import islice
+from typing import cast
 
 import datasets
 import numpy as np
@@ -39,6 +40,7 @@ from trl_ext.support import (
     from_every_rank,
     is_distributed,
     main_first,
+    numbered,
     offsets_of,
     read_batches,
 )
@@ -63,7 +65,14 @@ def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: Train
     """
     prepared = Preparation(dataset, configured_tokenizer(tokenizer, args), Settings.from_args(args), "train").run()
     prepared.report.steps_per_epoch = steps_per_epoch(prepared.dataset, args)
+    if not Settings.from_args(args).asks_for_sources:
+        prepared.dataset = without_sources(prepared.dataset)
     return prepared
+
+
+def without_sources(dataset: AnyDataset) -> AnyDataset:
+    has_column = isinstance(dataset, Dataset) and SOURCES in dataset.column_names
+    return dataset.remove_columns(SOURCES) if has_column else dataset
 
 
 def steps_per_epoch(dataset: AnyDataset, args: TrainingArguments, processes: int | None = None) -> int | None:
@@ -118,6 +127,10 @@ class Preparation:
             if name in kept and name not in ("input_ids", *TOKEN_COLUMNS, WEIGHTS, SOURCES, ENTRY_COLUMN)
         ]
         self._warn_of_an_unnamed_weight()
+        for option in ("weight_column", "source_column") if self.split != "train" else ():
+            if (column := getattr(self.settings, option)) and column not in self.columns:
+                warn(f"The {self.split} dataset has no column {column!r}, so {option} doesn't apply to it.")
+                self.settings = replace(self.settings, **cast(Row, {option: None}))
         if self.formatting_func and "input_ids" in self.columns:
             warn(f"The {self.split} dataset has 'input_ids' already, so formatting_func is not applied to it.")
         elif self.formatting_func:
@@ -132,7 +145,7 @@ class Preparation:
                 if row.get("weight") is not None
             ]
             with suppress(BadRow):
-                if list(map(as_weight, values)):
+                if [as_weight(value) for value in values if value == value]:
                     warn(f"The {self.split} dataset has a column 'weight'. It counts only with weight_column='weight'.")
 
     def _format(self, formatting_func: Callable[[Row], str]) -> None:
@@ -246,7 +259,10 @@ class Preparation:
             self.original,
             report,
             lambda: stored,
-            lambda: pipeline.named_examples(read_batches(self.original, pipeline.columns)),
+            lambda: (
+                (batch, [f"row {first + n}" for n in range(len(batch))])
+                for batch, first in numbered(read_batches(self.original, self.columns))
+            ),
             lambda: _digests_of_documents(self.original),
         )
 

@@ -10,9 +10,10 @@ from trl_ext.files import Origin, PreparedEntry, with_origin
 from trl_ext.pipeline.identity import with_later_options
 from trl_ext.pipeline.prepare import Prepared
 from trl_ext.report import REPORT_FILE, REPORT_VERSION, Report, report_document
+from trl_ext.rows import WEIGHTS
 from trl_ext.support import changed_files, new_folder, stored_json, write_json, write_with_checksums
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which has loss weights. A folder without any is written as 1, for older releases to open.
 MANIFEST_FILE = "trl_ext_manifest.json"
 
 
@@ -27,7 +28,8 @@ def write_prepared(folder: Path, splits: Mapping[str, Prepared]) -> None:
         DatasetDict({name: split.dataset for name, split in splits.items()}).save_to_disk(partial)
         write_json(partial / REPORT_FILE, report_document({name: split.report for name, split in splits.items()}))
         identities = {name: split._identity() for name, split in splits.items()}
-        write_with_checksums(partial / MANIFEST_FILE, {"format_version": FORMAT_VERSION, "splits": identities})
+        version = 2 if any(WEIGHTS in split.dataset.column_names for split in splits.values()) else 1
+        write_with_checksums(partial / MANIFEST_FILE, {"format_version": version, "splits": identities})
 
 
 def read_saved(folder: Path) -> dict[str, Dataset]:

@@ -41,6 +41,7 @@ class MixableRows(NamedTuple):
         trained = {name: int(self.trained[chosen][self.sources[chosen] == source_id(name)].sum()) for name in names}
         return Counts(
             examples=int(np.diff(self.edges)[chosen].sum()),
+            rows_kept=len(chosen),
             tokens=int(self.tokens[chosen].sum()),
             sources={name: SourceCounts(trained_tokens=tokens) for name, tokens in trained.items()},
         )
@@ -54,11 +55,12 @@ def as_mixed(read: Counts, mixed: Counts, settings: Settings) -> Counts:
     return replace(read, examples=mixed.examples, tokens=mixed.tokens, trained_tokens=total, sources=sources)
 
 
-def named_shares(asked: Mapping[str, float], known: Collection[str]) -> dict[str, float]:
+def named_shares(asked: Mapping[str, float], known: Collection[str], settings: Settings) -> dict[str, float]:
     """`asked` under the data's own names. A file's source can be named by its path as well."""
     shares = {}
     for name, share in asked.items():
-        if not (found := [alias for alias in (name, Path(name).name.partition(".")[0]) if alias in known]):
+        aliases = [name] if settings.source_column else [name, Path(name).name.partition(".")[0]]
+        if not (found := [alias for alias in aliases if alias in known and alias not in shares]):
             close = difflib.get_close_matches(name, known, 1)
             hint = f"Did you mean {close[0]!r}?" if close else f"Its sources are {list(known)[:20]}."
             raise DataError(f"source_shares names {name!r}, which the data doesn't have. {hint}")
@@ -66,9 +68,9 @@ def named_shares(asked: Mapping[str, float], known: Collection[str]) -> dict[str
     return shares
 
 
-def all_shares(asked: Mapping[str, float], sources: Mapping[str, SourceCounts]) -> dict[str, float]:
+def all_shares(asked: Mapping[str, float], sources: Mapping[str, SourceCounts], settings: Settings) -> dict[str, float]:
     """They sum to 1. Sources that aren't named divide what is left as their tokens do."""
-    shares = named_shares(asked, sources)
+    shares = named_shares(asked, sources, settings)
     if empty := [name for name, share in shares.items() if share and not sources[name].tokens_per_pass]:
         raise DataError(f"source_shares gives {empty[0]!r} a share, and none of its rows is left to train on.")
     others = {
@@ -82,6 +84,12 @@ def all_shares(asked: Mapping[str, float], sources: Mapping[str, SourceCounts]) 
         )
     shares |= {name: left * tokens / sum(others.values()) for name, tokens in others.items()}
     return {name: share / sum(shares.values()) for name, share in shares.items() if share}
+
+
+def missed_shares(counts: Counts, shares: Mapping[str, float]) -> Counts:
+    miss = max(abs(counts.share_of(name) - share) for name, share in shares.items())
+    note = f"The rows are too few and too long for source_shares, which is missed by {miss:.1%}."
+    return Counts(notes=[note] * (miss > 2 * TOLERANCE))
 
 
 def mix(rows: MixableRows, shares: dict[str, float], settings: Settings) -> np.ndarray:

@@ -70,7 +70,10 @@ class Pipeline:
                 )
         self.has_sources = bool(self.source_column or origin.entries)
         if settings.source_shares and not self.has_sources:
-            raise DataError("source_shares needs sources. Set source_column, or load a mixture or a list of files.")
+            raise DataError(
+                "source_shares needs sources. Set source_column, or load a mixture or a list of files, and don't "
+                "shuffle, map or filter that."
+            )
         self.columns = [
             name for name in available_columns if name in {*used, settings.weight_column, self.source_column}
         ]

@@ -16,9 +16,10 @@ from datasets import Features, IterableDataset
 from trl_ext.errors import DataError, warn
 from trl_ext.packing import pack_stream
 from trl_ext.pipeline.identity import DataDigest
-from trl_ext.pipeline.shares import MixableRows, all_shares, as_mixed, mix_stream, named_shares
+from trl_ext.pipeline.shares import MixableRows, all_shares, as_mixed, missed_shares, mix_stream, named_shares
 from trl_ext.pipeline.stages import Pipeline
-from trl_ext.report import Counts, Report, alarms, enforce, refusal, warn_of_losses
+from trl_ext.report import Counts, Report, Tally, alarms, enforce, refusal, warn_of_losses
+from trl_ext.rows import WEIGHTS
 from trl_ext.support import Batch, Row, numbered, read_batches, stream_of, table_rows
 from trl_ext.tokens import IGNORE, Digests, Fitted, count_packs
 
@@ -52,7 +53,17 @@ class Stream:
 
     def dataset(self) -> "PreparedStream":
         features = None if self.extra_columns else Features.from_arrow_schema(self.pipeline.final_schema)
-        dataset = stream_of(self.tables, features, PreparedStream)
+
+        def tables() -> Iterator[pa.Table]:
+            for table in self.tables():
+                if features and WEIGHTS in table.column_names and WEIGHTS not in features:
+                    raise DataError(
+                        "The stream's first weights come after its first rows, which fixed this dataset's columns. "
+                        "Give the stream itself to the trainer, or put a weighted row first."
+                    )
+                yield table
+
+        dataset = stream_of(tables, features, PreparedStream)
         dataset.stream = self
         return dataset
 
@@ -71,7 +82,12 @@ class Stream:
         mixes = bool(settings.source_shares) and not only_start
 
         def judge(dropped_in_a_row: int = 0, scope: str = "stream") -> None:
-            self._judge(as_mixed(read, mixed, settings) if mixes else read, scope, dropped_in_a_row)
+            counts = as_mixed(read, mixed, settings) if mixes else read
+            if mixes and scope == "all":
+                counts += missed_shares(counts, all_shares(asked, read.sources, settings))
+                if settings.on_source_end == "stop" and (unused := read.rows_kept - mixed.rows_kept):
+                    counts += Counts(rows_kept=-unused, dropped={"over_share": Tally(unused)})
+            self._judge(counts, scope, dropped_in_a_row)
 
         def examples() -> Iterator[tuple[pa.Table, Fitted]]:
             nonlocal read, has_ended
@@ -99,7 +115,7 @@ class Stream:
                         "source of a stream a share, or 0."
                     )
                 yield table, MixableRows.of(table, fitted.rows, fitted.trained)
-            all_shares(asked, read.sources)  # only now is it known what the stream lacks
+            all_shares(asked, read.sources, settings)  # only now is it known what the stream lacks
 
         def mixture() -> Iterator[pa.Table]:
             nonlocal mixed
@@ -110,7 +126,7 @@ class Stream:
                     yield pa.concat_tables(alike).combine_chunks()
 
         entries, asked = self.pipeline.origin.entries, settings.source_shares or {}
-        asked = named_shares(asked, entries) if entries and not settings.source_column else asked
+        asked = named_shares(asked, entries, settings) if entries and not settings.source_column else asked
         unpacked = mixture() if mixes else (table for table, _ in examples())
         for _, tables in groupby(unpacked, lambda table: table.column_names):  # weights may appear late
             for table in (

@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from trl_ext.errors import BadRow
 from trl_ext.packing import distinct_tokens, documents_of, gather, plan_table
 from trl_ext.pipeline.cache import PipelineOutput, Sink
-from trl_ext.pipeline.shares import TOLERANCE, MixableRows, all_shares, as_mixed, mix
+from trl_ext.pipeline.shares import MixableRows, all_shares, as_mixed, missed_shares, mix
 from trl_ext.pipeline.stages import Pipeline, Stage, StageOutput
 from trl_ext.report import Counts, SourceCounts, enforce, tallies
 from trl_ext.settings import Settings
@@ -96,7 +96,7 @@ def _run(source: Dataset, pipeline: Pipeline, sink: Sink, training: Digests | No
 
 def _mixed(rows: MixableRows, source_rows: np.ndarray, read: Counts, settings: Settings) -> tuple[np.ndarray, Counts]:
     """The examples of an epoch, and the counts with them."""
-    shares = all_shares(settings.source_shares or {}, read.sources)
+    shares = all_shares(settings.source_shares or {}, read.sources, settings)
     chosen = mix(rows, shares, settings)
     counts, unused = (
         as_mixed(read, rows.counts(chosen, shares), settings),
@@ -106,8 +106,7 @@ def _mixed(rows: MixableRows, source_rows: np.ndarray, read: Counts, settings: S
         name: SourceCounts(rows_kept=-int((rows.sources[unused] == source_id(name)).sum())) for name in read.sources
     }
     counts += Counts(rows_kept=-len(unused), dropped=tallies(over_share=source_rows[rows.edges[unused]]), sources=lost)
-    if (miss := max(abs(counts.share_of(name) - share) for name, share in shares.items())) > 2 * TOLERANCE:
-        counts += Counts(notes=[f"The rows are too few and too long for source_shares, which is missed by {miss:.1%}."])
+    counts += missed_shares(counts, shares)
     return ranges(rows.edges[chosen], np.diff(rows.edges)[chosen]), counts
 
 

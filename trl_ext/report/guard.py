@@ -81,9 +81,12 @@ def enforce(report: Report, settings: Settings, *, more_to_come: bool = False) -
 
 
 def _masked_source(report: Report, settings: Settings, more_to_come: bool) -> str | None:
-    """In a stream, a source's first few rows say too little."""
-    judged = {name: source for name, source in report.sources.items() if source.rows_in >= (50 if more_to_come else 1)}
-    return next((name for name, s in judged.items() if s.rows_masked / s.rows_in > settings.max_masked_fraction), None)
+    """A small source is forgiven two rows, unless it has no other. In a stream, its first few say too little."""
+    for name, source in report.sources.items():
+        excess = source.rows_masked - settings.max_masked_fraction * source.rows_in
+        if excess > (0 if source.rows_masked == source.rows_in else 2) and (source.rows_in >= 50 or not more_to_come):
+            return name
+    return None
 
 
 def alarms(report: Report) -> Iterator[str]:

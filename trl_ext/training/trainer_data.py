@@ -17,7 +17,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_ext.errors import DataError, warn
-from trl_ext.pipeline import Preparation, Prepared, PreparedStream, Stream, StreamRows, steps_per_epoch
+from trl_ext.pipeline import Preparation, Prepared, PreparedStream, Stream, StreamRows, steps_per_epoch, without_sources
 from trl_ext.report import REPORT_FILE, Report, enforce, report_document
 from trl_ext.rows import SOURCES, WEIGHTS
 from trl_ext.support import AnyDataset, Row, failing_together, write_json
@@ -145,12 +145,13 @@ class DataTrainer(trl.SFTTrainer):
         prepared = Preparation(
             dataset, processing_class, settings, split, formatting_func, columns, training=self._train_prepared
         ).run_on_every_rank()
-        if (
-            self._trl_arguments.collator
-            and SOURCES in (prepared.dataset.column_names or ())
-            and isinstance(prepared.dataset, Dataset)
-        ):
-            prepared.dataset = prepared.dataset.remove_columns(SOURCES)  # a custom collator wouldn't know it
+        # Code of the user's that gets the rows or the batch may not expect a column that they didn't ask for.
+        has_own_step = any(
+            getattr(type(self), name).__module__.partition(".")[0] != "trl_ext"
+            for name in ("training_step", "prediction_step")
+        )
+        if self._trl_arguments.collator or (has_own_step and not settings.asks_for_sources):
+            prepared.dataset = without_sources(prepared.dataset)
         self.data_reports[split] = prepared.report
         self._splits[split] = prepared
         self._prepared_datasets.add(prepared.dataset)
@@ -174,6 +175,8 @@ class DataTrainer(trl.SFTTrainer):
                 self.data_collator = WithTokenColumns(**vars(self.data_collator))
                 self._set_signature_columns_if_needed()
                 self._signature_columns += [WEIGHTS, SOURCES]
+            elif not isinstance(self.data_collator, WithTokenColumns) and SOURCES in (self._signature_columns or ()):
+                self._signature_columns.remove(SOURCES)  # the collator was replaced
             if WEIGHTS in names or (is_stream and cast(PreparedStream, dataset).stream.pipeline.is_weighted):
                 require_weights_usable(self)
 

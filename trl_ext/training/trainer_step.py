@@ -50,6 +50,11 @@ class StepTrainer(DataTrainer):
         if self._stream.pipeline.is_weighted if self._stream else WEIGHTS in columns:
             require_weights_usable(self)
             self._update_weight = weight_of_update(batches)
+            if batches and self._update_weight is None and WEIGHTS in columns:
+                raise ValueError(
+                    f"The data has loss weights, and its column {WEIGHTS!r} doesn't reach the batches. Keep it in your "
+                    "signature columns, and collate with the trainer's data_collator."
+                )
         return batches, tokens
 
     def training_step(self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any) -> Tensor:
