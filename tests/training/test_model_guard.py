@@ -253,6 +253,7 @@ def test_the_evaluation_loss_is_the_mean_over_trained_tokens_at_any_batch_size(p
             eval_rows=rows,
             assistant_only_loss=True,
             per_device_eval_batch_size=size,
+            dataloader_drop_last=True,
             packing=packing,
             max_length=128,
         )

@@ -263,7 +263,12 @@ class DataTrainer(trl.SFTTrainer):
             note = f"The last batch of each epoch is filled by repeating {repeated} of the {len(dataset):,} {unit}."
             self.data_reports["train"].note(note)
             warn(f"{note} dataloader_drop_last=True skips that batch instead.")
-        return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, **kwargs)
+        drops_last = self.args.dataloader_drop_last
+        self.args.dataloader_drop_last = drops_last and is_training  # every held-out row counts
+        try:
+            return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, **kwargs)
+        finally:
+            self.args.dataloader_drop_last = drops_last
 
 
 def _eval_name(name: str) -> str:
