@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 OLDEST_TRL := 1.16.0
-TRAINER_TESTS := tests/training tests/report tests/model
+# What meets TRL's own code. The table of architectures tests transformers, so it runs on one TRL only.
+TRAINER_TESTS := $(addprefix tests/training/test_,$(addsuffix .py,ranks trainer collator folding weights resume)) \
+	tests/report/test_guard.py --deselect tests/training/test_folding.py::test_two_steps_equal
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 

@@ -9,7 +9,7 @@ import trl
 from folds import NO_DROPOUT, assert_same_steps, run, sharing_rows
 from helpers import dataset
 from peft import LoraConfig, PromptTuningConfig
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 from vocabularies import chatml_tokenizer, tiny_model
 
 from trl_ext import SFTTrainer
@@ -86,6 +86,15 @@ def test_other_ways_to_take_the_same_step(name, options):
     assert_same_steps(run(SFTTrainer, model(name), **options), stock(name))
 
 
+class InFloat32(TrainerCallback):
+    """TRL 1.16 casts a quantized model's adapter to bfloat16 even with bf16 off, which rounds above the tolerance."""
+
+    def on_train_begin(self, args, state, control, model, **_):
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data = weight.data.float()
+
+
 @pytest.mark.parametrize("case", ["lora", "qlora", "dft", "selective checkpointing", "longrope"])
 def test_other_steps_equal_stocks(case):
     def one(kind):
@@ -113,7 +122,7 @@ def test_other_steps_equal_stocks(case):
             "dft": {"loss_type": "dft", "learning_rate": 10},
             "selective checkpointing": {"activation_checkpointing_kwargs": {"selective": True}},
         }
-        return run(kind, base, given=given, **options.get(case, {}))
+        return run(kind, base, given=given | {"callbacks": [InFloat32()]}, **options.get(case, {}))
 
     if case.startswith("selective") and trl.__version__.startswith("1.16."):
         pytest.skip("TRL added it later")
