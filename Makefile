@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 OLDEST_TRL := 1.16.0
-# What meets TRL's own code. The table of architectures tests transformers, so it runs on one TRL only.
-TRAINER_TESTS := $(addprefix tests/training/test_,$(addsuffix .py,ranks trainer collator folding weights resume)) \
+# What meets TRL's own code. Resuming and the table of architectures rest on transformers, which both passes share.
+TRAINER_TESTS := $(addprefix tests/training/test_,$(addsuffix .py,ranks trainer collator folding weights)) \
 	tests/report/test_guard.py --deselect tests/training/test_folding.py::test_two_steps_equal
 
 export HF_HUB_DISABLE_TELEMETRY := 1
