@@ -10,7 +10,7 @@ import trl
 from transformers.utils import is_torch_xla_available
 
 from trl_ext.errors import require_choice, require_positive
-from trl_ext.settings import CHOICES, Settings
+from trl_ext.settings import CHOICES, Settings, as_names
 
 _SAMPLERS = trl.SFTConfig.__dataclass_fields__["train_sampling_strategy"].metadata["choices"]
 
@@ -95,11 +95,14 @@ class SFTConfig(trl.SFTConfig):
     on_source_end: str = _option("on_source_end", "Whether a source below its share repeats, or ends the epoch.")
     on_duplicates: str = _option("on_duplicates", "Whether rows with equal tokens and labels are counted or dropped.")
     system_prompt: str | None = _option("system_prompt", "Opens each conversation that has no system message.")
+    ignore_columns: list[str] | None = _option("ignore_columns", "Columns that are not read, whatever their names.")
 
     def __post_init__(self) -> None:
         if "loss/" in (self.metric_for_best_model or "") and self.greater_is_better is None:  # type: ignore[has-type]
             self.greater_is_better = False  # transformers knows a loss only by the end of its name
         self.source_shares = _as_mapping(self.source_shares)
+        if isinstance(self.ignore_columns, str | tuple):
+            self.ignore_columns = as_names(self.ignore_columns)
         if self.packing_strategy == "binpack":
             self.packing_strategy = "bfd"
         if self.train_sampling_strategy is None:

@@ -1,5 +1,6 @@
 """The options that decide what a prepared dataset holds, checked and free of TRL."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self
 
@@ -47,6 +48,10 @@ def is_weight(value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < 1e30  # it is stored in 32 bits
 
 
+def as_names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
 @dataclass(frozen=True)
 class Settings:
     """Each field mirrors the `SFTConfig` field of its name.
@@ -83,6 +88,7 @@ class Settings:
     on_source_end: str = "repeat"
     on_duplicates: str = "count"
     system_prompt: str | None = None
+    ignore_columns: list[str] | None = None
 
     @classmethod
     def from_args(cls, args: object) -> Self:
@@ -103,6 +109,9 @@ class Settings:
         for name, meaning in _TEXT_OPTIONS.items():
             if (text := getattr(self, name)) is not None and not (isinstance(text, str) and text):
                 raise ValueError(f"{name}={text!r} is not valid. It must be None or {meaning}.")
+        ignored = self.ignore_columns
+        if ignored is not None and not (isinstance(ignored, list) and all(isinstance(name, str) for name in ignored)):
+            raise ValueError(f"ignore_columns={ignored!r} is not valid. It must be a list of the columns' names.")
         if not is_weight(self.prompt_loss_weight):
             raise ValueError(
                 f"prompt_loss_weight={self.prompt_loss_weight!r} is not valid. It must be a number from 0 up."

@@ -60,7 +60,13 @@ def _load_evaluation(options: Options, name: str) -> AnyDataset:
 
 def _load(options: Options, wanted: set[str], optional: set[str]) -> dict[str, AnyDataset]:
     script, run, config = options.script, options.run, options.config
-    loader = Loader(run.column_mapping(), config.on_bad_rows, run.dataset_encoding, config.dataset_text_field)
+    loader = Loader(
+        run.column_mapping(),
+        config.on_bad_rows,
+        run.dataset_encoding,
+        config.dataset_text_field,
+        config.ignore_columns or (),
+    )
     if options.mixture.datasets:
         found = {"train": load_mixture(options.mixture, loader)}
     elif is_ours_to_read(script.dataset_name, script.dataset_config):

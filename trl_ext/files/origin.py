@@ -31,6 +31,7 @@ class Origin:
     entry_of_row: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     skipped: Tally = field(default_factory=Tally)
     unused: dict[str, int] = field(default_factory=dict)  # the columns that loading left out
+    columns: dict[str, str] = field(default_factory=dict)  # how loading read each of those that it converted
     notes: list[str] = field(default_factory=list)
     prepared: PreparedEntry | None = None
 
@@ -54,7 +55,9 @@ class Origin:
         if self.sources:
             report = replace(report, dropped=placed(report.dropped), events=placed(report.events))
         skipped = {"bad_row": self.skipped} if self.skipped.count else {}
-        return report + Counts(rows_in=self.skipped.count, dropped=skipped, unused=self.unused, notes=self.notes)
+        return report + Counts(
+            rows_in=self.skipped.count, dropped=skipped, columns=self.columns, unused=self.unused, notes=self.notes
+        )
 
 
 class LoadedDataset(Dataset):

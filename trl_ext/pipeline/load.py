@@ -32,7 +32,7 @@ from trl_ext.files import (
 from trl_ext.pipeline.intake import Intake
 from trl_ext.pipeline.prepared_folder import read_saved
 from trl_ext.rows import ColumnNames, known_shapes
-from trl_ext.settings import CHOICES
+from trl_ext.settings import CHOICES, as_names
 from trl_ext.support import offsets_of
 
 
@@ -50,6 +50,7 @@ def load_data(
     on_bad_rows: str = "error",
     encoding: str | None = None,
     split: str = _DEFAULT_SPLIT,
+    ignore_columns: Sequence[str] = (),
 ) -> Dataset:
     """Read a file, a folder, a glob or a list of them, a list of rows or a DataFrame, with every value as it was typed.
 
@@ -61,8 +62,9 @@ def load_data(
         encoding: The encoding of text files, where the guess would be wrong.
         split: Which split to take from a folder, a JSON file or a workbook that has several. If none is named, all of
             a folder's files are read.
+        ignore_columns: Columns that are not read, whatever their names.
     """
-    loader = Loader(columns, on_bad_rows, encoding)
+    loader = Loader(columns, on_bad_rows, encoding, ignored=as_names(ignore_columns))
     if isinstance(path, pd.DataFrame):
         dataset = loader.build([("the DataFrame row ", read_frame(path, loader.names))])
     elif isinstance(path, Dataset):
@@ -90,7 +92,12 @@ class Loader:
     origin: Origin  # of the dataset that was built last
 
     def __init__(
-        self, columns: Mapping[str, str] | None, on_bad_rows: str, encoding: str | None, text_field: str = "text"
+        self,
+        columns: Mapping[str, str] | None,
+        on_bad_rows: str,
+        encoding: str | None,
+        text_field: str = "text",
+        ignored: Sequence[str] = (),
     ) -> None:
         require_choice("on_bad_rows", on_bad_rows, CHOICES["on_bad_rows"])
         try:
@@ -98,7 +105,7 @@ class Loader:
         except LookupError:
             raise ValueError(f"{encoding!r} is not an encoding that Python knows. Try 'utf-8' or 'cp1251'.") from None
         self.on_bad_rows = on_bad_rows
-        self.names = ColumnNames(columns, known_shapes(text_field, prefer_text=text_field != "text"))
+        self.names = ColumnNames(columns, known_shapes(text_field, prefer_text=text_field != "text"), ignored)
         self.readers = Readers(self.names, encoding, text_field)
         self.only_columns: list[str] | None = None  # an entry of a mixture can choose
 

@@ -56,7 +56,7 @@ class Pipeline:
     ) -> None:
         self.settings, self.split, self.origin = settings, split, origin
         reader = RowReader(available_columns, settings)
-        self.shapes = reader.shapes
+        self.shapes, self._readings = reader.shapes, reader.readings
         if not self.shapes:
             raise DataError(
                 f"The dataset has the unknown columns {listed(available_columns)}. Expected {EXPECTED_COLUMNS}. "
@@ -146,7 +146,8 @@ class Pipeline:
 
     def report(self, counts: Counts, scope: str = "all") -> Report:
         packing = self.settings.packing_strategy if self.packs else None
-        return Report(split=self.split, scope=scope, max_length=self.settings.max_length, packing=packing) + counts
+        report = Report(split=self.split, scope=scope, max_length=self.settings.max_length, packing=packing)
+        return report + Counts(columns=self._readings) + counts
 
     def unread(self, batch: Batch, passed_on: Collection[str]) -> Counter[str]:
         """The columns of a whole batch that no stage reads, and that should be named."""

@@ -88,6 +88,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
         for key, tally in tallies.items():
             lines.append((label, f"{tally.count:,}  {words[key]}: {tally.where()}"))
             lines += [("", f"the first: {tally.detail}")] * bool(tally.detail)
+    if report.columns:
+        lines.append(("Columns", ", ".join(f"{name!r}: {reading}" for name, reading in report.columns.items())))
     if report.unused:
         lines.append(("Not used", listed_unused(report.unused)))
     for name, source in islice(report.sources.items(), _SOURCES_LISTED):

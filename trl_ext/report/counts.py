@@ -22,6 +22,7 @@ MASKED_CAUSES = {
 }
 CAUSES = MASKED_CAUSES | {
     "bad_row": "the row is malformed",
+    "undesirable": "it is marked as an undesirable answer",
     "below_min_tokens": "shorter than min_tokens",
     "above_max_tokens": "longer than max_tokens",
     "overlong": "longer than max_length",
@@ -44,6 +45,8 @@ EVENTS = {
     "quotes_control_token": "quoting a control token in their content",
     "answer_without_marker": "kept with an answer untrained, as no response marker comes before it",
     "no_stop_token": "trained on a turn that ends without a stop token",
+    "chosen_trained": "trained on the chosen answer of a preference pair",
+    "reasoning_redacted": "trained without reasoning that its maker had redacted",
     "duplicate": "repeating an earlier row's tokens and labels",
     "other_answer": "giving an earlier row's prompt another answer",
     "also_in_train": "also in the training data",
@@ -136,6 +139,8 @@ class Counts:
     length_to_keep_answers: int = field(default=0, metadata={"add": max})
     lengths_to_reach: dict[int, int] = field(default_factory=dict)  # the rows that each would save
     sources: dict[str, SourceCounts] = field(default_factory=dict)
+    # How each column was read. Loading, which comes later in the sum, knows the names that the user gave them.
+    columns: dict[str, str] = field(default_factory=dict, metadata={"add": operator.or_})
     unused: dict[str, int] = field(default_factory=dict, metadata={"add": add_unused})  # the rows that have each key
     notes: list[str] = field(default_factory=list, metadata={"add": lambda a, b: list(dict.fromkeys(a + b))})
 

@@ -11,7 +11,8 @@ from trl_ext.report.report import Report
 from trl_ext.settings import Settings
 
 # Asked for or lossless, so they are counted without a warning.
-_QUIET_EVENTS = ("split", "split_between_turns", "unrolled", "duplicate", "other_answer")
+_QUIET_EVENTS: tuple[str, ...] = ("split", "split_between_turns", "unrolled", "duplicate", "other_answer")
+_QUIET_EVENTS += ("chosen_trained", "reasoning_redacted")
 # Most data has further columns, and the report names them. A loss flag, or text inside a message, gets a warning too.
 _QUIET_UNUSED = re.compile(f"{FURTHER_UNUSED}|the column (?!.*(loss|mask|'train(able|ing)?'))", re.IGNORECASE)
 MAX_PASSES = 4
@@ -159,6 +160,7 @@ def _fix(cause: str, report: Report, settings: Settings) -> str:
         "masked_in_batch": "Check how the collator makes its labels, and that max_length leaves room for the answer.",
         "bad_row": f"The first: {report.dropped[cause].detail}."
         + f" {TEMPLATE_HINT}" * blames_template(report.dropped[cause]),
+        "undesirable": "If that column means something else, name it in ignore_columns.",
         "below_min_tokens": f"min_tokens is {settings.min_tokens}.",
         "above_max_tokens": f"max_tokens is {settings.max_tokens}.",
         "duplicate": "on_duplicates is 'drop'.",

@@ -1,7 +1,7 @@
 """The two kinds of row that every dialect is read into."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final, Required, TypedDict
 
 from trl_ext.support import Json, Row
@@ -33,12 +33,15 @@ class Chat:
     prompt_length: int | None = None  # how many messages are the prompt, in prompt/completion data
     unused: Sequence[str] = ()  # the row's columns that should be named, as they didn't go into it
     is_plain: bool = False  # known to have only the usual three roles, and no key but the content
+    documents: list[Row] | None = None  # for a template that reads `documents`
+    left_out: str | None = None  # the key of `report.CAUSES` for which the row itself asks not to be trained
+    events: Sequence[str] = ()  # keys of `report.EVENTS`
 
     def rewritten(self, rewrite: Callable[[list[Message]], list[Message]]) -> "Chat":
         """With other messages, of which none spans the end of the prompt."""
         prompt = rewrite(self.messages[: self.prompt_length]) if self.prompt_length else []
         messages = prompt + rewrite(self.messages[self.prompt_length :])
-        return Chat(messages, self.tools, self.template_kwargs, self.prompt_length and len(prompt), self.unused)
+        return replace(self, messages=messages, prompt_length=self.prompt_length and len(prompt), is_plain=False)
 
 
 @dataclass(slots=True)
@@ -46,3 +49,5 @@ class Text:
     text: str
     prompt_length: int | None = None  # in characters
     unused: Sequence[str] = ()
+    left_out: str | None = None
+    events: Sequence[str] = ()

@@ -17,10 +17,10 @@ _NAMES_LISTED = 50
 class ColumnNames:
     """Applies the user's mapping, and finds the known names whatever their case and spaces."""
 
-    def __init__(self, mapping: Mapping[str, str] | None, shapes: list[Shape]) -> None:
+    def __init__(self, mapping: Mapping[str, str] | None, shapes: list[Shape], ignored: Collection[str] = ()) -> None:
         if not isinstance(mapping, Mapping | None):
             raise ValueError(f'The column mapping must be a dict such as {{"Query": "question"}}, not {mapping!r}.')
-        self.shapes = shapes
+        self.shapes, self.ignored = shapes, ignored
         self.mapping = {plain_name(str(old)): new for old, new in (mapping or {}).items()}
         self._known = {name.lower(): name for shape in shapes for name in shape.columns}
         self._usual = {name for shape in shapes if not shape.is_fallback for name in shape.columns}

@@ -23,6 +23,7 @@ class RowReader:
         used = {name for shape in self.shapes for name in shape.columns}
         self._renames = {old: new for new, old in theirs.items() if new in used}
         self.columns = used | self._renames.keys()
+        self.readings: dict[str, str] = {}  # for the report: how each column is read
 
     def read(self, row: Row) -> Chat | Text:
         if len(row) == 1 and type(row.get("messages")) is list:  # the commonest row, spared the rest

@@ -117,7 +117,7 @@ def convert(row: Row, shape: Shape) -> tuple[Row, Row]:
 def parse(converted: Row) -> Chat | Text:
     """
     >>> parse({"prompt": "2+2=", "completion": "4"})
-    Text(text='2+2=4', prompt_length=4, unused=())
+    Text(text='2+2=4', prompt_length=4, unused=(), left_out=None, events=())
     """
     tools, kwargs = converted.get("tools"), converted.get("chat_template_kwargs")
     if "messages" in converted:

@@ -71,7 +71,12 @@ class Renderer:
         unused: Counter[str] = Counter()
         for row in python_rows(rows.batch):
             try:
-                examples = self.render(parsed := self.parse(row), self._reach)
+                if (parsed := self.parse(row)).left_out:
+                    outcomes.append([Rendered("", [], cause=parsed.left_out)])
+                    continue
+                examples = self.render(parsed, self._reach)
+                if parsed.events:
+                    examples[0] = examples[0]._replace(events=[*examples[0].events, *parsed.events])
                 for example in examples:
                     if not example.text.isascii():
                         as_utf8(example.text)
