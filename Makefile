@@ -29,7 +29,7 @@ lint: .venv/installed-dev
 architectures: .venv/installed-dev
 	$(BIN)/pytest --quiet --numprocesses 2 tests/architectures.py
 
-# Each *.jinja file in the folder TEMPLATES, against the reference that renders every prefix.
+# TRL's templates, or each *.jinja file in the folder TEMPLATES, against the reference that renders every prefix.
 templates: .venv/installed-dev
 	TEMPLATES="$(TEMPLATES)" $(BIN)/pytest --quiet -rs --numprocesses 2 tests/template_folder.py
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 
 from helpers import TIDE, call, say
 
@@ -11,10 +12,13 @@ from trl_ext.spans.renderer import Renderer
 
 MARK = re.compile(r"(?:Rules|Query|Result|Thought|Reply|Port)\d+|Tide table")
 UNIT = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|\w+|\S")
-# What models are served with. Only the test knows these.
+# What models are served with, how they mark reasoning and what switches it on. Only the test knows these.
 STOPS = """<|im_end|> <|eot_id|> <|eom_id|> <|eos|> <|end_of_text|> <|end|> <|return|> <|call|> <end_of_turn> <turn|>
 <|tool_response> <｜end▁of▁sentence｜> <|message_sep|> <sep> <SPECIAL_12> <|assistant_end|> <|tools_suffix|> <|user|>
-<|observation|>""".split()  # noqa: SIM905
+<|observation|> <|END_OF_TURN_TOKEN|> </s> <|endoftext|> <|eot|> <|eom|> <|content_model_end_sampling|> </assistant>
+<end_of_utterance>""".split()  # noqa: SIM905
+BLOCKS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>": "<channel|>"}
+THINKING_ON = {"enable_thinking": True, "thinking": True}
 
 
 def _calls(number, count=1, text=""):
@@ -35,11 +39,17 @@ def _reasoned(messages):
 
 _SYSTEM = [say("system", "Rules0")]
 _ONE, _TWO = ([say("user", f"Query{n}"), say("assistant", f"Reply{n}")] for n in (1, 2))
+_TURNS = (("user", "Query"), ("assistant", "Reply"))
 _LOOP = [_ONE[0], _calls(1), _result(1), _ONE[1], *_TWO]
 CHATS = {
     "plain": Chat(_ONE + _TWO),
     "system": Chat(_SYSTEM + _ONE + _TWO),
     "reasoning": Chat(_reasoned(_ONE + _TWO)),
+    "reasoning in the last turn alone": Chat(_ONE + _reasoned(_TWO)),
+    "thinking off": Chat(_ONE + _TWO, None, dict.fromkeys(THINKING_ON, False)),
+    "thinking on": Chat(_ONE + _TWO, None, THINKING_ON),
+    "ends in a question": Chat(_ONE + _TWO[:1]),
+    "ten exchanges": Chat([say(role, f"{word}{n}") for n in range(10) for role, word in _TURNS]),
     "unused tools": Chat(_ONE + _TWO, [TIDE]),
     "tools": Chat(_LOOP, [TIDE]),
     "system and tools": Chat(_SYSTEM + _LOOP, [TIDE]),
@@ -53,6 +63,9 @@ CHATS = {
 
 def _render(tokenizer, messages, tools, **options):
     as_text = [m if isinstance(m["content"], str) else m | {"content": json.dumps(m["content"])} for m in messages]
+    with suppress(Exception):  # one that writes an object as JSON is given the object
+        as_given = tokenizer.apply_chat_template(messages, tools, tokenize=False, **options)
+        as_text = messages if '{"ok": true' in as_given else as_text
     try:
         text = tokenizer.apply_chat_template(as_text, tools, tokenize=False, **options)
     except TypeError:  # it wants the arguments as text
@@ -72,20 +85,42 @@ def _written(prompt, text, before, answer, stops):
     return units[: next((at + 1 for at in range(last, len(units)) if units[at] in stops), len(units))]
 
 
+def _without_blocks(units):
+    marks = {*BLOCKS, *BLOCKS.values(), "thought"}
+    return [unit for unit in units if unit not in marks and not unit.startswith("Thought")]
+
+
 def assert_labels_are_the_references(tokenizer, chat, stops=STOPS):
-    """White space aside. An earlier turn may be as the template writes it at any later point, which is no loss."""
-    messages = chat.messages
-    examples = Renderer(tokenizer, Settings(assistant_only_loss=True)).render(chat)
-    ours = [(e.text[:start], e.text[start:end], e.text[end:]) for e in examples for start, end in e.spans]
+    """Each answer is trained once, behind its very prompt, outside any open reasoning block, and through a stop.
+
+    Apart from that block and white space, it is what the template writes for it, at that or any later point.
+    """
+    messages, has_reasoning = chat.messages, "Thought" in str(chat.messages)
+    options = chat.template_kwargs or (THINKING_ON if has_reasoning else {})
+    examples = Renderer(tokenizer, Settings()).render(chat)
+    ours = [(e.text[:start], e.text[start:end]) for e in examples for start, end in e.spans]
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     assert len(ours) == len(answers)
     assert not any("{'" in example.text.partition("Query1")[2] for example in examples), "Python's spelling"
-    for index, (context, span, rest) in zip(answers, ours, strict=True):
-        prompt = _render(tokenizer, messages[:index], chat.tools, add_generation_prompt=True)
-        texts = [_render(tokenizer, messages[:end], chat.tools) for end in range(index + 1, len(messages) + 1)]
-        forms = [_written(prompt, text, messages[index - 1], messages[index], stops) for text in texts]
-        stopped = [form for form in forms if form and form[-1] in stops]
-        assert UNIT.findall(span) in (stopped if rest.strip() else forms)  # some write a stop only once more follows
-        assert set(MARK.findall(span)) == set(MARK.findall(" ".join(forms[0])))
-        assert set(MARK.findall(prompt)) - {f"Thought{n}" for n in answers} <= set(MARK.findall(context))
+    for index, (context, span) in zip(answers, ours, strict=True):
+        prompt = _render(tokenizer, messages[:index], chat.tools, add_generation_prompt=True, **options)
+        assert context.startswith(prompt)
+        assert context == prompt or re.search(r"{%-? *generation", tokenizer.chat_template)
+        assert set(MARK.findall(span)) == set(MARK.findall(str(messages[index])))
+
+        turn = context.rpartition(MARK.findall(str(messages[index - 1]))[-1])[2] + span
+        reply = re.search(r"Reply|Port", turn).start()
+        for opening, closing in BLOCKS.items():
+            assert turn[:reply].count(opening) in (turn[:reply].count(closing), 0) and turn.count(closing) <= 1
+        if thought := re.search("Thought", turn):
+            assert not any(closing in turn[: thought.start()] for closing in BLOCKS.values())
+
+        units = UNIT.findall(span)
+        assert units[-1] in stops or ("tool_calls" in messages[index] and units[-1].startswith("</"))
+        texts = [
+            _render(tokenizer, messages[:end], chat.tools, **options) for end in range(index + 1, len(messages) + 1)
+        ]
+        forms = [_written(context, text, messages[index - 1], messages[index], stops) for text in texts]
+        forms = [_without_blocks(form) for form in forms]
+        assert _without_blocks(units) in forms or (_without_blocks(units[:-1]) in forms and forms[0][-1] not in stops)
     return examples

@@ -1,4 +1,7 @@
-"""`make templates TEMPLATES=folder`: each *.jinja there gives the reference's labels, or an error with the cause."""
+"""`make templates`: each template gives the reference's labels, or an error with the cause.
+
+It runs those that TRL ships, or with TEMPLATES=folder each *.jinja there.
+"""
 
 import os
 import re
@@ -6,12 +9,13 @@ from pathlib import Path
 
 import pytest
 from by_prefixes import CHATS, STOPS, assert_labels_are_the_references
-from vocabularies import small_tokenizer
+from vocabularies import NOT_FOR_TEXT, TEMPLATES, small_tokenizer
 
 from trl_ext.errors import BadRow
 
-FILES = sorted(Path(os.environ.get("TEMPLATES", "")).resolve().glob("*.jinja"))
-CAUSES = r"the chat template (drops .* message \d|fails on it(, as| \(roles.*\):) \S)|the text before message \d is not"
+FILES = sorted(Path(os.environ.get("TEMPLATES") or TEMPLATES).resolve().glob("*.jinja"))
+FILES = [file for file in FILES if file.stem.removesuffix("_training") not in NOT_FOR_TEXT]
+CAUSES = r"the chat template (drops .* message \d|never writes|fails on it(, as| \(roles.*\):) \S)|the text before message \d is not"
 
 
 def test_the_folder_has_templates():

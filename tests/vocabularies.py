@@ -18,6 +18,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 # From the environment's own TRL, also when an older one is put ahead of it on the path.
 TEMPLATES = Path(sysconfig.get_path("purelib")) / "trl" / "chat_templates"
+# These take images, and render no message whose content is a string.
+NOT_FOR_TEXT = {"idefics2", "idefics3", "llava_next", "smolvlm"}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

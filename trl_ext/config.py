@@ -3,16 +3,23 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, cast
 
 import torch
 import trl
 from transformers.utils import is_torch_xla_available
 
 from trl_ext.errors import require_choice, require_positive
-from trl_ext.settings import CHOICES, Settings, as_names
+from trl_ext.settings import AUTO, CHOICES, Settings, as_names
 
 _SAMPLERS = trl.SFTConfig.__dataclass_fields__["train_sampling_strategy"].metadata["choices"]
+
+
+class _Unset(Enum):
+    """The default of `max_length`. An argument parser would read a default that is text as a number."""
+
+    AUTO = AUTO
 
 
 def _option(name: str, help: str) -> Any:
@@ -33,6 +40,16 @@ def _as_mapping(shares: dict[str, float] | str | None) -> dict[str, float] | str
 class SFTConfig(trl.SFTConfig):
     """Every option of `trl.SFTConfig`, and those below. Wrong or contradictory values fail here, not at step 1."""
 
+    max_length: int | None = field(
+        default=cast(int, _Unset.AUTO),
+        metadata={
+            "help": "The most tokens in an example or a pack. Unset ('auto'), nothing is cut: a chat stays whole up to "
+            "the model's context, and plain documents and packs have up to 2,048 tokens. None sets no limit at all."
+        },
+    )
+    assistant_only_loss: bool | None = _option(
+        "assistant_only_loss", "Train only the assistant's turns. Unset, that holds for all data that has turns."
+    )
     packing_strategy: str = _option(
         "packing_strategy",
         "bfd (or binpack) fills packs best; bfd_split also splits overlong rows; sequential keeps the order of the "
@@ -50,11 +67,11 @@ class SFTConfig(trl.SFTConfig):
     )
     train_on_turns: str = _option("train_on_turns", "Which of the assistant's turns are trained.")
     unroll_reasoning: bool = _option(
-        "unroll_reasoning", "Make several examples of a chat whose earlier reasoning the template would drop."
+        "unroll_reasoning", "Make several examples of a chat where one can't show each answer as at inference."
     )
     sanitize_control_tokens: bool | None = _option(
         "sanitize_control_tokens",
-        "Tokenize control tokens that a message quotes as plain text. Unset, it follows the tokenizer's own setting.",
+        "Tokenize control tokens that a message quotes as plain text. Unset, those that would end an answer are.",
     )
     min_tokens: int | None = _option("min_tokens", "Drop rendered examples with fewer tokens than this.")
     max_tokens: int | None = _option("max_tokens", "Drop rendered examples with more tokens than this.")
@@ -74,8 +91,6 @@ class SFTConfig(trl.SFTConfig):
         default=None,
         metadata={"help": "The sampler: random, unless packing_strategy is sequential.", "choices": _SAMPLERS},
     )
-
-    # Later options come last, so that the earlier ones keep their places.
     share_prefixes: bool = field(
         default=True, metadata={"help": "Fold each batch: skip its padding, and compute a shared prefix once."}
     )
@@ -96,8 +111,19 @@ class SFTConfig(trl.SFTConfig):
     on_duplicates: str = _option("on_duplicates", "Whether rows with equal tokens and labels are counted or dropped.")
     system_prompt: str | None = _option("system_prompt", "Opens each conversation that has no system message.")
     ignore_columns: list[str] | None = _option("ignore_columns", "Columns that are not read, whatever their names.")
+    on_unrendered: str | None = _option(
+        "on_unrendered", "Whether tools, reasoning or a system prompt that the template never writes stop the run."
+    )
+    eval_fraction: float | None = _option(
+        "eval_fraction", "Hold out this fraction of the training rows for evaluation, chosen by the seed."
+    )
+    hold_out_by: str | None = _option(
+        "hold_out_by", "Whether rows with the same prompt stay on one side of eval_fraction's split, as they do unset."
+    )
 
     def __post_init__(self) -> None:
+        if self.max_length is _Unset.AUTO:
+            self.max_length = cast(int, AUTO)
         if "loss/" in (self.metric_for_best_model or "") and self.greater_is_better is None:  # type: ignore[has-type]
             self.greater_is_better = False  # transformers knows a loss only by the end of its name
         self.source_shares = _as_mapping(self.source_shares)
@@ -117,7 +143,7 @@ class SFTConfig(trl.SFTConfig):
 
         settings = Settings.from_args(self)
         if self.eval_packing and self.max_length is None:
-            raise ValueError("eval_packing needs max_length, the size of a pack. Set it to a number.")
+            raise ValueError("eval_packing needs max_length, the size of a pack. Set it, or leave it unset.")
         if settings.strategy.shares and not (self.share_prefixes and self.per_document_attention):
             raise ValueError(
                 "packing_strategy='shared_prefix' makes packs that only fit once they are folded, so it needs "

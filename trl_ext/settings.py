@@ -1,10 +1,13 @@
 """The options that decide what a prepared dataset holds, checked and free of TRL."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Final, Literal, NamedTuple, Self
 
 from trl_ext.errors import require_choice, require_positive
+
+AUTO: Final = "auto"  # `max_length` left unset. None is taken: it says that nothing is ever cut.
+AUTO_PACK_LENGTH = 2048
 
 
 class PackingStrategy(NamedTuple):
@@ -32,9 +35,13 @@ CHOICES = {
     "on_source_end": ("repeat", "stop"),
     "on_duplicates": ("count", "drop"),
     "tokenizer_engine": ("auto", "tokenizers"),
+    "on_unrendered": ("error", "omit"),
+    "hold_out_by": ("prompt", "row"),
 }
 # These change how the work is done or judged, never its result.
 NOT_IN_RESULT = ("max_masked_fraction", "tokenizer_engine", "dataset_num_proc")
+# What unset options meant up to version 0.1.0. What that version stored keeps these values.
+FIRST_DEFAULTS = {"max_length": 1024, "assistant_only_loss": False, "on_unrendered": "omit", "hold_out_by": "row"}
 
 
 _TEXT_OPTIONS = {
@@ -54,17 +61,18 @@ def as_names(names: str | Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field mirrors the `SFTConfig` field of its name.
+    """Each field but `context` mirrors the `SFTConfig` field of its name.
 
-    Checkpoints and prepared folders store these names. A new field's default must do what was done without it.
+    Checkpoints and prepared folders store these names. Where a new field's default doesn't do what was done without it,
+    it must be None, and the old behaviour must stand in a table such as `FIRST_DEFAULTS`.
     """
 
-    max_length: int | None = 1024
+    max_length: int | Literal["auto"] | None = AUTO
     packing: bool = False
     packing_strategy: str = "bfd"
     overlong_strategy: str = "truncate"
     truncation_mode: str = "keep_start"
-    assistant_only_loss: bool = False
+    assistant_only_loss: bool | None = None
     completion_only_loss: bool | None = None
     response_template: str | None = None
     instruction_template: str | None = None
@@ -89,6 +97,10 @@ class Settings:
     on_duplicates: str = "count"
     system_prompt: str | None = None
     ignore_columns: list[str] | None = None
+    on_unrendered: str | None = None
+    eval_fraction: float | None = None
+    hold_out_by: str | None = None
+    context: int | None = None  # the most tokens that the model takes, if that is known
 
     @classmethod
     def from_args(cls, args: object) -> Self:
@@ -100,10 +112,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            require_choice(name, getattr(self, name), choices)
+            if getattr(self, name) is not None or getattr(Settings, name) is not None:
+                require_choice(name, getattr(self, name), choices)
         for name in ("max_length", "max_tokens"):
-            if getattr(self, name) is not None:
+            if getattr(self, name) not in (None, getattr(Settings, name)):
                 require_positive(name, getattr(self, name))
+        if not (self.eval_fraction is None or (isinstance(self.eval_fraction, float) and 0 < self.eval_fraction < 1)):
+            raise ValueError(f"eval_fraction={self.eval_fraction!r} is not valid. It must lie between 0 and 1.")
         if self.min_tokens:
             require_positive("min_tokens", self.min_tokens)
         for name, meaning in _TEXT_OPTIONS.items():
@@ -130,7 +145,7 @@ class Settings:
 
     def _refuse_contradictions(self) -> None:
         if self.max_length is None and self.packing:
-            raise ValueError("Packing needs max_length, the size of a pack. Set it to a number, or turn packing off.")
+            raise ValueError("Packing needs max_length, the size of a pack. Set it to a number, or leave it unset.")
         if self.max_length is None and self.overlong_strategy != "truncate":
             raise ValueError(f"overlong_strategy={self.overlong_strategy!r} needs max_length. Set it to a number.")
         if self.packing_strategy == "bfd_split" and self.overlong_strategy not in ("truncate", "split"):
@@ -155,6 +170,31 @@ class Settings:
     def for_evaluation(self, eval_packing: bool | None) -> Self:
         return replace(self, packing=self.packing if eval_packing is None else eval_packing, source_shares=None)
 
+    def inherited(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of a checkpoint or a prepared folder, for the options that are unset here."""
+        unset = [spec for spec in fields(self) if spec.default in (None, AUTO) and spec.name != "context"]
+        return {
+            spec.name: stored[spec.name]
+            for spec in unset
+            if getattr(self, spec.name) == spec.default != stored.get(spec.name, spec.default)
+        }
+
+    @property
+    def is_auto(self) -> bool:
+        return self.max_length == AUTO
+
+    @property
+    def limit(self) -> int | None:
+        """The most tokens in an example."""
+        return self.context if self.max_length == AUTO else self.max_length
+
+    @property
+    def pack_length(self) -> int:
+        """The size of a pack. With max_length unset, also that of a plain document's fragments."""
+        if self.max_length == AUTO:
+            return min(AUTO_PACK_LENGTH, self.context or AUTO_PACK_LENGTH)
+        return self.max_length or 0
+
     @property
     def strategy(self) -> PackingStrategy:
         return PACKING_STRATEGIES[self.packing_strategy]
@@ -170,12 +210,18 @@ class Settings:
     @property
     def overlong(self) -> str:
         """What happens to an overlong example. "keep" leaves it for the pack plan to cut."""
-        if self.packing and self.strategy.splits and self.overlong_strategy in ("truncate", "split"):
+        splits = self.packing and self.strategy.splits and (self.joins_examples or not self.is_auto)
+        if splits and self.overlong_strategy in ("truncate", "split"):
             return "keep" if self.joins_examples else "split"
-        return self.overlong_strategy
+        return "split_turns" if self.is_auto and self.overlong_strategy == "truncate" else self.overlong_strategy
+
+    @property
+    def refuses_overlong(self) -> bool:
+        return self.overlong == "error" or (self.is_auto and self.overlong == "split_turns")
 
     @property
     def wants_answers_only(self) -> bool:
+        """Whether the user asked for that. Unasked, it holds for chats alone."""
         return (
             bool(self.assistant_only_loss or self.completion_only_loss or self.prompt_loss_weight)
             or self.train_on_turns == "last"

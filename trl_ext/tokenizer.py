@@ -6,7 +6,14 @@ import os
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    TrainingArguments,
+)
 
 Tokenizer: TypeAlias = PreTrainedTokenizerBase
 ProcessingClass: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
@@ -36,6 +43,26 @@ def component(tokenizer: Tokenizer, name: str) -> dict[str, Any] | None:
         return None if part is None else json.loads(part.__getstate__())
     except Exception:  # one written in Python can't be serialized
         return {"type": type(part).__name__}
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The most tokens that the model was made for. A recurrent one has no such number."""
+    config = config.get_text_config()
+    stated = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "seq_length"))
+    longest = next((length for length in stated if isinstance(length, int) and length > 0), None)
+    # YaRN is switched on beside the length that the model was trained at.
+    rope = getattr(config, "rope_parameters", None) or {}
+    if longest and rope.get("rope_type") == "yarn" and rope.get("factor"):
+        return max(longest, int(rope["factor"] * rope.get("original_max_position_embeddings", longest)))
+    return longest
+
+
+def stored_context_length(name: str, tokenizer: Tokenizer, **options: Any) -> int | None:
+    """Without the model at hand. `options` are those of its `from_pretrained`, which may override its config."""
+    try:
+        return context_length(AutoConfig.from_pretrained(name, **options))
+    except (OSError, ValueError):  # a tokenizer on its own
+        return tokenizer.model_max_length if tokenizer.model_max_length < 1 << 30 else None
 
 
 def is_template_file(path: str) -> bool:

@@ -3,19 +3,16 @@
 import re
 
 import pytest
+from by_prefixes import CHATS, MARK, STOPS, THINKING_ON, assert_labels_are_the_references
 from helpers import TIDE, call, chat, say
 from transformers.utils.chat_template_utils import render_jinja_template
-from vocabularies import TEMPLATES, small_tokenizer, template
+from vocabularies import NOT_FOR_TEXT, TEMPLATES, small_tokenizer, template
 
 from trl_ext.errors import BadRow
 from trl_ext.rows.canonical import Chat
 from trl_ext.settings import Settings
 from trl_ext.spans.renderer import Renderer
-from trl_ext.tokens.encoder import Encoder
-from trl_ext.tokens.engine import Engine
 
-# These take images, and render no message whose content is a string.
-NOT_FOR_TEXT = {"idefics2", "idefics3", "llava_next", "smolvlm"}
 NAMES = sorted({path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training")} - NOT_FOR_TEXT)
 TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
 
@@ -62,7 +59,7 @@ def rendering(tokenizer, conversation, end=None, **options):
 
 
 def spans_of(tokenizer, conversation):
-    examples = Renderer(tokenizer, Settings(assistant_only_loss=True)).render(conversation)
+    examples = Renderer(tokenizer, Settings(on_unrendered="omit")).render(conversation)
     return examples, [example.text[start:end] for example in examples for start, end in example.spans]
 
 
@@ -70,46 +67,27 @@ def test_there_are_templates_to_test():
     assert len(NAMES) > 50
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_each_answer_is_trained_once_from_the_generation_prompt_on_the_templates_own_ids(name):
-    tokenizer, supported = untagged(name), 0
-    for conversation in CONVERSATIONS.values():
-        if rendering(tokenizer, conversation) is None:
-            continue
-        supported += 1
-        examples, spans = spans_of(tokenizer, conversation)
-        answers = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
-        assert [re.findall(r"(?:Query|Reply|Result|Rules)\d", span) for span in spans] == [
-            [f"Reply{n + 1}"] for n in range(len(answers))
-        ]
-
-        ids = Encoder(Engine(tokenizer, allow_fast=False)).encode(examples).table()["input_ids"].to_pylist()
-        ends = [index + 1 for index in answers] if len(examples) > 1 else [None]
-        assert ids == [
-            tokenizer.apply_chat_template(conversation.messages[:end], conversation.tools)["input_ids"] for end in ends
-        ]
-
-        for number, index in enumerate(answers):
-            if f"Thought{number + 1}" in (rendering(tokenizer, conversation, index + 1) or ""):
-                assert f"Thought{number + 1}" in spans[number]
-        prompt, last = rendering(tokenizer, conversation, -1, add_generation_prompt=True), examples[-1]
-        if prompt and last.text.startswith(prompt):
-            assert last.spans[-1][0] == len(prompt)
-    assert supported >= 3
+def lacks_something(tokenizer, conversation):
+    """Whether the template fails on the chat, or has some part of it in none of its renderings."""
+    options = {"tools": conversation.tools, "tokenize": False, **THINKING_ON}
+    try:
+        texts = [tokenizer.apply_chat_template(conversation.messages[:end], **options) for end in (-2, None)]
+    except Exception:
+        return True
+    return not set(MARK.findall(str(conversation))) <= set(MARK.findall("".join(texts)))
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_conversation_that_the_template_cant_render_whole_is_a_bad_row(name):
+def test_each_answer_is_trained_once_behind_its_prompt_or_the_chat_is_refused(name):
+    """`make templates` runs every chat."""
     tokenizer = untagged(name)
-    for conversation in CONVERSATIONS.values():
+    tokenizer.add_tokens([stop for stop in STOPS if stop in tokenizer.chat_template], special_tokens=True)
+    assert_labels_are_the_references(tokenizer, CHATS["plain"])
+    for conversation in (CHATS[key] for key in ("system", "reasoning", "thinking off", "tools")):
         try:
-            examples, _ = spans_of(tokenizer, conversation)
+            assert_labels_are_the_references(tokenizer, conversation)
         except BadRow:
-            assert rendering(tokenizer, conversation) is None
-        else:
-            assert all(
-                word in examples[-1].text for word in re.findall(r"(?:Query|Reply|Result|Rules)\d", str(conversation))
-            )
+            assert lacks_something(tokenizer, conversation)
 
 
 def tagged_spans(tokenizer, conversation):
@@ -129,16 +107,15 @@ def tagged_spans(tokenizer, conversation):
 def test_spans_agree_with_the_tags_of_the_twin(name):
     """Where a twin writes another text than its original, it is compared with itself less its tags."""
     twin_name = name if TAG.search(template(name)) else f"{name}_training"
-    twin, original, bare_twin, compared = small_tokenizer(template(twin_name)), untagged(name), untagged(twin_name), 0
+    twin, original, bare_twin = small_tokenizer(template(twin_name)), untagged(name), untagged(twin_name)
     for conversation in CONVERSATIONS.values():
         if rendering(original, conversation) is None or (twins_text := rendering(twin, conversation)) is None:
             continue
         tokenizer = original if rendering(original, conversation) == twins_text else bare_twin
         examples, _ = spans_of(tokenizer, conversation)
-        if len(examples) > 1:
-            continue  # unrolled, so the twin's one text has no counterpart
-        compared += 1
         text, theirs = tagged_spans(twin, conversation)
+        if [example.text for example in examples] != [text]:
+            continue  # the twin's one text lacks a prompt, and so has no counterpart
         ours = examples[0].spans
         in_ours = {at for start, end in ours for at in range(start, end)}
         in_theirs = {at for start, end in theirs for at in range(start, end)}
@@ -148,7 +125,7 @@ def test_spans_agree_with_the_tags_of_the_twin(name):
                 start in in_ours,
                 text,
             )
-    assert compared >= 3
+    assert_labels_are_the_references(twin, CHATS["plain"])
 
 
 def stretches(positions):

@@ -25,7 +25,7 @@ def sharing_note(dataset: Dataset, config: SFTConfig, report: Report) -> str:
     if not settings.max_length or report.distinct_tokens or keeps_order or settings.joins_examples:
         return note
     documents = documents_of(rows[: max(1, len(rows) * _TOKENS_PLANNED // report.tokens)])
-    plan = plan_by_prefixes(documents, settings.max_length)
+    plan = plan_by_prefixes(documents, report.pack_length or settings.pack_length)
     share = sum(distinct_tokens([documents[row] for row in pack]) for pack in plan) / sum(map(len, documents))
     if folded / tokens < _WORTH_SUGGESTING * share:
         return note

@@ -17,7 +17,9 @@ BUFFER_PACKS = 8
 MAX_ROUNDS_CARRIED = 4
 
 
-def pack_stream(tables: Iterable[pa.Table], seq_length: int, strategy: str) -> Iterator[pa.Table]:
+def pack_stream(
+    tables: Iterable[pa.Table], seq_length: int, strategy: str, *, keeps_whole: bool = False
+) -> Iterator[pa.Table]:
     """Yield tables of packs. Unfinished packs are taken apart and planned again with the rows that follow."""
     buffer: list[pa.Table] = []
     ages = np.zeros(0, np.int64)
@@ -31,7 +33,7 @@ def pack_stream(tables: Iterable[pa.Table], seq_length: int, strategy: str) -> I
         if tokens <= seq_length * (1 if in_order else BUFFER_PACKS):
             continue
         rows = pa.concat_tables(buffer, promote_options="permissive")
-        plan = plan_table(rows, seq_length, strategy)
+        plan = plan_table(rows, seq_length, strategy, keeps_whole=keeps_whole)
         carried = np.array([len(plan) - 1]) if in_order else _worth_carrying(plan, ages, seq_length)
         if shares:  # a pack's room isn't told by its length, and a thousand rows rarely leave much
             carried = carried[:0]
@@ -41,7 +43,7 @@ def pack_stream(tables: Iterable[pa.Table], seq_length: int, strategy: str) -> I
         ages, tokens = ages[rest.rows] + 1, int(rest.lengths.sum())
     if tokens:
         rows = pa.concat_tables(buffer, promote_options="permissive")
-        yield from gather(rows, plan_table(rows, seq_length, strategy), isolates)
+        yield from gather(rows, plan_table(rows, seq_length, strategy, keeps_whole=keeps_whole), isolates)
 
 
 def _worth_carrying(plan: PackPlan, ages: np.ndarray, seq_length: int) -> np.ndarray:

@@ -60,16 +60,27 @@ def documents_of(table: pa.Table) -> list[np.ndarray]:
     return documents
 
 
-def plan_table(table: pa.Table, seq_length: int, strategy: str, rows: np.ndarray | None = None) -> PackPlan:
-    """The plan for `rows` of the table, taken in that order. Without them, it is for all."""
-    rows = np.arange(len(table)) if rows is None else rows
-    if PACKING_STRATEGIES[strategy].shares:
+def plan_table(
+    table: pa.Table, seq_length: int, strategy: str, rows: np.ndarray | None = None, *, keeps_whole: bool = False
+) -> PackPlan:
+    """The plan for `rows` of the table, taken in that order. Without them, it is for all.
+
+    With `keeps_whole`, an overlong row is a pack of its own, under any strategy that keeps rows apart.
+    """
+    rows, rules = np.arange(len(table)) if rows is None else rows, PACKING_STRATEGIES[strategy]
+    lengths = pc.list_value_length(table.column(0)).fill_null(0).to_numpy().astype(np.int64)[rows]
+    is_alone = (lengths > seq_length) & keeps_whole & rules.isolates
+    if rules.shares:
         documents = documents_of(table)
-        plan = plan_by_prefixes([documents[row] for row in rows], seq_length)
+        # Ids that no other row has fill a pack, and share nothing.
+        opening = [
+            np.full(seq_length, -1 - row, np.int32) if is_alone[n] else documents[row] for n, row in enumerate(rows)
+        ]
+        plan = plan_by_prefixes(opening, seq_length)
     else:
-        lengths = pc.list_value_length(table.column(0)).fill_null(0).to_numpy()
-        plan = plan_packs(lengths[rows], seq_length, strategy)
-    return replace(plan, rows=rows[plan.rows])
+        plan = plan_packs(np.where(is_alone, seq_length, lengths), seq_length, strategy)
+    sizes = np.where(is_alone[plan.rows], lengths[plan.rows], plan.lengths)
+    return replace(plan, rows=rows[plan.rows], lengths=sizes)
 
 
 def packed_schema(schema: pa.Schema, with_seq_lengths: bool) -> pa.Schema:

@@ -1,6 +1,7 @@
 """The order of the stages, and the ways into them: files, datasets, streams, the cache and prepared folders."""
 
-from trl_ext.pipeline.identity import DataDigest, Identity, differences, with_later_options
+from trl_ext.pipeline.holdout import hold_out, training_and_held_out
+from trl_ext.pipeline.identity import RULES, DataDigest, Identity, differences, with_later_options
 from trl_ext.pipeline.intake import join
 from trl_ext.pipeline.load import Loader, load_data
 from trl_ext.pipeline.prepare import Preparation, Prepared, prepare_dataset, steps_per_epoch, without_sources

@@ -2,10 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
-from itertools import islice
 from typing import cast
 
 import datasets
@@ -16,10 +14,11 @@ import xxhash
 from datasets import Dataset
 from transformers import TrainingArguments
 
-from trl_ext.errors import BadRow, DataError, warn
+from trl_ext.errors import DataError, warn
 from trl_ext.files import ENTRY_COLUMN, LoadedDataset, PreparedEntry, origin_of
 from trl_ext.packing import documents_of
 from trl_ext.pipeline.cache import PipelineOutput, Sink, cached
+from trl_ext.pipeline.holdout import training_and_held_out
 from trl_ext.pipeline.identity import DataDigest, Identity, differences, identity_of
 from trl_ext.pipeline.samples import rows_to_show, samples_of
 from trl_ext.pipeline.stages import Pipeline
@@ -44,8 +43,8 @@ from trl_ext.support import (
     offsets_of,
     read_batches,
 )
-from trl_ext.tokenizer import ProcessingClass, configured_tokenizer
-from trl_ext.tokens import Digests, Examples, as_weight, digests_of
+from trl_ext.tokenizer import ProcessingClass, configured_tokenizer, stored_context_length, tokenizer_of
+from trl_ext.tokens import Digests, Examples, digests_of
 
 
 @dataclass
@@ -56,6 +55,8 @@ class Prepared:
     # The examples before packing, each with the name of its row. A stream gives those of its first batch.
     _examples: Callable[[], Iterator[tuple[pa.Table, list[str]]]] = field(repr=False)
     _digests: Callable[[], Digests] = field(repr=False)  # of its rows; a stream's as far as they were read
+    # Whether earlier rules, which read other columns and rows of the same data, would have given this digest.
+    _had_digest: Callable[[str], bool] = field(repr=False, default=lambda stored: False)
 
 
 def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: TrainingArguments) -> Prepared:
@@ -63,9 +64,12 @@ def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: Train
 
     Raises `MaskedDataError` or `DataError` where the trainer would.
     """
-    prepared = Preparation(dataset, configured_tokenizer(tokenizer, args), Settings.from_args(args), "train").run()
+    context = stored_context_length(tokenizer_of(tokenizer).name_or_path, tokenizer_of(tokenizer))
+    settings = replace(Settings.from_args(args), context=context)
+    training, _ = training_and_held_out(dataset, settings)
+    prepared = Preparation(training, configured_tokenizer(tokenizer, args), settings, "train").run()
     prepared.report.steps_per_epoch = steps_per_epoch(prepared.dataset, args)
-    if not Settings.from_args(args).asks_for_sources:
+    if not settings.asks_for_sources:
         prepared.dataset = without_sources(prepared.dataset)
     return prepared
 
@@ -126,7 +130,6 @@ class Preparation:
             for name in self.columns
             if name in kept and name not in ("input_ids", *TOKEN_COLUMNS, WEIGHTS, SOURCES, ENTRY_COLUMN)
         ]
-        self._warn_of_an_unnamed_weight()
         for option in ("weight_column", "source_column") if self.split != "train" else ():
             if (column := getattr(self.settings, option)) and column not in self.columns:
                 warn(f"The {self.split} dataset has no column {column!r}, so {option} doesn't apply to it.")
@@ -136,17 +139,6 @@ class Preparation:
         elif self.formatting_func:
             self._format(self.formatting_func)
         return self._run_table(extras) if isinstance(self.source, Dataset) else self._run_stream(extras)
-
-    def _warn_of_an_unnamed_weight(self) -> None:
-        if "weight" in self.columns and not self.settings.weight_column:
-            values = [
-                row["weight"]
-                for row in islice(self.source.with_format(None).select_columns("weight"), 100)
-                if row.get("weight") is not None
-            ]
-            with suppress(BadRow):
-                if [as_weight(value) for value in values if value == value]:
-                    warn(f"The {self.split} dataset has a column 'weight'. It counts only with weight_column='weight'.")
 
     def _format(self, formatting_func: Callable[[Row], str]) -> None:
         name, workers = self.settings.dataset_text_field, self.settings.dataset_num_proc
@@ -192,6 +184,7 @@ class Preparation:
         if datasets.is_caching_enabled() and (is_file_backed or is_distributed()):
             overlap = training and xxhash.xxh3_64_hexdigest(np.sort(training.as_array()).data)
             key = identity() | entries | {"engine": settings.tokenizer_engine, "training": overlap}
+            key["context"] = settings.context if settings.is_auto else None
             dataset, report, source_rows, digests = cached(key, build)
         else:
             dataset, report, source_rows, digests = build(collect)
@@ -212,7 +205,16 @@ class Preparation:
             lambda: identity() | {"size": len(dataset)},
             lambda: reference.named_examples(read_batches(source, reference.columns)),
             lambda: Digests(digests),
+            lambda stored: any(
+                DataDigest(
+                    read_batches(rows, [name for name in pipeline.columns if name in rows.column_names])
+                ).includes(stored)
+                for rows in self._sources_before_splitting()
+            ),
         )
+
+    def _sources_before_splitting(self) -> Iterator[Dataset]:
+        yield self.source
 
     def _run_stream(self, extras: list[str]) -> Prepared:
         if self.settings.shuffle_dataset:  # a row's number no longer tells its line
@@ -236,6 +238,7 @@ class Preparation:
             identity,
             lambda: stream.pipeline.named_examples([head]),
             lambda: stream.digests,
+            lambda stored: DataDigest([head]).includes(stored),
         )
 
     def _kept_in(self, head: Batch, stream: Stream) -> np.ndarray | None:
@@ -244,10 +247,10 @@ class Preparation:
         return stream.pipeline.run(SourceRows(head, 0), stream.pipeline.new_memory())[0].rows
 
     def _reopen(self, entry: PreparedEntry) -> Prepared:
-        """Options left at their defaults are taken from the folder. Tokenizer, template and length must match."""
+        """Options left at their defaults are taken from the folder. The tokenizer and the template must match."""
         stored, defaults, options = entry.identity, asdict(Settings()), asdict(self.settings)
         asked = identity_of(self.processing_class, self.settings, stored["data"])
-        asked = {key: value for key, value in asked.items() if key == "max_length" or value != defaults.get(key, ...)}
+        asked = {key: value for key, value in asked.items() if value != defaults.get(key, ...)}
         if changes := differences(stored, asked):
             raise DataError(
                 f"{entry.folder} was prepared differently: {'; '.join(changes)}. Use the same tokenizer and "

@@ -15,7 +15,7 @@ import pyarrow as pa
 from trl_ext.errors import DROP_HINT, DataError
 from trl_ext.files import ENTRY_COLUMN, Origin
 from trl_ext.packing import packed_schema
-from trl_ext.report import TEMPLATE_HINT, Counts, Report, blames_template
+from trl_ext.report import Counts, Report, template_hint
 from trl_ext.rows import EXPECTED_COLUMNS, SOURCES, WEIGHTS, RowReader, count_unused, listed, unused_columns
 from trl_ext.settings import Settings
 from trl_ext.spans import Renderer, Texts
@@ -132,7 +132,7 @@ class Pipeline:
             batch, more = stage(batch)
             counts += more
         if self.settings.on_bad_rows == "error" and (bad := counts.dropped.get("bad_row")):
-            hint = TEMPLATE_HINT if blames_template(bad) else self.bad_row_hint
+            hint = template_hint(bad) or self.bad_row_hint
             raise DataError(f"{self.split} {self.name_of(bad.rows[0])}: {bad.problem}. {hint}")
         return cast(Fitted, batch), counts
 
@@ -145,8 +145,10 @@ class Pipeline:
         return f"row {row} ({place})" if (place := self.origin.place(row)) else f"row {row}"
 
     def report(self, counts: Counts, scope: str = "all") -> Report:
-        packing = self.settings.packing_strategy if self.packs else None
-        report = Report(split=self.split, scope=scope, max_length=self.settings.max_length, packing=packing)
+        settings, report = self.settings, Report(split=self.split, scope=scope)
+        report.packing = settings.packing_strategy if self.packs else None
+        report.max_length, report.context = (None, settings.limit) if settings.is_auto else (settings.limit, None)
+        report.pack_length = settings.pack_length if self.packs else report.max_length
         return report + Counts(columns=self._readings) + counts
 
     def unread(self, batch: Batch, passed_on: Collection[str]) -> Counter[str]:

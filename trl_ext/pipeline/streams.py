@@ -144,7 +144,7 @@ class Stream:
         unpacked = mixture() if mixes else (table for table, _ in examples())
         for _, tables in groupby(unpacked, lambda table: table.column_names):  # weights may appear late
             for table in (
-                pack_stream(tables, settings.max_length or 0, settings.packing_strategy)
+                pack_stream(tables, settings.pack_length, settings.packing_strategy, keeps_whole=True)
                 if self.pipeline.packs
                 else tables
             ):
@@ -164,7 +164,7 @@ class Stream:
                 digest.update(batch)
                 rows += len(batch)
                 self.position = (rows, digest.hexdigest())
-                self._verify_position()
+                self._verify_position(digest)
                 yield batch
 
         for epoch in count():
@@ -175,10 +175,10 @@ class Stream:
             for table in self.tables(partial(tracked, epoch)):
                 yield from table_rows(table)
 
-    def _verify_position(self) -> None:
+    def _verify_position(self, digest: DataDigest) -> None:
         if self.position_to_verify and self.position[0] >= self.position_to_verify[0]:
             expected, self.position_to_verify = self.position_to_verify, None
-            if self.position != expected:
+            if self.position[0] != expected[0] or not digest.includes(expected[1]):
                 raise DataError(
                     f"Can't resume: the data changed within the first {expected[0]:,} rows of the stream. Restore it, "
                     "or set ignore_data_skip=True to go on regardless."

@@ -110,7 +110,7 @@ def _mixed(rows: MixableRows, source_rows: np.ndarray, read: Counts, settings: S
 def _packs(examples: pa.Table, order: np.ndarray, settings: Settings) -> Iterator[pa.Table]:
     if settings.shuffle_dataset:
         order = order[np.random.default_rng(settings.seed).permutation(len(order))]
-    plan = plan_table(examples, settings.max_length or 0, settings.packing_strategy, order)
+    plan = plan_table(examples, settings.pack_length, settings.packing_strategy, order, keeps_whole=True)
     return gather(examples, plan, settings.strategy.isolates)
 
 

@@ -13,6 +13,6 @@ from trl_ext.report.counts import (
     tallies,
     unused_name,
 )
-from trl_ext.report.guard import TEMPLATE_HINT, alarms, blames_template, enforce, refusal, warn_of_losses
+from trl_ext.report.guard import alarms, enforce, refusal, template_hint, warn_of_losses
 from trl_ext.report.report import REPORT_FILE, REPORT_VERSION, Report, Sample, report_document
 from trl_ext.report.views import html_page, print_report

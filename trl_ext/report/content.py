@@ -101,6 +101,10 @@ def facts(report: Report) -> list[tuple[str, str]]:
     if report.tokens:
         trained = f"{report.trained_tokens:,} trained ({report.trained_tokens / report.tokens:.0%})"
         lines.append(("Tokens", f"{report.tokens:,} in {report.examples:,} examples, {trained}"))
+    if report.tokens_unrolled:
+        lines.append(("Unrolling", f"{report.unroll_multiple:.2f}x the tokens; unroll_reasoning=False turns it off"))
+    if report.context and not report.max_length:
+        lines.append(("max_length", f"unset, so an example may fill the model's context of {report.context:,} tokens"))
     if report.max_length:
         # Splitting can lose a label and no token, as a fragment's first token is only context.
         lost = f"{report.tokens_lost:,} tokens and {report.trained_tokens_lost:,} labels"
@@ -117,7 +121,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         lines.append(("max_length to keep whole", ", ".join(keeping)))
     if report.fill is not None:
         packs = f"{report.packs:,} ({report.packing}), {report.fill:.1%} full, lower bound {report.packs_lower_bound:,}"
-        lines.append(("Packs", packs))
+        lines.append(("Packs" if report.max_length else f"Packs of {report.pack_length:,}", packs))
     if report.distinct_tokens:
         lines.append(
             ("  distinct tokens", f"{report.distinct_tokens:,}, or 1 in {report.tokens / report.distinct_tokens:.1f}")

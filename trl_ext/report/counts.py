@@ -35,12 +35,13 @@ EVENTS = {
     "split": "split into fragments",
     "answer_cut_from_prompt": "split so that an answer is trained without all of its prompt",
     "split_between_turns": "split between exchanges",
-    "unrolled": "unrolled into several examples, to keep the reasoning or the context of earlier turns",
+    "unrolled": "unrolled into several examples, so that each answer follows the prompt that it has at inference",
     "not_unrolled": "not unrolled far beyond max_length, so the count of lost tokens lacks the reasoning there",
     "example_dropped": "kept only in part: one of their examples was filtered out or had nothing to train",
     "reasoning_not_rendered": "missing reasoning that the chat template left out",
+    "prompt_differs": "trained on an answer that doesn't follow the prompt that it has at inference",
     "tools_not_rendered": "missing their tools, which the chat template does not render",
-    "system_not_rendered": "trained in part without their system prompt, which the chat template leaves out there",
+    "system_not_rendered": "trained wholly or in part without their system prompt, which the template leaves out",
     "calls_in_own_turns": "trained with adjacent calls as separate turns, as the chat template can't write them as one",
     "quotes_control_token": "quoting a control token in their content",
     "answer_without_marker": "kept with an answer untrained, as no response marker comes before it",
@@ -133,6 +134,9 @@ class Counts:
     trained_tokens_lost: int = 0
     stop_tokens_lost: int = 0
     fragments_dropped: int = 0
+    tokens_rendered: int = 0  # before fitting
+    tokens_unrolled: int = 0  # of those, in the examples that unrolling added
+    tokens_over_pack_length: int = 0  # in the examples that are too long for a pack, and so are one of their own
     stop_tokens: dict[str, int] = field(default_factory=dict)
     lengths: dict[int, int] = field(default_factory=dict)  # before fitting to max_length
     length_to_reach_answers: int = field(default=0, metadata={"add": max})

@@ -22,26 +22,30 @@ _EVENT_ADVICE = {
     "also_in_train": "The evaluation loss flatters the model. Remove these rows from one of the two.",
     "calls_in_own_turns": "The model is taught to stop before each call. Use a template that writes them together.",
     "no_stop_token": "The model is not taught to stop there.",
-    "reasoning_not_rendered": "Use a template that renders it, with assistant_only_loss and unroll_reasoning on.",
+    "reasoning_not_rendered": "It takes a template that writes it, with assistant_only_loss and unroll_reasoning on.",
+    "prompt_differs": "With unroll_reasoning on, each such answer gets an example of its own.",
 }
 
 
-TEMPLATE_HINT = (
+_TEMPLATE_HINT = (
     "If the row is right, the template doesn't support it: set chat_template_path to one that does. "
     'on_bad_rows="drop" would lose every such row.'
 )
 _MANY_BAD_ROWS = 0.1
 
 
-def blames_template(bad: Tally) -> bool:
-    return bool(re.search("the chat template (drops|fails on)", bad.detail))
+def template_hint(bad: Tally) -> str | None:
+    """What to do about a bad row that may be the template's fault."""
+    if "the chat template never writes" in bad.detail:
+        return 'Set chat_template_path to a template that does, or on_unrendered="omit" to train without.'
+    return _TEMPLATE_HINT if re.search("the chat template (drops|fails on)", bad.detail) else None
 
 
 def _many_bad_rows(report: Report) -> str | None:
     """`on_bad_rows="drop"` is meant for the odd row."""
     if (bad := report.dropped.get("bad_row")) is None or bad.count <= max(1, _MANY_BAD_ROWS * report.rows_in):
         return None
-    fix = "Set chat_template_path to a template that renders them." if blames_template(bad) else "Look at the first."
+    fix = "Set chat_template_path to a template that renders them." if template_hint(bad) else "Look at the first."
     share = f"{bad.count:,} of {report.rows_in:,} {report.split} rows ({_percent(bad.count, report.rows_in)})"
     return f"{share} are DROPPED as bad, which points to one cause and not to the odd row. {fix}"
 
@@ -54,7 +58,16 @@ def refusal(report: Report, message: str, kind: type[DataError] = MaskedDataErro
 def enforce(report: Report, settings: Settings, *, more_to_come: bool = False) -> None:
     """Raise if the run shouldn't go on. A stream with `more_to_come` may yet bring a row to train."""
     masked, total, split = report.rows_masked, report.rows_in, report.split
-    if settings.overlong == "error" and (overlong := report.dropped.get("overlong")):
+    overlong = report.dropped.get("overlong") if settings.refuses_overlong else None
+    if overlong and settings.is_auto:
+        message = (
+            f"{overlong.count:,} of {total:,} {split} rows don't fit the model's context of {settings.context:,} "
+            f"tokens{', even cut between turns' * (settings.overlong == 'split_turns')}: {overlong.where()}. The "
+            f"longest has {report.length_keeping(100):,}. Shorten them, set overlong_strategy='drop' to leave them "
+            "out, or set max_length to truncate them."
+        )
+        raise refusal(report, message, DataError)
+    if overlong:
         message = (
             f"{overlong.count:,} of {total:,} {split} examples are longer than max_length={settings.max_length}, and "
             f"overlong_strategy is 'error': {overlong.where()}. max_length={report.length_keeping(100)} keeps all of "
@@ -132,7 +145,7 @@ def warn_of_losses(report: Report, settings: Settings) -> None:
 def _dropped_lines(report: Report, settings: Settings) -> list[str]:
     lines = []
     for cause, tally in sorted(report.dropped.items(), key=lambda item: -item[1].count):
-        suffix = f"={settings.max_length}" if CAUSES[cause].endswith("max_length") else ""
+        suffix = f"={settings.limit}" if CAUSES[cause].endswith("max_length") else ""
         lines += [
             f"  {tally.count:,}  {CAUSES[cause]}{suffix}   {tally.where()}",
             f"       {_fix(cause, report, settings)}",
@@ -158,8 +171,7 @@ def _fix(cause: str, report: Report, settings: Settings) -> str:
         "labels_masked": "Every label after position 0 is -100. Check the code that made the labels or masks.",
         "empty": "Fill or remove the row. min_tokens=2 filters such rows out.",
         "masked_in_batch": "Check how the collator makes its labels, and that max_length leaves room for the answer.",
-        "bad_row": f"The first: {report.dropped[cause].detail}."
-        + f" {TEMPLATE_HINT}" * blames_template(report.dropped[cause]),
+        "bad_row": f"The first: {report.dropped[cause].detail}. {template_hint(report.dropped[cause]) or ''}".rstrip(),
         "undesirable": "If that column means something else, name it in ignore_columns.",
         "below_min_tokens": f"min_tokens is {settings.min_tokens}.",
         "above_max_tokens": f"max_tokens is {settings.max_tokens}.",

@@ -30,10 +30,12 @@ class Report(Counts):
 
     split: str = "train"
     scope: str = "all"  # or "stream" (the rows read so far), or "sample"
-    max_length: int | None = None
+    max_length: int | None = None  # if the user set one
+    context: int | None = None  # the model's, which holds in its place
+    pack_length: int | None = None
     packing: str | None = None
     packs: int | None = None
-    distinct_tokens: int | None = None  # in packs that share prefixes, which `max_length` then bounds
+    distinct_tokens: int | None = None  # in packs that share prefixes, which `pack_length` then bounds
     steps_per_epoch: int | None = None
     failure: str | None = None
     # Never saved: `output_dir` may be pushed to the Hub, and samples hold the dataset's text.
@@ -54,15 +56,21 @@ class Report(Counts):
 
     @property
     def tokens_in_packs(self) -> int:
-        return self.distinct_tokens or self.tokens
+        """Less those by which a long chat outgrows its pack."""
+        return (self.distinct_tokens or self.tokens) - self.tokens_over_pack_length
+
+    @property
+    def unroll_multiple(self) -> float:
+        """How many times as many tokens there are as without unrolling."""
+        return self.tokens_rendered / (self.tokens_rendered - self.tokens_unrolled) if self.tokens_unrolled else 1.0
 
     @property
     def fill(self) -> float | None:
-        return self.tokens_in_packs / (self.packs * self.max_length) if self.packs and self.max_length else None
+        return self.tokens_in_packs / (self.packs * self.pack_length) if self.packs and self.pack_length else None
 
     @property
     def packs_lower_bound(self) -> int | None:
-        return -(-self.tokens_in_packs // self.max_length) if self.packs and self.max_length else None
+        return -(-self.tokens_in_packs // self.pack_length) if self.packs and self.pack_length else None
 
     def length_keeping(self, percent: int) -> int:
         """The smallest `max_length` that keeps `percent` of the examples whole.
@@ -88,6 +96,7 @@ class Report(Counts):
             },
             "rows_dropped": self.rows_dropped,
             "rows_masked": self.rows_masked,
+            "unroll_multiple": self.unroll_multiple,
             "fill": self.fill,
             "packs_lower_bound": self.packs_lower_bound,
             "max_length_to_keep": {str(percent): self.length_keeping(percent) for percent in (95, 99, 100)},
@@ -96,6 +105,7 @@ class Report(Counts):
     @classmethod
     def from_dict(cls, stored: Mapping[str, Json]) -> Self:
         report = cls(**{spec.name: stored[spec.name] for spec in fields(cls) if spec.name in stored})
+        report.pack_length = stored.get("pack_length", report.max_length)
         report.dropped = {cause: Tally(**tally) for cause, tally in stored["dropped"].items()}
         report.events = {event: Tally(**tally) for event, tally in stored["events"].items()}
         report.lengths = {int(length): count for length, count in stored["lengths"].items()}

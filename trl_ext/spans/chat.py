@@ -1,21 +1,25 @@
-"""A chat to its examples: which turns are trained, and unrolling where the template drops earlier reasoning."""
+"""A chat to its examples: which turns are trained, and unrolling where one text can't show each as at inference."""
 
 import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 from trl_ext.errors import BadRow
-from trl_ext.rows import Chat, Message, Tools, shown_role
+from trl_ext.rows import SYSTEM_ROLES, Chat, Message, Tools
 from trl_ext.settings import Settings
-from trl_ext.spans.conversation import Reader, Reading
+from trl_ext.spans.conversation import Reader
 from trl_ext.spans.layouts import AnchoredTurn, Layouts
 from trl_ext.spans.markers import Markers
+from trl_ext.spans.omissions import Omissions
 from trl_ext.spans.tracers import Traced, Tracer
-from trl_ext.spans.turns import Turn
-from trl_ext.templates import Grammar
+from trl_ext.spans.turns import Reading, Turn
+from trl_ext.support import Row
+from trl_ext.templates import Grammar, ReasoningBlock, reasoning_of, without_reasoning
 
 _TURNS_ALWAYS_UNROLLED = 16
 _ROLE, _CONTENT = itemgetter("role"), itemgetter("content")
@@ -26,6 +30,7 @@ class Rendered(NamedTuple):
 
     text: str
     spans: Sequence[tuple[int, int]] | None  # the characters to train, or None for all of them
+    answers: tuple[int, int] | None = None  # from the first answer through the last, where the spans hold prompts too
     stops: Sequence[str | None] = ()  # what ends each trained turn
     events: Sequence[str] = ()  # keys of `report.EVENTS`
     cause: str = "empty"  # why it has nothing to train, should that be so
@@ -33,6 +38,15 @@ class Rendered(NamedTuple):
     is_chat: bool = True  # a chat template writes its own BOS
     weighted: Sequence[tuple[int, int, float]] = ()  # the spans of messages whose weight labels alone can't tell
     awaits_unrolling: bool = False  # it is the last example of a long chat, whose others may not be worth making
+    is_extra: bool = False  # it would not be there without unrolling
+
+    @property
+    def is_document(self) -> bool:
+        """Plain text that has no prompt, so it may be split anywhere."""
+        return not self.is_chat and self.spans is None and self.answers is None
+
+    def with_events(self, *events: str) -> "Rendered":
+        return self._replace(events=[*self.events, *events]) if events else self
 
 
 def answers_in(messages: list[Message]) -> list[int]:
@@ -40,44 +54,69 @@ def answers_in(messages: list[Message]) -> list[int]:
 
 
 class ChatRenderer:
-    """Renders with one template variant. `trained` lists the messages to train, or is None for the whole text."""
+    """Renders with one template variant. `trained` lists the messages to train, or is None for the whole text.
 
-    def __init__(self, grammar: Grammar, settings: Settings) -> None:
-        self.grammar, self.settings = grammar, settings
+    `documents` go to the template with every chat. They change no turn, so `grammar` is learned without them.
+    """
+
+    def __init__(
+        self,
+        grammar: Grammar,
+        block: ReasoningBlock | None,
+        settings: Settings,
+        *,
+        is_thinking_off: bool = False,
+        documents: list[Row] | None = None,
+    ) -> None:
+        self.grammar, self.block, self.settings, self.is_thinking_off = grammar, block, settings, is_thinking_off
         markers = [marker for marker in (settings.response_template, settings.instruction_template) if marker]
         self.markers = Markers(markers[:1], markers[1:], grammar.final_stops) if markers else None
-        self.reader = Reader(grammar, markers)
-        self.layouts = Layouts(self.reader)
-        self._by_roles: dict[tuple[str, ...], tuple[list[AnchoredTurn] | None, tuple[Any, ...]]] = {}
+        template = grammar.template.with_options({"documents": documents}) if documents else grammar.template
+        self.reader = Reader(grammar, template, block, markers)
+        self.layouts, self._has_layouts = Layouts(self.reader), not documents
+        allowed = {"tools", "reasoning", "system"} if settings.on_unrendered == "omit" else set()
+        self.omissions = Omissions(
+            grammar, allowed | {"reasoning"} if is_thinking_off else allowed, self._missing_when_last
+        )
+        self._by_roles: dict[tuple[str, ...], tuple[bool, list[AnchoredTurn], tuple[Any, ...]]] = {}
         self.sanitizes = settings.sanitize_control_tokens
-        if self.sanitizes is None:
-            self.sanitizes = bool(getattr(grammar.template.tokenizer, "sanitize_control_tokens", False))
+        if self.sanitizes is None and getattr(grammar.template.tokenizer, "sanitize_control_tokens", False):
+            self.sanitizes = True
+
+    def with_documents(self, documents: list[Row]) -> "ChatRenderer":
+        return ChatRenderer(
+            self.grammar, self.block, self.settings, is_thinking_off=self.is_thinking_off, documents=documents
+        )
 
     def read(self, messages: list[Message], tools: Tools) -> Reading:
-        has_layout = True
+        has_layout = self._has_layouts
         if any("weight" in message for message in messages):
             # Masking a prompt by its weight takes the tracers of the exact path.
-            has_layout = all(m.get("weight", 1) == 1 or m["role"] == "assistant" for m in messages)
+            has_layout &= all(m.get("weight", 1) == 1 or m["role"] == "assistant" for m in messages)
             messages = [cast(Message, {k: v for k, v in message.items() if k != "weight"}) for message in messages]
         return (self.layouts.read(messages, tools) if has_layout else None) or self.reader.read(messages, tools)
 
     def render_plain(self, chat: Chat, trained_in: Callable[[Chat], list[int] | None]) -> Rendered | None:
         """`render` for a chat that has a layout. All but the text and its spans follows from the roles, and is kept."""
-        if self.markers or chat.tools:
+        if self.markers or chat.tools or chat.documents:
             return None
         roles, contents = tuple(map(_ROLE, chat.messages)), list(map(_CONTENT, chat.messages))
-        if (filled := self.layouts.fill(roles, contents, chat.messages, None)) is None:
+        if (filled := self.layouts.fill(roles, contents, chat.messages, None)) is None or filled.misplaced:
             return None
         if (known := self._by_roles.get(roles)) is None:
-            if self._moves_system(chat.messages):
-                return None
             trained = trained_in(chat)
-            turns = None if trained is None else [turn for turn in filled.turns if turn[0] in trained]
-            known = turns, self._example(chat.messages, None, filled.reading(), trained)[2:]
+            turns = [turn for turn in filled.turns if trained is None or turn[0] in trained]
+            known = (
+                trained is None,
+                turns,
+                self._example(chat.messages, None, filled.reading(chat.messages), trained)[3:],
+            )
             self._by_roles |= {roles: known} if len(self._by_roles) < 2048 else {}
-        (turns, rest), starts = known, filled.starts
-        spans = None if turns is None else [(starts[a] + x, starts[b] + y) for _, a, x, b, y, _ in turns]
-        return Rendered(filled.text, spans, *rest)
+        (is_whole, turns, rest), starts = known, filled.starts
+        spans = [(starts[a] + x, starts[b] + y) for _, a, x, b, y, _ in turns]
+        if is_whole and spans:
+            return Rendered(filled.text, None, (spans[0][0], spans[-1][1]), *rest)
+        return Rendered(filled.text, spans, None, *rest)
 
     def render(
         self, messages: list[Message], tools: Tools, trained: list[int] | None, reach: float | None = math.inf
@@ -85,83 +124,102 @@ class ChatRenderer:
         """Unrolling is quadratic. So the turns that start beyond `reach` characters, where nothing is trained, stay
         in the last example. If `reach` isn't known yet, a long chat gives that example alone.
         """
-        reading = self.read(messages, tools)
-        if not reading.missing and not self._moves_context(messages, tools):
-            return [self._example(messages, tools, reading, trained)]
-        may_unroll = self.settings.unroll_reasoning and trained is not None
+        messages, events = self._without_final_stops(messages), []
+        block = self.block if self._prompt_ends_reasoning else None
+        if block and any(reasoning_of(messages[index], block) for index in trained or ()):
+            messages = [without_reasoning(message, block) for message in messages]
+            events.append(self.omissions.event("reasoning"))
+        if trained is None or not self.settings.unroll_reasoning:
+            examples = [self._example(messages, tools, self._finished(messages, tools, trained), trained)]
+        else:
+            examples = self._unrolled(messages, tools, trained, reach)
+        return [example.with_events(*events) for example in examples]
+
+    def writable(self, chat: Chat) -> Chat:
+        """Without its system prompt, if the template takes none and the user chose to go on without it."""
+        if chat.messages[0]["role"] not in SYSTEM_ROLES or len(chat.messages) == 1 or self.grammar.renders_system:
+            return chat
+        rest = chat.rewritten(lambda part: [message for message in part if message["role"] not in SYSTEM_ROLES])
+        rest.events = [*chat.events, self.omissions.event("system")]
+        return rest
+
+    def _without_final_stops(self, messages: list[Message]) -> list[Message]:
+        """An answer that was saved with its stop token gets it from the template, like any other."""
+        stops, trimmed = tuple(self.grammar.final_stops), list(messages)
+        for index in answers_in(messages):
+            while (text := trimmed[index].get("content", "").rstrip()).endswith(stops):
+                trimmed[index] = trimmed[index] | {"content": text.removesuffix(next(filter(text.endswith, stops)))}
+        return trimmed
+
+    @cached_property
+    def _prompt_ends_reasoning(self) -> bool:
+        with suppress(BadRow):
+            return self.block is not None and self.block.is_closed_after(self.grammar.prompt_after("user", "", None))
+        return False
+
+    def _finished(self, messages: list[Message], tools: Tools, trained: list[int] | None) -> Reading:
+        """With its last answer as at inference, if that is trained. With the loss on every token, the text stays the
+        template's own unless reasoning would be lost.
+        """
+        reading, last, prompts = self.read(messages, tools), len(messages) - 1, self.reader.prompts
+        if isinstance(reading.turns, BadRow) or (trained is not None and last not in trained[-1:]):
+            return reading
+        if (trained and last in reading.misplaced) or prompts.lacks_reasoning(reading):
+            reading = prompts.with_last_answer_prompted(reading, tools)
+        return prompts.with_last_answer_stopped(reading)
+
+    def _unrolled(
+        self, messages: list[Message], tools: Tools, waiting: list[int], reach: float | None
+    ) -> list[Rendered]:
         examples: list[Rendered] = []
-        waiting = trained or []
         while True:
-            cut = self._cut(messages, tools, reading, waiting) if may_unroll else 0
+            reading = self._finished(messages, tools, waiting)
+            near = cut = self._cut(messages, tools, reading, waiting)
             if cut and reach is None and len(waiting) > _TURNS_ALWAYS_UNROLLED:
                 return [self._example(messages, tools, reading, waiting)._replace(awaits_unrolling=True)]
-            near = cut
             if cut and reach and not examples and not isinstance(reading.turns, BadRow):
                 near = min([cut, *(turn.message for turn in reading.turns if turn.start > reach)])
             in_this_one = [index for index in waiting if index >= near]
             if in_this_one or not cut:
-                examples.append(self._example(messages, tools, reading, None if trained is None else in_this_one))
-            if near < cut and in_this_one:  # not the template but the length keeps their reasoning out
-                events = [event for event in examples[0].events if event != "reasoning_not_rendered"]
+                examples.append(self._example(messages, tools, reading, in_this_one)._replace(is_extra=bool(examples)))
+            if near < cut and in_this_one:  # not the template but the length keeps them from their own examples
+                events = [e for e in examples[0].events if e not in ("reasoning_not_rendered", "prompt_differs")]
                 examples[0] = examples[0]._replace(events=[*events, "not_unrolled"])
             if not (waiting := [index for index in waiting if index < near]):
-                break
+                return [example.with_events("unrolled") for example in reversed(examples)] if examples[1:] else examples
             messages, reach = messages[: waiting[-1] + 1], math.inf
-            reading = self.read(messages, tools)
-        if len(examples) > 1:
-            examples = [example._replace(events=[*example.events, "unrolled"]) for example in reversed(examples)]
-        return examples
-
-    def _moves_context(self, messages: list[Message], tools: Tools) -> bool:
-        return bool(tools and self.grammar.moves_tools) or self._moves_system(messages)
-
-    def _moves_system(self, messages: list[Message]) -> bool:
-        return messages[0]["role"] == "system" and self.grammar.moves_system
 
     def _cut(self, messages: list[Message], tools: Tools, reading: Reading, trained: list[int]) -> int:
         """The turns before this message need an example that ends earlier. 0 if there are none."""
-        cut = self._unrolling_point(messages, tools, reading, trained)
-        if self._moves_context(messages, tools):
-            asked = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
-            # Behind a result the template may leave the system prompt out, though the call before that had it.
-            lacks_system = any(tracer.message == 0 for tracer in reading.missing)
-            cut = max(cut, min(asked + 2 * lacks_system, len(messages) - 1))
-        return cut if trained and trained[0] < cut else 0
-
-    def _unrolling_point(self, messages: list[Message], tools: Tools, reading: Reading, trained: list[int]) -> int:
-        """Behind the last turn whose reasoning the template has dropped, and would show if that turn were the last."""
+        if not reading.missing and not reading.misplaced:
+            return 0
         missing = Counter(tracer.message for tracer in reading.missing)
         for index in reversed(trained):
-            if (
-                missing[index]
-                and index < len(messages) - 1
-                and len(self._missing_when_last(messages, tools, index)) < missing[index]
-            ):
+            if index == len(messages) - 1:
+                continue
+            if missing[index] and len(self._missing_when_last(messages[index], tools)) < missing[index]:
                 # Later calls of the same exchange saw this reasoning at inference, so they go with it.
                 return next((i for i in range(index, len(messages)) if messages[i]["role"] == "user"), index + 1)
+            if index in reading.misplaced:
+                return index + 1
         return 0
 
-    def _missing_when_last(self, messages: list[Message], tools: Tools, index: int) -> list[Tracer]:
-        return list(self.reader.read([{"role": "user", "content": "?"}, messages[index]], tools).missing)
+    def _missing_when_last(self, message: Message, tools: Tools) -> tuple[Tracer, ...]:
+        return self._finished([{"role": "user", "content": "?"}, message], tools, [1]).missing
 
     def _example(self, messages: list[Message], tools: Tools, reading: Reading, trained: list[int] | None) -> Rendered:
-        events, cuts = [], []
-        if reading.missing:
-            events += self._judge_missing(messages, tools, reading, trained)
-        if tools and not self.grammar.renders_tools:
-            events.append("tools_not_rendered")
-        if reading.found:
-            quoted = [
-                (position, tracer.text or "") for position, tracer in reading.found if tracer.kind is Traced.QUOTE
-            ]
-            cuts = sorted({at for position, text in quoted for at in self._control_cuts(position, text)})
-            events += ["quotes_control_token"] * bool(cuts)
-
+        events = self.omissions.events(reading, tools, trained)
+        quotes = self._quoted_control_tokens(messages, reading)
+        events += ["quotes_control_token"] * bool(quotes)
+        answers = None
         spans: list[tuple[int, int]] | None
         if trained is None:
             turns = [] if isinstance(reading.turns, BadRow) else reading.turns
-            spans = _all_but_weightless(messages, reading)
-            cause = "zero_weights"
+            turns = [turn for turn in turns if messages[turn.message].get("weight") != 0]
+            has_an_answer = any(messages[index].get("weight") != 0 for index in answers_in(messages))
+            spans = _all_but_weightless(messages, reading) if has_an_answer else []
+            answers = (turns[0].start, turns[-1].end) if turns else None
+            cause = self._why_nothing(messages, [])
         else:
             if self.markers:
                 turns = self._marked_turns(self.markers, messages, reading, trained)
@@ -172,11 +230,13 @@ class ChatRenderer:
                     chosen = set(trained)
                     turns = [turn for turn in turns if turn.message in chosen]
             spans = [(turn.start, turn.end) for turn in turns]
+            events += ["prompt_differs"] * (not reading.misplaced.isdisjoint(trained))
             cause = "empty" if turns else self._why_nothing(messages, trained)
         # A turn may come in several spans, of which the last should stop it.
         stops = list({turn.message: turn.stop for turn in turns}.values())
         weighted = self._weighted(messages, reading, trained) if any("weight" in m for m in messages) else ()
-        return Rendered(reading.text, spans, stops, events, cause, cuts if self.sanitizes else (), True, weighted)
+        cuts = sorted(position for position, is_text in quotes.items() if is_text)
+        return Rendered(reading.text, spans, answers, stops, events, cause, cuts, True, weighted)
 
     def _weighted(
         self, messages: list[Message], reading: Reading, trained: list[int] | None
@@ -189,10 +249,16 @@ class ChatRenderer:
         chosen = {index for index, weight in weights.items() if weight != 1 and (weight or weighs_prompts)}
         return [(start, end, float(weights[index])) for start, end, index in _spans_of(chosen, messages, reading)]
 
-    def _control_cuts(self, position: int, quoted: str) -> list[int]:
-        if quoted in self.grammar.control_tokens:
-            return [position]
-        return [position + quoted.index(token) for token in self.grammar.control_tokens if token in quoted]
+    def _quoted_control_tokens(self, messages: list[Message], reading: Reading) -> dict[int, bool]:
+        """A place inside each, and whether it is tokenized as text. An answer must not end its own turn."""
+        quotes, control = {}, self.grammar.control_tokens
+        for position, tracer in reading.found:
+            if tracer.kind is Traced.QUOTE and (quoted := tracer.text):
+                is_answer = tracer.message >= 0 and messages[tracer.message]["role"] == "assistant"
+                for token in [quoted] if quoted in control else [token for token in control if token in quoted]:
+                    by_default = is_answer and token in self.grammar.turn_tokens
+                    quotes[position + quoted.index(token)] = by_default if self.sanitizes is None else self.sanitizes
+        return quotes
 
     def _why_nothing(self, messages: list[Message], trained: list[int]) -> str:
         if not trained and any(messages[index].get("weight") == 0 for index in answers_in(messages)):
@@ -217,34 +283,6 @@ class ChatRenderer:
             )
         chosen = set(trained)
         return [turn for turn, index in zip(turns, answers, strict=True) if index in chosen]
-
-    def _judge_missing(
-        self, messages: list[Message], tools: Tools, reading: Reading, trained: list[int] | None
-    ) -> list[str]:
-        """Dropped reasoning is counted. Any other text that the template drops makes the row bad."""
-        events, chosen = [], set(range(len(messages)) if trained is None else trained)
-        for tracer in reading.missing:
-            role = messages[tracer.message]["role"]
-            if tracer.message == 0 and self._moves_system(messages):
-                events.append("system_not_rendered")
-                continue
-            if not self._is_reasoning(tracer, messages, tools):
-                what = "a tool call of " if tracer.kind is Traced.CALL else "the text of "
-                raise BadRow(f"the chat template drops {what}message {tracer.message} (role {shown_role(role)})")
-            if tracer.message in chosen:
-                events.append("reasoning_not_rendered")
-        return list(dict.fromkeys(events))
-
-    def _is_reasoning(self, tracer: Tracer, messages: list[Message], tools: Tools) -> bool:
-        message = messages[tracer.message]
-        if tracer.kind not in (Traced.TEXT, Traced.TAGGED) or "tool_calls" not in message:
-            return tracer.kind in (Traced.REASONING, Traced.TAGGED)
-        # Some templates treat the text beside a tool call as reasoning, and show it only while it is recent.
-        if all(lost.kind is not tracer.kind for lost in self._missing_when_last(messages, tools, tracer.message)):
-            return True
-        # Text before a tag is reasoning if the template cuts it out of an answer without calls too.
-        answer: Message = {"role": "assistant", "content": message["content"]}
-        return tracer.kind is Traced.TAGGED and bool(self._missing_when_last([answer], tools, 0))
 
 
 def _misses_an_answer(marked: list[Turn], reading: Reading, trained: list[int]) -> bool:

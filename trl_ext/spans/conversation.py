@@ -1,37 +1,27 @@
 """One conversation under one template: its text, its turns, and whatever the template dropped."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from trl_ext.errors import BadRow
 from trl_ext.files import as_json
 from trl_ext.rows import Message, Tools
+from trl_ext.spans.prompts import Prompts
 from trl_ext.spans.tracers import Markup, Positions, Traced, Tracer, find_positions
-from trl_ext.spans.turns import Turn, TurnFinder, tagged_turns
+from trl_ext.spans.turns import Reading, Turn, TurnFinder, tagged_turns
 from trl_ext.support import Json
-from trl_ext.templates import Grammar, TemplateRefusal, UnknownSpans
-
-
-@dataclass(slots=True)
-class Reading:
-    text: str
-    turns: list[Turn] | BadRow  # the problem is raised only if the turns are needed
-    found: tuple[tuple[int, Tracer], ...] = ()
-    missing: tuple[Tracer, ...] = ()
-
-    def require_turns(self) -> list[Turn]:
-        if isinstance(self.turns, BadRow):
-            raise self.turns
-        return self.turns
+from trl_ext.templates import ChatTemplate, Grammar, ReasoningBlock, TemplateRefusal, UnknownSpans
 
 
 class Reader:
     """The exact path, for any conversation. `Layouts` is the shortcut for plain ones."""
 
-    def __init__(self, grammar: Grammar, markers: list[str]) -> None:
-        self.grammar, self.template = grammar, grammar.template
+    def __init__(
+        self, grammar: Grammar, template: ChatTemplate, block: ReasoningBlock | None, markers: list[str]
+    ) -> None:
+        self.grammar, self.template = grammar, template
         essential = {stop for stops in grammar.known_stops for stop in stops if stop} | {*markers}
         self.markup = Markup(essential | grammar.control_tokens)
+        self.prompts = Prompts(grammar, template, block, self.markup)
         # A template may act on a control token or on an empty message. Then trace less.
         self._attempts = [(self.markup, True), (self.markup, False), (Markup(essential), False)]
 
@@ -46,6 +36,9 @@ class Reader:
         return list(map(_with_arguments_as_text, messages)) if "arguments" in kinds else messages
 
     def read(self, messages: list[Message], tools: Tools) -> Reading:
+        return self.prompts.checked(self._read_any_spelling(messages, tools), tools)
+
+    def _read_any_spelling(self, messages: list[Message], tools: Tools) -> Reading:
         readings, refusals = [], []
         for variant in _spellings(messages):
             try:
@@ -71,11 +64,11 @@ class Reader:
                 for index, said in contents
                 if isinstance(said, str) and _is_absent(said, text)
             ]
-            return Reading(text, UnknownSpans("it rewrites the text of the messages"), (), tuple(missing))
+            return Reading(text, UnknownSpans("it rewrites the text of the messages"), messages, (), tuple(missing))
         turns: list[Turn] | BadRow
         try:
             if self.template.has_generation_tags:
-                turns = tagged_turns(self.grammar.lexer, messages, text, positions.found)
+                turns = tagged_turns(self.grammar, messages, text, positions.found)
             else:
                 turns = TurnFinder(self.grammar, messages, text, positions.found).turns()
         except BadRow as problem:
@@ -84,9 +77,8 @@ class Reader:
                 if isinstance(problem, UnknownSpans)
                 else UnknownSpans(f"on a test conversation, {problem.args[0]}")
             )
-        return Reading(
-            text, turns, tuple(positions.found), (*positions.missing, *_lost_objects(messages, text, positions))
-        )
+        lost = (*positions.missing, *_lost_objects(messages, text, positions))
+        return Reading(text, turns, messages, tuple(positions.found), lost)
 
     def _positions(self, messages: list[Message], tools: Tools, text: str) -> Positions | None:
         for markup, trace_blanks in self._attempts:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from trl_ext.errors import BadRow
 from trl_ext.files import as_json
 from trl_ext.rows import Message, Tools
-from trl_ext.spans.conversation import Reader, Reading
+from trl_ext.spans.conversation import Reader
 from trl_ext.spans.patterns import SLOT, STEM, Pattern, placeholders, taken_apart
-from trl_ext.spans.turns import Turn
+from trl_ext.spans.turns import Reading, Turn
 
 _ROWS_PER_JINJA_CHECK = 200
 # A turn's message, its start and its end as (piece, offset in it), and its stop.
@@ -26,16 +26,18 @@ class _Layout(NamedTuple):
     escaped: list[int]  # the pieces that are written as inside a JSON string
     head: int  # how many pieces stand before the first question. The tools are written there.
     turns: list[AnchoredTurn]
+    misplaced: frozenset[int]
 
 
 class Filled(NamedTuple):
     text: str
     starts: list[int]  # of each piece
     turns: list[AnchoredTurn]
+    misplaced: frozenset[int]
 
-    def reading(self) -> Reading:
-        at = self.starts
-        return Reading(self.text, [Turn(m, at[a] + x, at[b] + y, stop) for m, a, x, b, y, stop in self.turns])
+    def reading(self, messages: list[Message]) -> Reading:
+        turns = [Turn(m, self.starts[a] + x, self.starts[b] + y, stop) for m, a, x, b, y, stop in self.turns]
+        return Reading(self.text, turns, messages, misplaced=self.misplaced)
 
 
 class Layouts:
@@ -44,6 +46,7 @@ class Layouts:
         self._layout, self._head = lru_cache(2048)(self._learn), lru_cache(256)(self._learn_head)
         self._rows = 0
         self._prefill_start = ""
+        self._closing_tag = reader.prompts.block.closing_tag if reader.prompts.block else "\0"
         with suppress(BadRow):
             self._prefill_start = self.grammar.prefill.lstrip()[:1]
 
@@ -51,11 +54,13 @@ class Layouts:
         """The reading of a chat, or None if it needs the exact path."""
         pattern, values = taken_apart(messages, lambda: self.grammar.writes_arguments_as_json)
         filled = self.fill(pattern, values, messages, tools)
-        return filled.reading() if filled else None
+        return filled.reading(messages) if filled else None
 
     def fill(self, pattern: Pattern, values: list[str], messages: list[Message], tools: Tools) -> Filled | None:
-        if self.reader.markup.occurs_in("".join(values)):
+        if self.reader.markup.occurs_in(joined := "".join(values)) or self.template.triggers_in(joined):
             return None
+        if self._closing_tag in joined:
+            return None  # an answer holds its reasoning
         stripped = list(map(str.strip, values))
         if self._prefill_start and any(value.startswith(self._prefill_start) for value in stripped):
             return None  # the generation prompt may reach into the answer
@@ -86,7 +91,7 @@ class Layouts:
                     return None
         except BadRow:
             return None
-        return Filled(text, [0, *accumulate(map(len, pieces))], layout.turns)
+        return Filled(text, [0, *accumulate(map(len, pieces))], layout.turns, layout.misplaced)
 
     def _fails_spot_check(self, messages: list[Message], tools: Tools, text: str) -> bool:
         self._rows += 1
@@ -129,7 +134,7 @@ class Layouts:
 
         escaped = [index for index in range(1, len(pieces), 2) if "\\" in pieces[index]]
         turns = [(turn.message, *anchor(turn.start), *anchor(turn.end), turn.stop) for turn in reading.turns]
-        return _Layout(pieces, slots, escaped, head, turns)
+        return _Layout(pieces, slots, escaped, head, turns, reading.misplaced)
 
 
 def _split(text: str) -> tuple[list[str], list[int]]:

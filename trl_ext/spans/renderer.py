@@ -17,7 +17,7 @@ from trl_ext.spans.chat import ChatRenderer, Rendered, answers_in
 from trl_ext.spans.markers import Markers
 from trl_ext.spans.split_turns import split_turns
 from trl_ext.support import Json, Row, SourceRows, python_rows
-from trl_ext.templates import CallForm, ChatTemplate, Grammar, Lexer
+from trl_ext.templates import CallForm, ChatTemplate, Grammar, Lexer, ReasoningBlock, reasoning_of, thinking_switches
 from trl_ext.tokenizer import ProcessingClass, tokenizer_of
 
 Outcome = list[Rendered] | BadRow  # of one row
@@ -34,6 +34,7 @@ class Renderer:
         self.reader = reader or RowReader((), settings)
         self.tokenizer = tokenizer_of(processing_class)
         self._chat_renderer = lru_cache(256)(self._new_chat_renderer)
+        self._switches = lru_cache(256)(self._find_switches)
         throws_ends_away = settings.overlong not in ("split", "keep") and settings.truncation_mode == "keep_start"
         is_bounded = settings.max_length and (throws_ends_away or settings.overlong == "split_turns")
         self._reach = None if is_bounded else math.inf  # only the tokenizer can tell
@@ -45,7 +46,15 @@ class Renderer:
 
     def _new_chat_renderer(self, with_tools: bool, kwargs_as_json: str) -> ChatRenderer:
         template = ChatTemplate(self.processing_class, with_tools, json.loads(kwargs_as_json))
-        return ChatRenderer(Grammar(template, self._lexer, with_tools), self.settings)
+        grammar, switches = Grammar(template, self._lexer, with_tools), self._switches(template.source, with_tools)
+        # With thinking off, a template may show no sign of its block.
+        thinking = template.with_options(dict.fromkeys(switches, True))
+        block = ReasoningBlock.of(Grammar(thinking, self._lexer, with_tools))
+        is_thinking_off = any(template.kwargs.get(name) is False for name in switches)
+        return ChatRenderer(grammar, block, self.settings, is_thinking_off=is_thinking_off)
+
+    def _find_switches(self, source: str | None, with_tools: bool) -> list[str]:
+        return list(thinking_switches(ChatTemplate(self.processing_class, with_tools, {"chat_template": source})))
 
     @cached_property
     def stops(self) -> list[str]:
@@ -75,13 +84,11 @@ class Renderer:
                     outcomes.append([Rendered("", [], cause=parsed.left_out)])
                     continue
                 examples = self.render(parsed, self._reach)
-                if parsed.events:
-                    examples[0] = examples[0]._replace(events=[*examples[0].events, *parsed.events])
                 for example in examples:
                     if not example.text.isascii():
                         as_utf8(example.text)
                 outcomes.append(examples)
-                if parsed.unused or not (isinstance(parsed, Text) or parsed.is_plain):
+                if parsed.unused or not (isinstance(parsed, Text) or (parsed.is_plain and not parsed.documents)):
                     unused.update([*parsed.unused, *self._unused_keys(parsed, examples)])
             except BadRow as problem:
                 outcomes.append(problem)
@@ -89,15 +96,17 @@ class Renderer:
 
     def _unused_keys(self, row: Chat | Text, examples: list[Rendered]) -> Collection[str]:
         """A message's key is used if the template names it, and any text that it holds reached an example."""
-        if isinstance(row, Text) or not (further := list(further_keys(row.messages))):
+        if isinstance(row, Text) or not ((further := list(further_keys(row.messages))) or row.documents):
             return ()
-        names = self._renderer_for(row).grammar.template.names
+        template = self._variant(row, row.template_kwargs).grammar.template
+        names, unread = template.names, ["documents"] if row.documents and not template.reads_documents else []
 
         def is_used(key: str, value: Json) -> bool:
             texts = list(texts_in(value)) if key in names else None
             return texts == [] or any(text in example.text for text in texts or () for example in examples)
 
-        return dict.fromkeys(unused_name("message", key) for key, value in further if not is_used(key, value))
+        keys = dict.fromkeys(unused_name("message", key) for key, value in further if not is_used(key, value))
+        return [*keys, *(unused_name("column", name) for name in unread)]
 
     def parse(self, row: Row) -> Chat | Text:
         parsed, system = self.reader.read(row), self.settings.system_prompt
@@ -109,11 +118,13 @@ class Renderer:
     def render(self, row: Chat | Text, reach: float | None = math.inf) -> list[Rendered]:
         """`reach` is as `ChatRenderer.render` takes it."""
         if isinstance(row, Text):
-            return [self._text(row)]
+            return [self._text(row).with_events(*row.events)]
+        if row.is_plain and (example := self._variant(row, row.template_kwargs).render_plain(row, self._trained)):
+            return [example.with_events(*row.events)]
         renderer = self._renderer_for(row)
-        if row.is_plain and (example := renderer.render_plain(row, self._trained)):
-            return [example]
-        return self._as_turns(row, lambda chat: renderer.render(chat.messages, chat.tools, self._trained(chat), reach))
+        return self._as_turns(
+            row, renderer, lambda chat: renderer.render(chat.messages, chat.tools, self._trained(chat), reach)
+        )
 
     def render_split(self, row: Chat, fits: Callable[[list[Rendered]], bool]) -> list[Rendered]:
         renderer = self._renderer_for(row)
@@ -121,39 +132,57 @@ class Renderer:
         def render(messages: list[Message], trained: list[int] | None) -> list[Rendered]:
             return renderer.render(messages, row.tools, trained)
 
-        return self._as_turns(row, lambda chat: split_turns(chat.messages, self._trained(chat), render, fits))
+        return self._as_turns(row, renderer, lambda chat: split_turns(chat.messages, self._trained(chat), render, fits))
 
-    def _as_turns(self, chat: Chat, render: Callable[[Chat], list[Rendered]]) -> list[Rendered]:
+    def _as_turns(self, chat: Chat, renderer: ChatRenderer, render: Callable[[Chat], list[Rendered]]) -> list[Rendered]:
         """Render the messages as the model reads and writes them."""
-        messages, renderer = chat.messages, self._renderer_for(chat)
-        roles = {message["role"] for message in messages}
-        if "developer" in roles:
+        if any(message["role"] == "developer" for message in chat.messages):
             chat = chat.rewritten(renderer.grammar.template.with_known_roles)
-        if "tool" not in roles and not any("tool_calls" in message for message in messages):
-            return render(chat)
+        chat = renderer.writable(chat)
+        has_calls = any("tool_calls" in message or message["role"] == "tool" for message in chat.messages)
+        examples = self._with_calls(chat, renderer, render) if has_calls else render(chat)
+        return [example.with_events(*chat.events) for example in examples]
+
+    def _with_calls(
+        self, chat: Chat, renderer: ChatRenderer, render: Callable[[Chat], list[Rendered]]
+    ) -> list[Rendered]:
         tags = renderer.grammar.result_tags
         chat = chat.rewritten(lambda part: renderer.reader.with_objects_as_needed(untag_results(part, tags)))
         if len((joined := chat.rewritten(join_calls)).messages) == len(chat.messages):
             return render(chat)
         with suppress(BadRow):
             return render(joined)
-        return [example._replace(events=[*example.events, "calls_in_own_turns"]) for example in render(chat)]
+        return [example.with_events("calls_in_own_turns") for example in render(chat)]
+
+    def _variant(self, chat: Chat, kwargs: Row | None) -> ChatRenderer:
+        return self._chat_renderer(bool(chat.tools), json.dumps(kwargs, default=str) if kwargs else "{}")
 
     def _renderer_for(self, chat: Chat) -> ChatRenderer:
-        kwargs = json.dumps(chat.template_kwargs, default=str) if chat.template_kwargs else "{}"
-        return self._chat_renderer(bool(chat.tools), kwargs)
+        """With thinking on for a row that has reasoning, unless the row sets that switch itself."""
+        renderer, given = self._variant(chat, chat.template_kwargs), chat.template_kwargs or {}
+        switches = self._switches(renderer.grammar.template.source, bool(chat.tools))
+        is_unset = switches and all(given.get(name) is None for name in switches)
+        if is_unset and any(reasoning_of(message, renderer.block) for message in chat.messages):
+            renderer = self._variant(chat, given | dict.fromkeys(switches, True))
+        reads_documents = chat.documents and renderer.grammar.template.reads_documents
+        return renderer.with_documents(chat.documents or []) if reads_documents else renderer
 
     def loss_on(self, row: Chat | Text) -> str:
         if self.settings.response_template:
             return "what follows the response marker"
         if row.prompt_length is not None and self.settings.completion_only_loss is not False:
             return "the completion"
-        return "the assistant's turns" if self.settings.wants_answers_only else "every token"
+        return "the assistant's turns" if self._trains_answers_only(row) else "every token"
+
+    def _trains_answers_only(self, row: Chat | Text) -> bool:
+        """Unasked, a chat does, unless completion_only_loss=False asks for its prompt too."""
+        is_unasked = self.settings.assistant_only_loss is None and isinstance(row, Chat) and row.prompt_length is None
+        return is_unasked or self.settings.wants_answers_only
 
     def _trained(self, chat: Chat) -> list[int] | None:
         settings, messages = self.settings, chat.messages
         first = chat.prompt_length if settings.completion_only_loss is not False else None
-        if first is None and not (settings.wants_answers_only or settings.response_template):
+        if first is None and not (self._trains_answers_only(chat) or settings.response_template):
             return None
         answers = answers_in(messages)
         if first:
@@ -171,9 +200,10 @@ class Renderer:
             first = (row.prompt_length or 0) if settings.completion_only_loss is not False else 0
             turns = [turn for turn in turns if turn.end > first]
             spans, stops = [(max(turn.start, first), turn.end) for turn in turns], [turn.stop for turn in turns]
-            return Rendered(text, spans, stops, cause="empty" if turns else "marker_not_found", is_chat=False)
+            return Rendered(text, spans, None, stops, cause="empty" if turns else "marker_not_found", is_chat=False)
         if self.loss_on(row) == "every token":
-            return Rendered(text, None, [self._eos or None], is_chat=False)
+            answer = None if row.prompt_length is None else (row.prompt_length, len(text))
+            return Rendered(text, None, answer, [self._eos or None], is_chat=False)
         if row.prompt_length is None:
             raise DataError(
                 "assistant_only_loss, completion_only_loss and train_on_turns need to know where the answer is, and "
@@ -181,4 +211,4 @@ class Renderer:
                 "each answer, or bring 'messages' or 'prompt' and 'completion' columns."
             )
         end = len(text.rstrip()) if self._eos else len(text)
-        return Rendered(text, [(row.prompt_length, end)], [self._eos or None], is_chat=False)
+        return Rendered(text, [(row.prompt_length, end)], None, [self._eos or None], is_chat=False)

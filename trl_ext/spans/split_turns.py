@@ -33,7 +33,8 @@ def split_turns(
     def part(first: int, last: int) -> list[Rendered]:
         indices = [*range(system), *range(edges[first], edges[last])]
         chosen_here = None if trained is None else [new for new, old in enumerate(indices) if old in chosen]
-        return render([messages[index] for index in indices], chosen_here)
+        examples = render([messages[index] for index in indices], chosen_here)
+        return examples if last - first == exchanges else [one.with_events("split_between_turns") for one in examples]
 
     if trained and trained[0] >= edges[-2]:  # the last answer alone gets as much of its history as fits
         count = _most_that_fit(exchanges, lambda n: fits(part(exchanges - n, exchanges)), 1)

@@ -58,7 +58,14 @@ class Markup:
 
 
 def find_positions(
-    template: ChatTemplate, messages: list[Message], tools: Tools, text: str, markup: Markup, *, trace_blanks: bool
+    template: ChatTemplate,
+    messages: list[Message],
+    tools: Tools,
+    text: str,
+    markup: Markup,
+    *,
+    trace_blanks: bool = False,
+    prompt: bool = False,
 ) -> Positions | None:
     """The tracers' positions in `text`, or None if tracing changed what the template does."""
     tracing = _Tracing(next(stem for n in count() if (stem := f"zq{n}j") not in text), markup, trace_blanks)
@@ -69,7 +76,7 @@ def find_positions(
     if template.has_generation_tags and template.source:
         opening, closing = tracing.new(Tracer(-1, Traced.TAG_OPEN)), tracing.new(Tracer(-1, Traced.TAG_CLOSE))
         source = replace_generation_tags(template.source, opening, closing)
-    parts = re.split(rf"{tracing.stem}(o|c|\d+)j", template.render(traced, tools, source=source))
+    parts = re.split(rf"{tracing.stem}(o|c|\d+)j", template.render(traced, tools, prompt=prompt, source=source))
     if "".join(parts[::2]) != text:
         return None
     found, seen, position = [], set(), 0

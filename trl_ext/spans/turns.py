@@ -7,9 +7,10 @@ from itertools import groupby
 from os.path import commonprefix
 from typing import NamedTuple
 
+from trl_ext.errors import BadRow
 from trl_ext.rows import Message
 from trl_ext.spans.tracers import Traced, Tracer
-from trl_ext.templates import Grammar, Lexer, UnknownSpans
+from trl_ext.templates import Grammar, UnknownSpans
 
 
 class Turn(NamedTuple):
@@ -17,6 +18,23 @@ class Turn(NamedTuple):
     start: int
     end: int
     stop: str | None
+
+
+@dataclass(slots=True)
+class Reading:
+    """One conversation under one template."""
+
+    text: str
+    turns: list[Turn] | BadRow  # the problem is raised only if the turns are needed
+    messages: list[Message]  # as the template took them
+    found: tuple[tuple[int, Tracer], ...] = ()
+    missing: tuple[Tracer, ...] = ()
+    misplaced: frozenset[int] = frozenset()  # the answers that lack their prompt or their stop in this text
+
+    def require_turns(self) -> list[Turn]:
+        if isinstance(self.turns, BadRow):
+            raise self.turns
+        return self.turns
 
 
 @dataclass
@@ -52,7 +70,7 @@ def _runs(messages: list[Message], found: list[tuple[int, Tracer]]) -> list[_Run
     return sorted(runs, key=lambda run: (run.first, not run.tracers))
 
 
-def tagged_turns(lexer: Lexer, messages: list[Message], text: str, found: list[tuple[int, Tracer]]) -> list[Turn]:
+def tagged_turns(grammar: Grammar, messages: list[Message], text: str, found: list[tuple[int, Tracer]]) -> list[Turn]:
     """The template's own generation tags, less any whitespace behind the stop token."""
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     spoke = {tracer.message for _, tracer in found}
@@ -68,12 +86,36 @@ def tagged_turns(lexer: Lexer, messages: list[Message], text: str, found: list[t
             follows_answer = latest >= 0 and messages[latest]["role"] == "assistant"
             owner = latest if follows_answer and (upcoming != latest + 1 or upcoming in spoke) else upcoming
             owner = next((index for index in inside if messages[index]["role"] == "assistant"), owner)
-            stop = lexer.last_tag(text[start:position])
+            if turns and turns[-1].message == owner and not text[turns[-1].end : start].strip():
+                start = turns.pop().start  # a turn may be tagged piece by piece
+            stop = grammar.lexer.last_tag(text[start:position])
             turns.append(Turn(owner, start, start + len(text[start:position].rstrip()) if stop else position, stop))
         elif tracer.message >= 0:
             latest = tracer.message
             inside.append(latest)
-    return turns
+    traced = [at for at, tracer in found if tracer.message >= 0 or tracer.kind is Traced.TAG_OPEN] + [len(text)]
+    lasts = {turn.message: turn for turn in turns}
+    return [
+        _through_its_stop(turn, grammar, messages, text, traced[bisect_right(traced, turn.end, hi=len(traced) - 1)])
+        if lasts[turn.message] is turn
+        else turn
+        for turn in turns
+    ]
+
+
+def _through_its_stop(turn: Turn, grammar: Grammar, messages: list[Message], text: str, limit: int) -> Turn:
+    """Tags may close before the stop token. Then the model would never learn to write it."""
+    known = grammar.known_stops[-1 if "tool_calls" in messages[turn.message] else 0] if grammar.known_stops else ()
+    stops, enclosed = [stop for stop in known if stop], text[turn.start : turn.end]
+    if not stops or any(stop in enclosed[-len(stop) - 100 :] for stop in stops):
+        return turn._replace(stop=turn.stop or next((stop for stop in stops if enclosed.rstrip().endswith(stop)), None))
+    for stop in stops:
+        part = next((stop[:n] for n in range(len(stop), 0, -1) if enclosed.endswith(stop[:n])), None)
+        if part and not grammar.lexer.first_tag(stop):  # of a closing phrase, the tags decide how much is the model's
+            return turn._replace(stop=part)
+        if (position := text.find(stop, turn.end, limit)) >= 0:
+            return turn._replace(end=position + len(stop), stop=stop)
+    return turn._replace(stop=turn.stop if "tool_calls" in messages[turn.message] else None)
 
 
 class TurnFinder:

@@ -28,16 +28,17 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
-def cut_into_pieces(lengths: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The row, start and length of each piece of at most `limit`.
+def cut_into_pieces(lengths: np.ndarray, limit: int | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, start and length of each piece of at most `limit`, which may differ by row.
 
     >>> [part.tolist() for part in cut_into_pieces(np.array([5, 2]), 4)]
     [[0, 0, 1], [0, 4, 0], [4, 1, 2]]
     """
     counts = -(-lengths // limit)
     rows = np.repeat(np.arange(len(lengths)), counts)
-    starts = ranges(np.zeros_like(counts), counts) * limit
-    return rows, starts, np.minimum(lengths[rows] - starts, limit)
+    limits = np.broadcast_to(limit, len(lengths))[rows]
+    starts = ranges(np.zeros_like(counts), counts) * limits
+    return rows, starts, np.minimum(lengths[rows] - starts, limits)
 
 
 def join_slices(values: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> pa.Array:

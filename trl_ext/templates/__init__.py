@@ -3,4 +3,5 @@
 from trl_ext.templates.calls import CallForm
 from trl_ext.templates.grammar import Grammar, UnknownSpans
 from trl_ext.templates.lexer import TAG, Lexer, any_of
+from trl_ext.templates.reasoning import ReasoningBlock, reasoning_of, thinking_switches, without_reasoning
 from trl_ext.templates.template import ChatTemplate, TemplateRefusal, replace_generation_tags

@@ -1,5 +1,6 @@
 """How a template opens and closes the assistant's turn, learned by rendering a few short conversations."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple, cast
@@ -32,7 +33,7 @@ def _say(role: str, content: str, **more: object) -> Message:
     return cast(Message, {"role": role, "content": content, **more})
 
 
-_QUESTION = _say("user", "zQuestion")
+_SYSTEM, _QUESTION = _say("system", "zSystem"), _say("user", "zQuestion")
 
 
 class Grammar:
@@ -42,6 +43,7 @@ class Grammar:
         self.prompt_after = lru_cache(1024)(self._prompt_after)
         self.check_generation_prompt = cache(self._check_generation_prompt)
         self.opening_after = cache(self._opening_after)
+        self.renders_tools = cache(self._renders_tools)
         self.required_after = lru_cache(1024)(self._required_after)
 
     def _after(self, messages: list[Message], *, prompt: bool = False, trail: str = "") -> str:
@@ -200,19 +202,28 @@ class Grammar:
 
     @cached_property
     def moves_system(self) -> bool:
-        return self._stands_at_the_last_question([_say("system", "zSystem")], "zSystem")
-
-    @cached_property
-    def moves_tools(self) -> bool:
-        return self._stands_at_the_last_question([], "zTool")
-
-    def _stands_at_the_last_question(self, opening: list[Message], mark: str) -> bool:
-        """Then the whole conversation shows no earlier answer behind the prompt that it has at inference."""
-        chat = [*opening, _QUESTION, _say("assistant", _HERE), _say("user", _NEXT), _say("assistant", "z")]
+        """Whether the system prompt stands at the last question."""
+        chat = [_SYSTEM, _QUESTION, _say("assistant", _HERE), _say("user", _NEXT), _say("assistant", "z")]
         with suppress(TemplateRefusal):
             before, _, after = self.template.render(chat, self.tools).partition(_HERE)
-            return mark in after and mark not in before
+            return "zSystem" in after and "zSystem" not in before
         return False
+
+    @cached_property
+    def renders_system(self) -> bool:
+        chat = [_QUESTION, _say("assistant", "z")]
+        return self._writes([_SYSTEM, *chat], "zSystem") or not self._writes(chat, "zQuestion")  # then nothing is known
+
+    def around_reasoning(self) -> Iterator[tuple[str, str]]:
+        """What stands before and behind the reasoning of an answer, then of a call, where the template writes it."""
+        for message in (_say("assistant", _NEXT), self._call("zValue")):
+            with suppress(BadRow):
+                chat = [_say("user", _HERE), message | {"reasoning_content": "zThought"}]
+                before, thought, after = self._after(chat).partition("zThought")
+                if thought and "tool_calls" in message:
+                    after = "".join(after.partition(self.lexer.first_tag(after) or "\0")[:2])
+                if thought:
+                    yield before, after
 
     def around_a_call(self) -> tuple[str, str, str]:
         """What stands before a call's name, between that and its argument's value, and after it up to the stop."""
@@ -258,8 +269,24 @@ class Grammar:
         return tokens
 
     @cached_property
-    def renders_tools(self) -> bool:
+    def turn_tokens(self) -> set[str]:
+        """The control tokens that open or end a turn or a text. Any other may be one that a model should write."""
+        named = [getattr(self.template.tokenizer, f"{name}_token", None) for name in ("bos", "eos", "pad")]
+        tokens = {*named, *(stop for stops in self.known_stops for stop in stops)}
+        with suppress(BadRow):
+            tokens.update(self.lexer.tags(self.text_endings[1] + self.header))
+        return self.control_tokens & tokens
+
+    def stop_after(self, *, is_call: bool) -> str | None:
+        """For a last turn that the template leaves open."""
+        with suppress(BadRow):
+            if stop := (self.call_stops if is_call else self.text_stops).earlier:
+                return stop
+        return self.template.tokenizer.eos_token
+
+    def _renders_tools(self, has_system: bool) -> bool:
         try:
-            return "zTool" in self.template.render([_QUESTION, _say("assistant", "zAnswer")], PROBE_TOOLS)
+            chat = [*[_SYSTEM] * has_system, _QUESTION, _say("assistant", "zAnswer")]
+            return "zTool" in self.template.render(chat, PROBE_TOOLS)
         except TemplateRefusal:
             return True  # no evidence either way

@@ -1,12 +1,13 @@
 """The user's chat template, as a function from messages to text."""
 
+import copy
 import json
 import re
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from jinja2 import TemplateSyntaxError
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from minijinja import Environment
 
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
+# A text that the template looks for in another, as in `'/no_think' in content`. A plain word is a key.
+_TRIGGER = re.compile(r"""(["'])(?!\w*\1)([^"'\\\n]{3,64})\1\s+(?:not\s+)?in\s|with\(\s*(["'])([^"'\\\n]{3,64})\3""")
 _PARAMETERS = {
     "type": "object",
     "properties": {"key": {"type": "string", "description": "A key."}},
@@ -54,6 +57,23 @@ class ChatTemplate:
             self.needs_tools = self._shows("zAnswer", _PROBE_CHAT, PROBE_TOOLS)
             self._wants_parts = True
             self._wants_parts = not self.needs_tools and self._shows("zAnswer", _PROBE_CHAT, self._probe_tools)
+
+    def with_options(self, options: Row) -> Self:
+        other = copy.copy(self)
+        other.kwargs = self.kwargs | options
+        other.stop_rendering_quickly()  # MiniJinja's environment holds the old ones
+        return other
+
+    def first_prompt(self) -> str:
+        return self.render(_PROBE_CHAT[:1], PROBE_TOOLS if self.needs_tools else self._probe_tools, prompt=True)
+
+    def triggers_in(self, text: str) -> list[str]:
+        """The texts in it that the template may act on."""
+        return [trigger for trigger in self._triggers if trigger in text]
+
+    @cached_property
+    def _triggers(self) -> list[str]:
+        return sorted({found[2] or found[4] for found in _TRIGGER.finditer(self.source or "")})
 
     def renders_a_plain_chat(self) -> bool:
         return self._shows("", _PROBE_CHAT, None)
@@ -112,6 +132,12 @@ class ChatTemplate:
     def names(self) -> set[str]:
         """The keys that it may look up in a message."""
         return set(re.findall(r"""(?<=\.)\w+|(?<=["'])[\w-]+(?=["'])""", self.source or ""))
+
+    @cached_property
+    def reads_documents(self) -> bool:
+        with suppress(TemplateRefusal):
+            return self.with_options({"documents": [{"title": "z", "text": "z"}]}).first_prompt() != self.first_prompt()
+        return bool(re.search(r"\bdocuments\b", self.source or ""))  # it may want other keys in them
 
     @cached_property
     def _knows_developer(self) -> bool:

@@ -53,6 +53,8 @@ class Labelled(NamedTuple):
     seq_lengths: pa.Array | None = None  # where the examples came packed
     per_token: Mapping[str, np.ndarray] = {}  # further columns: weights and sources
     row_weights: np.ndarray | None = None  # of each example
+    is_document: np.ndarray | None = None  # it has no prompt, so it may be split anywhere
+    answers: np.ndarray | None = None  # its first and last token of an answer, where its labels cover prompts too
 
     def without(self, rows: Collection[int]) -> "Labelled":
         kept = np.flatnonzero(~np.isin(self.rows, list(rows)))
@@ -64,7 +66,10 @@ class Labelled(NamedTuple):
             [self.causes[index] for index in kept.tolist()],
             None if self.seq_lengths is None else self.seq_lengths.take(kept),
             {name: values[places] for name, values in self.per_token.items()},
-            None if self.row_weights is None else self.row_weights[kept],
+            *(
+                None if values is None else values[kept]
+                for values in (self.row_weights, self.is_document, self.answers)
+            ),
         )
 
 

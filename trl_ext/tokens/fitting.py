@@ -55,23 +55,25 @@ def targets_of(labelled: Labelled) -> np.ndarray:
 def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fitted, Counts]:
     examples, rows = labelled.examples, labelled.rows
     starts, lengths = examples.offsets[:-1], examples.lengths
-    limit = settings.max_length or np.iinfo(np.int64).max
+    limits, is_split = _limits(labelled, settings)
     targets = targets_of(labelled)
     trained = _count(targets, starts, lengths)
 
     causes = np.full(len(rows), "", object)
-    causes[(lengths > limit) & (settings.overlong in ("drop", "error"))] = "overlong"
+    causes[(lengths > limits) & ~is_split & (settings.overlong == "drop" or settings.refuses_overlong)] = "overlong"
     causes[trained == 0] = np.array(labelled.causes, object)[trained == 0]
     causes[lengths > (settings.max_tokens or np.inf)] = "above_max_tokens"
     causes[lengths < (settings.min_tokens or 0)] = "below_min_tokens"
-    if settings.overlong == "error":  # the whole row must count, or its other examples would hide the one at fault
+    if settings.refuses_overlong:  # the whole row must count, or its other examples would hide the one at fault
         causes[np.isin(rows, rows[causes == "overlong"])] = "overlong"
     measured = (causes == "") | (causes == "overlong")
 
-    owners, skipped, sizes = _pieces(lengths, limit, settings)
-    piece_starts = starts[owners] + skipped
+    owners, skipped, sizes = _pieces(lengths, limits, is_split, settings)
+    piece_starts, reach = starts[owners] + skipped, _reach(labelled, targets, settings)
     piece_trained, is_wanted = _count(targets, piece_starts, sizes), (causes == "")[owners]
-    fitted = Fitted(labelled, targets, owners, piece_starts, sizes, is_wanted & (piece_trained > 0))
+    has_answer = (piece_trained > 0) & (is_split[owners] | (reach[owners] <= sizes))
+    fitted = Fitted(labelled, targets, owners, piece_starts, sizes, is_wanted & has_answer)
+    fragments_dropped = int((is_wanted & ~fitted.is_kept & is_split[owners]).sum())
     owners, skipped, sizes, piece_starts, piece_trained = (
         values[fitted.is_kept] for values in (owners, skipped, sizes, piece_starts, piece_trained)
     )
@@ -79,16 +81,12 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fi
     counts = Counts(examples=len(owners), tokens=int(sizes.sum()), lengths=dict(Counter(lengths[measured].tolist())))
     if not settings.joins_examples or labelled.seq_lengths is not None:  # else `count_packs` does
         counts.trained_tokens = int(piece_trained.sum())
-    if settings.overlong == "split":
-        counts.fragments_dropped = int((is_wanted & ~fitted.is_kept).sum())
+    if settings.packing and settings.is_auto and not settings.joins_examples and labelled.seq_lengths is None:
+        counts.tokens_over_pack_length = int(np.maximum(sizes - settings.pack_length, 0).sum())
+    counts.fragments_dropped = fragments_dropped
 
     if (beyond := np.flatnonzero(~is_kept & (causes == ""))).size:
-        causes[beyond] = "answer_beyond_max_length"
-        if settings.truncation_mode == "keep_start":
-            reach = targets[np.searchsorted(targets, starts[beyond] + 1)] - starts[beyond] + 1
-        else:
-            ends = starts[beyond] + lengths[beyond]
-            reach = ends - targets[np.searchsorted(targets, ends) - 1] + 1
+        causes[beyond], reach = "answer_beyond_max_length", reach[beyond]
         counts.length_to_reach_answers, counts.length_to_keep_answers = int(reach.max()), int(lengths[beyond].max())
         of_lost_rows = ~np.isin(rows[beyond], rows[is_kept])
         by_row = dict(
@@ -96,17 +94,19 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fi
         )
         counts.lengths_to_reach = dict(Counter(by_row.values()))
 
-    if (was_cut := measured & (lengths > limit)).any() and settings.overlong != "keep":
+    if (was_cut := measured & (lengths > limits)).any() and settings.overlong != "keep":
         stops = targets[np.isin(examples.labels[targets], stop_ids)]
         counts.tokens_lost = int(lengths[measured].sum() - sizes.sum())
         counts.trained_tokens_lost = int(trained[measured].sum() - piece_trained.sum())
         counts.stop_tokens_lost = int(
             _count(stops, starts, lengths)[measured].sum() - _count(stops, piece_starts, sizes).sum()
         )
-        counts.events = tallies(truncated=rows[was_cut & is_kept])
-        if settings.overlong == "split":
-            lacks_prompt = (skipped > 0) & (trained < lengths - 1)[owners]
-            counts.events = tallies(split=rows[was_cut & is_kept], answer_cut_from_prompt=rows[owners[lacks_prompt]])
+        lacks_prompt = (skipped > 0) & (is_split & (trained < lengths - 1))[owners]
+        counts.events = tallies(
+            truncated=rows[was_cut & is_kept & ~is_split],
+            split=rows[was_cut & is_kept & is_split],
+            answer_cut_from_prompt=rows[owners[lacks_prompt]],
+        )
     of_rows, masked_rows = _count_rows(rows, is_kept, causes)
     return fitted._replace(masked_rows=masked_rows), counts + of_rows
 
@@ -124,12 +124,39 @@ def _count(positions: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np
     return np.maximum(np.searchsorted(positions, starts + lengths) - np.searchsorted(positions, starts + 1), 0)
 
 
-def _pieces(lengths: np.ndarray, limit: int, settings: Settings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    if settings.overlong == "split":
-        return cut_into_pieces(lengths, limit)
-    owners = np.flatnonzero(lengths)
-    sizes = lengths[owners] if settings.overlong == "keep" else np.minimum(lengths[owners], limit)
-    return owners, (lengths[owners] - sizes) * (settings.truncation_mode == "keep_end"), sizes
+def _limits(labelled: Labelled, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    """The most tokens that each example may have, and whether it is split beyond them."""
+    count, is_packed = len(labelled.rows), labelled.seq_lengths is not None
+    is_unlimited = settings.overlong == "keep" or (settings.is_auto and is_packed) or not settings.limit
+    limits = np.full(count, np.iinfo(np.int64).max if is_unlimited else settings.limit)
+    is_split = np.full(count, settings.overlong == "split")
+    if settings.is_auto and settings.overlong != "keep" and labelled.is_document is not None:
+        limits[labelled.is_document], is_split[labelled.is_document] = settings.pack_length, True
+    return limits, is_split
+
+
+def _pieces(
+    lengths: np.ndarray, limits: np.ndarray, is_split: np.ndarray, settings: Settings
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The example of each piece, how many of its tokens come before the piece, and the piece's size."""
+    kept = np.where(is_split, lengths, np.minimum(lengths, limits))
+    owners, skipped, sizes = cut_into_pieces(kept, limits)
+    if settings.is_auto:  # a last token on its own would have nothing to be predicted from, and be lost
+        lone = np.flatnonzero((sizes == 1) & (skipped > 0))
+        skipped[lone], sizes[lone], sizes[lone - 1] = skipped[lone] - 1, 2, sizes[lone - 1] - 1
+    return owners, skipped + (lengths - kept)[owners] * (settings.truncation_mode == "keep_end"), sizes
+
+
+def _reach(labelled: Labelled, targets: np.ndarray, settings: Settings) -> np.ndarray:
+    """How many tokens truncation must keep of each example for a token of an answer to be trained."""
+    starts, lengths = labelled.examples.offsets[:-1], labelled.examples.lengths
+    if not len(targets):
+        return np.zeros_like(lengths)
+    first = targets.take(np.searchsorted(targets, starts + 1), mode="clip") - starts
+    last = targets.take(np.searchsorted(targets, starts + lengths) - 1, mode="clip") - starts
+    if labelled.answers is not None:
+        first, last = np.maximum(first, labelled.answers[:, 0]), np.minimum(last, labelled.answers[:, 1])
+    return first + 1 if settings.truncation_mode == "keep_start" else lengths - last + 1
 
 
 def _count_rows(rows: np.ndarray, is_kept: np.ndarray, causes: np.ndarray) -> tuple[Counts, np.ndarray]:

@@ -1,5 +1,6 @@
 """The stage from rendered rows to labelled examples."""
 
+import math
 from collections import Counter, defaultdict
 from itertools import chain, pairwise
 
@@ -14,6 +15,9 @@ from trl_ext.tokens.encoder import Encoder
 from trl_ext.tokens.engine import Engine
 from trl_ext.tokens.examples import IGNORE, Examples, Labelled
 
+# With max_length unset, a chat that would unroll into more examples is cut between turns, as each repeats the history.
+MAX_UNROLLED = 64
+
 
 class TextLabeller:
     """Long chats are cut between turns or unrolled here, as only the tokenizer knows which chats are too long."""
@@ -21,6 +25,7 @@ class TextLabeller:
     def __init__(self, renderer: Renderer, engine: Engine) -> None:
         self.renderer, self.settings, self.engine, self.encoder = renderer, renderer.settings, engine, Encoder(engine)
         self._measurer = Encoder(Engine(engine.tokenizer, allow_fast=False))  # small calls don't repay the fast engine
+        self._limit = self.settings.limit or math.inf
 
     def __call__(self, texts: Texts) -> tuple[Labelled, Counts]:
         (batch, first), outcomes = texts
@@ -46,8 +51,25 @@ class TextLabeller:
         )
         if self.settings.system_prompt and not all(example.is_chat for example in rendered):
             counts.notes.append("system_prompt opens conversations, and is not put before plain text.")
+        counts.tokens_rendered = len(examples.ids)
+        if "unrolled" in events:
+            counts.tokens_unrolled = int(examples.lengths[[example.is_extra for example in rendered]].sum())
         causes, per_token = [example.cause for example in rendered], self._message_weights(rendered, examples)
-        return Labelled(texts.source, examples, rows, causes, None, per_token), counts
+        is_document = np.array([example.is_document for example in rendered], bool)
+        answers = self._answers(rendered, examples.lengths)
+        return Labelled(texts.source, examples, rows, causes, None, per_token, None, is_document, answers), counts
+
+    def _answers(self, rendered: list[Rendered], lengths: np.ndarray) -> np.ndarray | None:
+        """Where prompts are trained too, the labels don't show whether truncation leaves an answer."""
+        overlong = np.flatnonzero(lengths > self._limit).tolist()
+        if not (spans := {index: span for index in overlong if (span := rendered[index].answers)}):
+            return None
+        found = self.encoder.encode([rendered[index]._replace(spans=[span]) for index, span in spans.items()])
+        answers = np.column_stack([np.zeros_like(lengths), lengths])
+        for index, (start, end) in zip(spans, pairwise(found.offsets), strict=True):
+            if (places := np.flatnonzero(found.labels[start:end] != IGNORE)).size:
+                answers[index] = places[[0, -1]]
+        return answers
 
     def _message_weights(self, rendered: list[Rendered], examples: Examples) -> dict[str, np.ndarray]:
         """The tokens of each weight are found as labels are, so that one rule decides both."""
@@ -79,7 +101,7 @@ class TextLabeller:
     ) -> dict[int, Outcome]:
         remade: dict[int, Outcome] = {}
         if self.settings.overlong == "split_turns":
-            overlong = np.unique(indices[lengths > self.settings.max_length]).tolist()
+            overlong = np.unique(indices[lengths > self._limit]).tolist()
             remade = {index: cut for index in overlong if (cut := self._split_turns(self._parsed(batch, index)))}
         for example, index in zip(rendered, indices.tolist(), strict=True):
             if example.awaits_unrolling and index not in remade:
@@ -87,6 +109,8 @@ class TextLabeller:
         return remade
 
     def _unrolled(self, row: Chat | Text, text: str) -> Outcome:
+        if self.settings.is_auto and self.settings.overlong == "split_turns" and (parts := self._split_turns(row)):
+            return parts
         try:
             examples = self.renderer.render(row, self._reach(text))
         except BadRow as problem:
@@ -96,12 +120,15 @@ class TextLabeller:
         return (self._split_turns(row) if needs_cuts else None) or examples
 
     def _fits(self, examples: list[Rendered]) -> bool:
-        lengths = self._measurer.encode([example._replace(spans=None) for example in examples]).lengths
-        return bool(lengths.max() <= self.settings.max_length)
+        if self.settings.is_auto and len(examples) > MAX_UNROLLED:
+            return False
+        # No token is shorter than a byte, and the tokenizer's own additions are few.
+        unsure = [example._replace(spans=None) for example in examples if 4 * len(example.text) + 16 > self._limit]
+        return not unsure or bool(self._measurer.encode(unsure).lengths.max() <= self._limit)
 
     def _reach(self, text: str) -> int:
         """A number of characters beyond which no token lies within max_length."""
-        tokens = reach = (self.settings.max_length or 0) + 16  # as the last few may differ in the whole text
+        tokens = reach = (self.settings.limit or len(text)) + 16  # as the last few may differ in the whole text
         while reach < len(text) and len(self.engine.encode([text[:reach]])[0]) <= tokens:
             reach *= 2
         return reach if self.settings.truncation_mode == "keep_start" else len(text)
@@ -110,10 +137,9 @@ class TextLabeller:
         if isinstance(row, Text):
             return None
         try:
-            parts = self.renderer.render_split(row, self._fits)
+            return self.renderer.render_split(row, self._fits)
         except BadRow as problem:
             return BadRow(f"once split between turns, {problem.args[0]}")
-        return [part._replace(events=[*part.events, "split_between_turns"]) for part in parts]
 
 
 def _flattened(outcomes: list[Outcome]) -> tuple[list[Rendered], np.ndarray]:

@@ -13,7 +13,7 @@ from trl_ext.rows import TOKEN_COLUMNS, WEIGHTS
 from trl_ext.settings import Settings
 from trl_ext.spans import Markers
 from trl_ext.support import SourceRows, offsets_of
-from trl_ext.tokens.examples import Examples, Labelled, labels_for, tokens_in_spans
+from trl_ext.tokens.examples import IGNORE, Examples, Labelled, labels_for, tokens_in_spans
 from trl_ext.tokens.token_bytes import TokenBytes, as_bytes
 
 
@@ -42,9 +42,9 @@ class IdMarkers:
 
 
 def mask_columns(columns: Collection[str], settings: Settings) -> list[str]:
-    """The columns that decide the labels, as in TRL: `labels` alone if it is there."""
-    masks = ["assistant_masks"] + ["completion_mask"] * bool(settings.completion_only_loss)
-    return ["labels"] if "labels" in columns else [name for name in masks if name in columns]
+    """The columns that decide the labels. A token is trained if each of them says so."""
+    masks = ["labels", "assistant_masks"] + ["completion_mask"] * (settings.completion_only_loss is not False)
+    return [name for name in masks if name in columns]
 
 
 class IdLabeller:
@@ -62,8 +62,7 @@ class IdLabeller:
         if not masks and not self.markers and self.settings.wants_answers_only:
             raise DataError(
                 "The loss is set to answers only, but the pre-tokenized data doesn't say where they are. Add a "
-                "'labels' column, 'assistant_masks' or (with completion_only_loss) 'completion_mask', or set "
-                "response_template."
+                "'labels' column, 'assistant_masks' or 'completion_mask', or set response_template."
             )
         problems = _find_problems(table, [*masks, "attention_mask", WEIGHTS])
         kept = np.setdiff1d(np.arange(len(table)), list(problems)).astype(np.int64)
@@ -74,8 +73,6 @@ class IdLabeller:
             rows_in=len(table),
             dropped=bad_rows({rows.first + index: BadRow(problem) for index, problem in problems.items()}),
         )
-        if "completion_mask" in table.column_names and not deciding:
-            counts.notes = ["'completion_mask' is ignored, as in TRL. Set completion_only_loss=True to use it."]
         if self.settings.system_prompt:
             counts.notes.append("system_prompt opens conversations, and is not put before pre-tokenized rows.")
         return self._labelled(rows, table.take(kept) if problems else table, kept + rows.first, masks), counts
@@ -94,7 +91,9 @@ class IdLabeller:
             labels = flat(name) if name == "labels" else labels_for(labels, flat(name) != 0)
         if "seq_lengths" in table.column_names:
             seq_lengths = table["seq_lengths"].combine_chunks().cast(pa.list_(pa.int32()))
-            if (longest := np.diff(offsets).max(initial=0)) > (self.settings.max_length or longest):
+            if (longest := np.diff(offsets).max(initial=0)) > (
+                self.settings.limit or longest
+            ) and not self.settings.is_auto:
                 raise DataError(
                     f"The dataset is packed already, in packs of up to {longest} tokens, and max_length is "
                     f"{self.settings.max_length}. Raise max_length, or pass the rows before packing."
@@ -110,7 +109,9 @@ class IdLabeller:
             trained = np.concatenate([self.markers.trained(ids[a:b], last_only=last_only) for a, b in documents])
             labels = labels_for(labels, trained)
             causes = np.where(np.diff(offsets_of(trained)[offsets]) > 0, causes, "marker_not_found").tolist()
-        return Labelled(source, Examples(ids, labels, offsets), rows, causes, seq_lengths, per_token)
+        masked = offsets_of(labels == IGNORE)
+        is_document = (masked[offsets[1:]] == masked[np.minimum(offsets[:-1] + 1, offsets[1:])]) & (seq_lengths is None)
+        return Labelled(source, Examples(ids, labels, offsets), rows, causes, seq_lengths, per_token, None, is_document)
 
 
 def _find_problems(table: pa.Table, aligned: list[str]) -> dict[int, str]:

@@ -2,7 +2,10 @@
 
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,10 +14,11 @@ from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from trl_ext.errors import DataError, warn
-from trl_ext.pipeline import DataDigest, Identity, Stream, differences, with_later_options
+from trl_ext.errors import DataError, DataWarning, warn
+from trl_ext.pipeline import RULES, DataDigest, Identity, Prepared, Stream, differences, with_later_options
 from trl_ext.report import Report
 from trl_ext.rows import IMAGE_COLUMNS
+from trl_ext.settings import Settings
 from trl_ext.support import Row, read_batches, stored_json, write_json
 from trl_ext.training.saved_models import ADAPTER_FILE
 
@@ -123,19 +127,52 @@ def other_changes(checkpoint: Path, model: nn.Module, args: TrainingArguments) -
             yield f"{name} was {before[name]!r} in {checkpoint} and is now {value!r}. {holds} holds."
 
 
-def check_state(checkpoint: Path, identity: Identity, stream: Stream | None) -> None:
+def configured_checkpoint(args: TrainingArguments) -> Path | None:
+    """The one that the config names, if it is there. `train` says what is wrong with any other."""
+    named = str(args.resume_from_checkpoint or "")
+    if named.lower() == "true":
+        with suppress(ValueError), warnings.catch_warnings(action="ignore", category=DataWarning):
+            return Path(last_complete_checkpoint(args.output_dir))
+    return Path(named) if named and Path(named, STATE_FILE).is_file() else None
+
+
+def stored_options(folder: Path) -> Identity:
+    return with_later_options(stored_run(folder).get("identity", {}))
+
+
+def with_stored_options(settings: Settings, checkpoint: Path) -> Settings:
+    """An option that is unset takes the value that it had in the checkpoint's run."""
+    stored = stored_options(checkpoint)
+    if stored.get("rules", RULES) < RULES:  # that run passed the guard of its day, which let more rows through
+        settings = replace(settings, max_masked_fraction=1)
+    return replace(settings, **settings.inherited(stored))
+
+
+def check_state(checkpoint: Path, identity: Identity, prepared: Prepared | None, stream: Stream | None) -> None:
     if not (checkpoint / STATE_FILE).exists():
         if checkpoint.is_dir():
             warn(f"{checkpoint} has no {STATE_FILE}, so it can't be checked that the data is still the same.")
         return
     with stored_json(checkpoint / STATE_FILE, FORMAT_VERSION) as state:
-        changes, position = differences(with_later_options(state["identity"]), identity), state["stream_position"]
-        if stream and position:
-            stream.position_to_verify = tuple(position)
-    if changes:
+        stored, position = with_later_options(state["identity"]), state["stream_position"]
+    if stream and position:
+        stream.position_to_verify = tuple(position)
+    has_older_rules = stored.get("rules", RULES) < identity.get("rules", 0)
+    follow_from_rules = []
+    if has_older_rules and prepared:
+        is_same_data = stored["data"] == identity["data"] or prepared._had_digest(stored["data"])
+        follow_from_rules = [key for key in ("data", "size") if is_same_data and stored.get(key) != identity.get(key)]
+    if changes := differences({key: stored[key] for key in stored if key not in follow_from_rules}, identity):
+        reread = " CHANGELOG.md lists the few files that are read otherwise than when it was written." * has_older_rules
         raise DataError(
             f"Can't resume from {checkpoint}, as the run would not see the same batches: {'; '.join(changes)}. Undo "
-            "that, or set ignore_data_skip=True to go on regardless."
+            f"that, or set ignore_data_skip=True to go on regardless.{reread}"
+        )
+    if has_older_rules:
+        outcome = "has changed the examples" if follow_from_rules else "may change some examples"
+        warn(
+            f"{checkpoint} is from an earlier release. The data is the same, and a correction in CHANGELOG.md "
+            f"{outcome} made of it. The run goes on from its step, with its weights, optimizer and options."
         )
 
 

@@ -99,8 +99,13 @@ class SFTTrainer(StepTrainer):
         with failing_together():
             if resume_from_checkpoint is True:
                 resume_from_checkpoint = resume.last_complete_checkpoint(self.args.output_dir)
+        if resume_from_checkpoint:
+            self._prepare_as_in(Path(resume_from_checkpoint))
+        with failing_together():
             if resume_from_checkpoint and not self.args.ignore_data_skip:
-                resume.check_state(Path(resume_from_checkpoint), self._run_identity(), self._stream)
+                resume.check_state(
+                    Path(resume_from_checkpoint), self._run_identity(), self._train_prepared, self._stream
+                )
             if resume_from_checkpoint:
                 self._take_after(Path(resume_from_checkpoint))
         self._require_fit(self.train_dataset)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -17,7 +18,16 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_ext.errors import DataError, warn
-from trl_ext.pipeline import Preparation, Prepared, PreparedStream, Stream, StreamRows, steps_per_epoch, without_sources
+from trl_ext.pipeline import (
+    Preparation,
+    Prepared,
+    PreparedStream,
+    Stream,
+    StreamRows,
+    steps_per_epoch,
+    training_and_held_out,
+    without_sources,
+)
 from trl_ext.report import REPORT_FILE, Report, enforce, report_document
 from trl_ext.rows import SOURCES, WEIGHTS
 from trl_ext.support import AnyDataset, Row, failing_together, write_json
@@ -26,7 +36,7 @@ from trl_ext.training import batch_guard, resume
 from trl_ext.training.batch_guard import Collate, ModelInputs
 from trl_ext.training.collator import DataCollatorForCompletionOnlyLM
 from trl_ext.training.stopping import ignored_stops, stop_ids
-from trl_ext.training.trl_arguments import TrlArguments, as_sft_config
+from trl_ext.training.trl_arguments import TrlArguments, as_sft_config, context_of
 from trl_ext.training.weighted_loss import WithTokenColumns, require_weights_usable
 
 EvalDatasets = AnyDataset | dict[str, AnyDataset] | str | None
@@ -63,6 +73,8 @@ def check_seams(base: type) -> None:
 
 class DataTrainer(trl.SFTTrainer):
     data_collator: Collate
+    train_dataset: AnyDataset
+    eval_dataset: EvalDatasets
     _signature_columns: list[str]
 
     def __init__(self, arguments: dict[str, Any]) -> None:
@@ -81,10 +93,19 @@ class DataTrainer(trl.SFTTrainer):
             arguments["args"], arguments.get("train_dataset"), arguments.get("data_collator")
         )
         arguments = arguments | shown.loaded(arguments)
+        self._given = {
+            name: arguments.get(name) for name in ("model", "train_dataset", "eval_dataset", "formatting_func")
+        }
+        if checkpoint := resume.configured_checkpoint(arguments["args"]):
+            shown.settings = resume.with_stored_options(shown.settings, checkpoint)
+        arguments["eval_dataset"] = self._choose_rows()
         shown.avoid_trls_test_chat(arguments)
         stops_before = None if isinstance(model, str) else stop_ids(getattr(model, "generation_config", None))
         with shown.config_for_trl():
-            super().__init__(**arguments | {"train_dataset": shown.train_dataset, "data_collator": shown.collator})
+            super().__init__(
+                **arguments | {"train_dataset": shown.shown_rows(self._training_rows), "data_collator": shown.collator}
+            )
+        self._given["model"] = self.model
 
         if shown.skips_preparation:
             self.data_collator = shown.late_collator(self.processing_class) or self.data_collator
@@ -95,10 +116,48 @@ class DataTrainer(trl.SFTTrainer):
             raise _moved("it no longer takes its training data from _prepare_dataset")
         else:
             report, tokenizer = self._train_prepared.report, tokenizer_of(self.processing_class)
-            report.steps_per_epoch = steps_per_epoch(self.train_dataset, self.args)
             for message in ignored_stops(self.model, tokenizer, report.stop_tokens, stops_before):
                 report.note(message)
                 warn(message)
+        self._take_in_datasets()
+
+    def _choose_rows(self) -> EvalDatasets:
+        """Sets the rows to train on, and returns those to evaluate on."""
+        given, settings = self._given, self._trl_arguments.settings
+        self._training_rows, held_out = training_and_held_out(
+            given["train_dataset"], settings, given["formatting_func"]
+        )
+        if settings.eval_fraction and held_out is not None and given["eval_dataset"] is not None:
+            raise ValueError("eval_fraction and eval_dataset both choose the evaluation rows. Give only one.")
+        return held_out if given["eval_dataset"] is None else given["eval_dataset"]
+
+    def _prepare_as_in(self, checkpoint: Path) -> None:
+        """Only `train` is told of the checkpoint, so what its options change is prepared again."""
+        shown, prepared = self._trl_arguments, self._train_prepared
+        settings = resume.with_stored_options(shown.settings, checkpoint)
+        is_same = replace(settings, max_masked_fraction=0) == replace(shown.settings, max_masked_fraction=0)
+        if is_same or prepared is None or self.train_dataset is not prepared.dataset:
+            return
+        shown.settings, self._splits = settings, {}
+        self.data_reports.clear()
+
+        def prepare(dataset: AnyDataset, name: str) -> AnyDataset:
+            return self._prepare_dataset(
+                dataset, self.processing_class, self.args, False, self._given["formatting_func"], name
+            )
+
+        with self._reporting(self.args):
+            evaluation = self._choose_rows()
+            self.train_dataset = prepare(self._training_rows, "train")
+            if isinstance(evaluation, dict):
+                self.eval_dataset = {name: prepare(dataset, name) for name, dataset in evaluation.items()}
+            elif evaluation is not None:
+                self.eval_dataset = prepare(evaluation, "eval")
+            self._take_in_datasets()
+
+    def _take_in_datasets(self) -> None:
+        if self._train_prepared:
+            self._train_prepared.report.steps_per_epoch = steps_per_epoch(self.train_dataset, self.args)
         self._collate_token_columns(self.train_dataset)
         self._collate_token_columns(self.eval_dataset)
         self._check_collated("train", self.train_dataset)
@@ -139,7 +198,11 @@ class DataTrainer(trl.SFTTrainer):
         split = "train" if is_train else _eval_name(dataset_name)
         settings = self._trl_arguments.settings
         if is_train:
-            dataset = self._trl_arguments.original_train_dataset
+            dataset, context = (
+                self._training_rows,
+                context_of(self._given["model"], tokenizer_of(processing_class), args),
+            )
+            settings = self._trl_arguments.settings = replace(settings, context=context)
         else:
             settings = settings.for_evaluation(args.eval_packing)
         columns = self._columns_to_keep(dataset, args)

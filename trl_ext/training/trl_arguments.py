@@ -9,7 +9,7 @@ from typing import Any
 
 import trl
 from datasets import Dataset, IterableDataset
-from transformers import PreTrainedModel, TrainingArguments, set_seed
+from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments, set_seed
 from trl import clone_chat_template
 
 from trl_ext.config import SFTConfig
@@ -20,11 +20,11 @@ from trl_ext.rows import IMAGE_COLUMNS, has_images
 from trl_ext.settings import Settings
 from trl_ext.support import AnyDataset, Row
 from trl_ext.templates import ChatTemplate
-from trl_ext.tokenizer import ProcessingClass, is_template_file
+from trl_ext.tokenizer import ProcessingClass, Tokenizer, context_length, is_template_file, stored_context_length
 from trl_ext.tokens import IGNORE
 from trl_ext.training.batch_guard import Collate
 from trl_ext.training.collator import DataCollatorForCompletionOnlyLM
-from trl_ext.training.saved_models import is_adapter, load_model, load_processing_class
+from trl_ext.training.saved_models import base_of, is_adapter, load_model, load_processing_class
 
 _CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
 _TEXT_ONLY_OPTIONS: tuple[str, ...] = (
@@ -49,14 +49,27 @@ def as_sft_config(args: TrainingArguments | None, model: str | PreTrainedModel) 
     return args
 
 
+def context_of(
+    model: str | PreTrainedModel, tokenizer: Tokenizer, config: trl.SFTConfig, revision: str | None = None
+) -> int | None:
+    """The model's context, as the config's `model_init_kwargs` would load it."""
+    given = config.model_init_kwargs or {}
+    if not isinstance(model, str) or isinstance(given.get("config"), PreTrainedConfig):
+        return context_length(given["config"] if isinstance(model, str) else model.config)
+    options = {"revision": revision, "trust_remote_code": config.trust_remote_code}
+    options |= {name: given[name] for name in (*options, "max_position_embeddings", "rope_parameters") if name in given}
+    return stored_context_length(base_of(model), tokenizer, **options)
+
+
 class TrlArguments:
     def __init__(self, config: trl.SFTConfig, train_dataset: AnyDataset, collator: Collate | None) -> None:
         self.config, self.settings = config, Settings.from_args(config)
-        self.train_dataset = self.original_train_dataset = train_dataset
         self.collator: Collate | None = collator
         self.new_tokens: list[int] = []
-        self._is_chat = False
-        self._shown: dict[str, object] = {}
+        self._is_chat = self._hides_rows = False
+        self._blank_columns: list[str] = []
+        self._shown: dict[str, object] = {"max_length": None} if self.settings.is_auto else {}
+        self._shown["assistant_only_loss"] = bool(self.settings.assistant_only_loss)
 
         first_row = self._first_row(train_dataset)
         self.has_images = not IMAGE_COLUMNS.isdisjoint(first_row) and has_images(train_dataset)
@@ -68,6 +81,7 @@ class TrlArguments:
             self._refuse_options_of_preparation()
         if prepared := origin_of(train_dataset).prepared:
             stored = prepared.identity
+            self.settings = replace(self.settings, **self.settings.inherited(stored))
             if not self.settings.packing and self.settings.packing_strategy == "bfd":
                 self.settings = replace(
                     self.settings, packing=stored["packing"], packing_strategy=stored["packing_strategy"]
@@ -123,15 +137,14 @@ class TrlArguments:
         # TRL reads the first message of the first row, and would crash before we could name the bad row.
         empty = [name for name in _CHAT_COLUMNS if isinstance(first_row.get(name), list) and not first_row[name]]
         self._is_chat = any(isinstance(first_row.get(name), list) for name in _CHAT_COLUMNS)
-        if empty:
-            self._hide_the_rows()
-        elif blank := sorted(IMAGE_COLUMNS.intersection(first_row)):  # their names alone mean vision data to TRL
-            self.train_dataset = self.train_dataset.remove_columns(blank)
+        self._hides_rows = bool(empty)
+        self._blank_columns = sorted(IMAGE_COLUMNS.intersection(first_row))  # their names alone mean vision data to TRL
 
-    def _hide_the_rows(self) -> None:
-        if not self.skips_preparation:
+    def shown_rows(self, rows: AnyDataset) -> AnyDataset:
+        if self._hides_rows and not self.skips_preparation:
             stand_in = Dataset.from_list([{"text": ""}])
-            self.train_dataset = stand_in if isinstance(self.train_dataset, Dataset) else stand_in.to_iterable_dataset()
+            return stand_in if isinstance(rows, Dataset) else stand_in.to_iterable_dataset()
+        return rows.remove_columns(self._blank_columns) if self._blank_columns else rows
 
     def avoid_trls_test_chat(self, arguments: dict[str, Any]) -> None:
         """Beside chats, TRL renders one of its own without tools, and a template that needs them would crash it."""
@@ -147,7 +160,7 @@ class TrlArguments:
             owner = given or load_processing_class(path if borrows else name, **{} if borrows else options)
             kwargs = {"chat_template": Path(path).read_text(encoding="utf-8")} if path and not borrows else {}
             if not ChatTemplate(owner, False, kwargs).renders_a_plain_chat():
-                self._hide_the_rows()
+                self._hides_rows = True
 
     def loaded(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The constructor's arguments that change where we load the model, as TRL can't.

@@ -1,0 +1,130 @@
+"""Evaluation rows out of the training data, so that no held-out answer is also trained."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import numpy as np
+import xxhash
+from datasets import Dataset
+
+from trl_ext.errors import BadRow, DataError
+from trl_ext.files import as_json, origin_of, select_rows
+from trl_ext.rows import Chat, RowReader, Text
+from trl_ext.settings import Settings
+from trl_ext.support import AnyDataset, Json, Row, column_names, python_rows, read_batches
+from trl_ext.tokens import IGNORE, mask_columns
+
+# Digests of a row up to its last answer, through that answer, and through each earlier answer.
+_Keys = tuple[int, int, list[int]]
+
+
+def training_and_held_out(
+    dataset: AnyDataset, settings: Settings, formatting_func: Callable[[Row], str] | None = None
+) -> tuple[AnyDataset, AnyDataset | None]:
+    if settings.eval_fraction and not origin_of(dataset).prepared:
+        return hold_out(dataset, settings.eval_fraction, settings, formatting_func)
+    return dataset, None
+
+
+def hold_out(
+    dataset: AnyDataset, share: float, settings: Settings, formatting_func: Callable[[Row], str] | None = None
+) -> tuple[Dataset, Dataset]:
+    """The training and the evaluation rows, each in their old order. A `share` from 1 up is a number of rows."""
+    if not isinstance(dataset, Dataset):
+        raise ValueError("Rows can't be held out of a stream. Unset eval_fraction, and name the evaluation data.")
+    size = len(dataset)
+    count = int(share) if share >= 1 else max(1, round(share * size))
+    if count >= size:
+        raise DataError(f"Holding out {count} of {size} rows leaves none to train on. Lower eval_fraction.")
+    groups = np.arange(size) if settings.hold_out_by == "row" else _groups(_keys(dataset, settings, formatting_func))
+    firsts, sizes = np.unique(groups, return_counts=True)
+    if len(firsts) == 1:
+        raise DataError(
+            f"All {size:,} rows have the same prompt, so whatever is held out would be trained too. Unset "
+            "eval_fraction, or set hold_out_by='row' to hold out some of the answers."
+        )
+    chosen, room = [], count
+    for group in np.argsort(np.random.default_rng(settings.seed).permutation(size)[firsts]).tolist():
+        if sizes[group] <= room:
+            chosen.append(group)
+            if not (room := room - sizes[group]):
+                break
+    is_held_out = np.isin(groups, firsts[chosen or [sizes.argmin()]])
+    return (
+        select_rows(dataset, np.flatnonzero(~is_held_out)),
+        select_rows(dataset, np.flatnonzero(is_held_out), keep_skipped=False),
+    )
+
+
+def _groups(keys: list[_Keys | None]) -> np.ndarray:
+    """The first row of each row's group. A row joins those with its prompt, and the longer chats that begin with it."""
+    firsts = list(range(len(keys)))
+
+    def first_of(row: int) -> int:
+        while firsts[row] != row:
+            firsts[row] = firsts[firsts[row]]
+            row = firsts[row]
+        return row
+
+    wholes = {key[1]: row for row, key in enumerate(keys) if key}
+    prompts: dict[int, int] = {}
+    for row, key in enumerate(keys):
+        for other in [prompts.setdefault(key[0], row), *(wholes.get(part, row) for part in key[2])] if key else ():
+            low, high = sorted((first_of(row), first_of(other)))
+            firsts[high] = low
+    return np.array([first_of(row) for row in range(len(keys))])
+
+
+def _keys(dataset: Dataset, settings: Settings, formatting_func: Callable[[Row], str] | None) -> list[_Keys | None]:
+    """None for a row that can't be read. Preparing it will say why."""
+    names = column_names(dataset)
+    if formatting_func and "input_ids" not in names:
+        return [_text_keys(Text(formatting_func(row)), settings) for row in dataset]
+    reader = RowReader(names, settings)
+    if not reader.shapes:
+        return [None] * len(dataset)
+
+    def keys_of(row: Row) -> _Keys | None:
+        if "input_ids" in names:
+            return _id_keys(row, mask_columns(names, settings))
+        with suppress(BadRow):
+            parsed = reader.read(row)
+            return _chat_keys(parsed) if isinstance(parsed, Chat) else _text_keys(parsed, settings)
+        return None
+
+    batches = read_batches(dataset, [name for name in names if name in reader.columns])
+    return [keys_of(row) for batch in batches for row in python_rows(batch)]
+
+
+def _digest(value: Json, before: int = 0) -> int:
+    text = value if isinstance(value, str) else as_json(value)
+    return xxhash.xxh3_64_intdigest(text.encode(errors="replace"), before)
+
+
+def _chat_keys(chat: Chat) -> _Keys:
+    def around_answers() -> Iterator[tuple[int, int]]:
+        digest = 0
+        for message in chat.messages:
+            calls = [call["function"] for call in message.get("tool_calls", ())]  # their ids are chance
+            before, digest = digest, _digest(message.get("content", ""), _digest(message["role"], digest))
+            digest = _digest(calls, digest) if calls else digest
+            if message["role"] == "assistant":
+                yield before, digest
+
+    *earlier, last = list(around_answers()) or [(_digest(chat.messages),) * 2]
+    return last[0], last[1], [through for _, through in earlier]
+
+
+def _text_keys(row: Text, settings: Settings) -> _Keys:
+    marked = row.text.rfind(settings.response_template) if settings.response_template else -1
+    return _digest(row.text[: marked if marked > 0 else row.prompt_length or None]), _digest(row.text), []
+
+
+def _id_keys(row: Row, masks: list[str]) -> _Keys:
+    ids = row["input_ids"] or []
+    is_trained = np.ones(len(ids), bool)
+    for name in masks:
+        if len(values := row[name] or ()) == len(ids):
+            is_trained &= np.array(values) != (IGNORE if name == "labels" else 0)
+    runs = np.flatnonzero(is_trained[2:] > is_trained[1:-1]) + 2
+    return _digest(ids[: runs[-1]] if len(runs) else ids), _digest(ids), []
