@@ -23,7 +23,7 @@ def messages_of(pairs):
 
 
 def parts(text, key="text"):
-    return [{"type": "text", key: piece} for piece in (text[:1], text[1:])]
+    return [{"type": "text", key: piece} for piece in text.partition(" ")]
 
 
 # Each takes a system prompt and pairs of a question and an answer.
@@ -129,15 +129,15 @@ def test_a_question_and_its_answer(row, expected):
     assert examples(load_data([row])) == examples([chat(*expected)])
 
 
-def test_the_columns_that_a_text_or_a_chat_was_made_from_dont_take_its_place():
+def test_a_text_column_wins_only_in_a_dataset_and_a_conversation_always():
     tok, origin = chatml_tokenizer(), {"instruction": "Q", "Response": "A"}
-    assert list(load_data([origin | {"text": "T"}])) == [{"text": "T"} | origin]
+    assert list(load_data([origin | {"text": "T"}])) == [chat("Q", "A")]
     assert trained([origin | {"text": "T"}], tok) == [[f"T{END}"]]
     assert trained([origin | chat("Q", "B")], tok, assistant_only_loss=True) == [[f"B{END}"]]
     assert trained([{"instruction": "Q", "response": "A", "text": "T"}], tok, assistant_only_loss=True) == [[f"A{END}"]]
 
 
-@pytest.mark.parametrize("key", ["loss", "train", "trainable", "training", "loss_weight", "loss_scale"])
+@pytest.mark.parametrize("key", ["loss", "train", "trainable", "training", "loss_mask", "loss_weight", "loss_scale"])
 def test_a_loss_flag_leaves_its_message_untrained(key):
     for off, on in [(False, True), (0, 1), *[("false", "True")] * ("_" not in key)]:
         row = chat("Q", "Wrong", "Again", "Right")
@@ -145,8 +145,9 @@ def test_a_loss_flag_leaves_its_message_untrained(key):
         assert trained([row], chatml_tokenizer(), assistant_only_loss=True) == [[f"Right{END}"]]
 
 
-def test_a_loss_flag_on_a_call_without_a_role():
-    item = {"type": "function_call", "name": "tide", "arguments": "{}", "loss": False}
+@pytest.mark.parametrize("flag", [{"loss": False}, {"loss_mask": 0}, {"disable_loss": True}])
+def test_a_loss_flag_on_a_call_without_a_role(flag):
+    item = {"type": "function_call", "name": "tide", "arguments": "{}"} | flag
     row = {"messages": [say("user", "Q"), item, say("tool", "R"), say("assistant", "A")]}
     assert trained(load_data([row]), chatml_tokenizer(), assistant_only_loss=True) == [[f"A{END}"]]
 
@@ -171,6 +172,9 @@ def test_calls_are_joined_neither_across_weights_nor_across_the_end_of_the_promp
         (say("assistant", [{"toolUse": {"name": "tide", "input": {}, "Input": {"port": "Oban"}}}]), "has 'Input'"),
         ({"role": "user", "parts": [{"inlineData": {"data": "AAAA"}}]}, "type 'inlineData'"),
         (say("user", [{"type": "tool_result", "content": [{"type": "image", "source": {}}]}]), "type 'image'"),
+        ({"role": "tool_call", "name": "tide", "params": {"port": "Oban"}}, "has 'params'"),
+        ({"type": "web_search_call", "id": "w", "status": "completed"}, "only a function's calls"),
+        ({"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}, "no answer or call follows"),
         ({"human": "Q"}, "content of message 1 .* null"),
     ],
 )

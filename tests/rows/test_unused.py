@@ -34,16 +34,15 @@ def unused(rows, tok=None, **options):
 @pytest.mark.parametrize(
     ("row", "name"),
     [
-        (answering(thought="Hm."), "'thought' in a message"),
-        (answering(toolCalls=[{"name": "tide"}]), "'toolCalls' in a message"),
-        (answering(loss_mask=0), "'loss_mask' in a message"),
-        (answering(loss=0.37), "'loss' in a message"),
+        (answering(remark="Hm."), "'remark' in a message"),
+        (answering(mean_loss=0.37), "'mean_loss' in a message"),
         (answering(value="B"), "'value' in a message"),
         (answering(name="Harbour master"), "'name' in a message"),
         ({"messages": [say("user", "Q", train=True), say("assistant", "A")]}, "'train' in a message"),
         (answering(tool_calls=[call({"a": 1}) | {"why": "Hm."}]), "'why' in a call"),
-        ({"contents": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": [{"text": "A", "train": False}]}]}, "'train' in a part"),
+        ({"contents": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": [{"text": "A", "lang": "en"}]}]}, "'lang' in a part"),
         (answering() | {"notes": {"by": ["a model"]}, "score": 0.5, "blank": " "}, "the column 'notes'"),
+        (answering() | {"label": 0}, "the column 'label'"),
         (answering() | {"skip": True}, "the column 'skip'"),
         (answering() | {"prompt": "Q"}, "the column 'prompt'"),
         (chat("Q", "A", system="One") | {"system": "Another"}, "the column 'system'"),
@@ -56,10 +55,10 @@ def test_an_unused_key_is_named_with_its_count(way, row, name):
 
 
 def test_it_is_shown_and_saved_and_all_but_an_ordinary_column_warned_of():
-    rows = [answering(thought="Hm.") | {"notes": "N", "loss_mask": 0}, answering("B") | {"notes": "", "loss_mask": 1}]
+    rows = [answering(remark="Hm.") | {"notes": "N"}, answering("B") | {"notes": ""}]
     with pytest.warns(DataWarning) as caught:
         report = prepare(rows, chatml_tokenizer()).report
-    assert "'thought' in a message (1 row), the column 'loss_mask' (2 rows)." in str(caught[0].message)
+    assert "use: 'remark' in a message (1 row)." in str(caught[0].message)
     assert "the column 'notes' (1 row)" in str(report)
     assert Report.from_dict(json.loads(json.dumps(report.to_dict()))).unused == report.unused
 

@@ -29,13 +29,18 @@ from trl_ext.files import (
 )
 from trl_ext.report import Tally, add_unused, unused_name
 from trl_ext.rows import (
+    FURTHER_COLUMNS,
+    IGNORED,
     ColumnNames,
     Shape,
     convert,
     convert_plain,
+    is_settings,
     listed,
     normalize_messages,
     parse,
+    plain_name,
+    reading_of,
     unknown_columns,
     with_message_cells,
     worth_naming,
@@ -140,7 +145,7 @@ class Intake:
             self._absent_columns.difference_update(raw)
             raw = {name: raw[name] for name in self.only_columns if name in raw}
         if (shape := self._shape) is None:
-            if (shape := self.names.best_shape(self.names.of_row(raw))) is None:
+            if (shape := self._shape_of_first(self.names.of_row(raw))) is None:
                 self._unknown = self._unknown or DataError(f"{prefix}{line}: {unknown_columns(raw)}")
                 columns = from_data(listed(raw))
                 raise self._unknown if self.on_bad_rows == "error" else BadRow(f"it has only the columns {columns}")
@@ -153,6 +158,12 @@ class Intake:
         if form.has_rivals:
             self._require_shape(row, shape)
         return self._converted(with_message_cells(row, shape.required, is_of_a_table=is_of_a_table), shape)
+
+    def _shape_of_first(self, row: Row) -> Shape | None:
+        shape = self.names.best_shape(row)
+        if shape and is_settings(row, shape):
+            return self.names.best_shape(row.keys() - shape.required) or shape
+        return shape
 
     def _plain_columns(self, block: LineBlock, shape: Shape) -> dict[str, pa.Array] | None:
         """A whole block at once, where its keys are those of an earlier row and none of them asks for more."""
@@ -172,8 +183,13 @@ class Intake:
     def _form(self, raw: Row, shape: Shape) -> _Form:
         renames = self.names.old_names(tuple(raw))
         further, is_first = self._further_columns[shape.name], not self._kept_columns
-        for name in renames:
-            if name not in shape.columns:
+        self.origin.columns |= {name: IGNORED for name in raw if plain_name(name) in self.names.ignored}
+        for name, written in renames.items():
+            if name in shape.columns and not shape.is_preference:
+                self.origin.columns[written] = reading_of(name, shape)
+            if plain_name(name) in FURTHER_COLUMNS:  # read when the rows are prepared, so there is always room
+                self._kept_columns.add(name)
+            elif name not in shape.columns:
                 further[name] = None
             if name not in self._kept_columns:
                 self._room -= not is_first and name not in shape.columns
@@ -185,7 +201,7 @@ class Intake:
         best = self.names.best_shape(
             {name for name, value in row.items() if value is not None or name in shape.required}
         )
-        if best and best is not shape:
+        if best and best is not shape and not is_settings(row, best):
             raise BadRow(f"it has the columns of {best.name} data, and the first row those of {shape.name} data")
 
     def _converted(self, row: Row, shape: Shape) -> Row:
@@ -243,6 +259,7 @@ def join(parts: list[Dataset]) -> Dataset:
         joined.source_of_row = np.append(joined.source_of_row, origin.source_of_row + len(joined.sources))
         joined.sources += origin.sources
         joined.notes += origin.notes
+        joined.columns |= origin.columns
         joined.skipped += origin.skipped
         joined.unused = add_unused(joined.unused, origin.unused)
     return with_origin(dataset, joined)

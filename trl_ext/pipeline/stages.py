@@ -1,11 +1,12 @@
 """The one list of stages, which datasets, streams, the collator and the shown samples all run.
 
 rows of text or chats -> Renderer -> TextLabeller -+-> row weights -> duplicates -> fit -> weigh -> sources
-rows of ids ---------------------->   IdLabeller  -+
+rows of ids -------> IdLabeller -> rows left out  -+
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -16,12 +17,22 @@ from trl_ext.errors import DROP_HINT, DataError
 from trl_ext.files import ENTRY_COLUMN, Origin
 from trl_ext.packing import packed_schema
 from trl_ext.report import Counts, Report, template_hint
-from trl_ext.rows import EXPECTED_COLUMNS, SOURCES, WEIGHTS, RowReader, count_unused, listed, unused_columns
+from trl_ext.rows import (
+    EXPECTED_COLUMNS,
+    SOURCES,
+    WEIGHTS,
+    RowReader,
+    count_unused,
+    listed,
+    require_not_merged,
+    unused_columns,
+)
 from trl_ext.settings import Settings
 from trl_ext.spans import Renderer, Texts
-from trl_ext.support import Batch, Row, SourceRows, numbered
+from trl_ext.support import Batch, Row, SourceRows, numbered, python_rows
 from trl_ext.tokenizer import ProcessingClass, tokenizer_of
 from trl_ext.tokens import (
+    IGNORE,
     SCHEMA,
     Digests,
     Duplicates,
@@ -55,8 +66,10 @@ class Pipeline:
         expected_characters: int = 0,
     ) -> None:
         self.settings, self.split, self.origin = settings, split, origin
-        reader = RowReader(available_columns, settings)
-        self.shapes, self._readings = reader.shapes, reader.readings
+        require_not_merged(settings.ignore_columns or (), origin.columns, available_columns)
+        self._reader = reader = RowReader(available_columns, settings)
+        self.shapes = reader.shapes
+        available_columns = [name for name in available_columns if not reader.ignores(name)]
         if not self.shapes:
             raise DataError(
                 f"The dataset has the unknown columns {listed(available_columns)}. Expected {EXPECTED_COLUMNS}. "
@@ -87,12 +100,12 @@ class Pipeline:
         self.engine = Engine(tokenizer, allow_fast=allow_fast, expected_characters=expected_characters)
         self.token_bytes = TokenBytes(tokenizer)
         stop_ids = [id_ for stop in renderer.stops for id_ in tokenizer.encode(stop, add_special_tokens=False)[-1:]]
-        self.stages: list[Stage] = (
-            [IdLabeller(self.token_bytes, settings, self.columns, renderer.stops)]
-            if self.is_tokenized
-            # Each has a renderer of its own, as the first stage may run in another thread.
-            else [renderer, TextLabeller(Renderer(processing_class, settings, reader), self.engine)]
-        )
+        self.stages: list[Stage]
+        if self.is_tokenized:
+            self.stages = [IdLabeller(self.token_bytes, settings, self.columns, renderer.stops), self._leave_out]
+        else:  # each has a renderer of its own, as the first stage may run in another thread
+            second = Renderer(processing_class, settings, RowReader(available_columns, settings))
+            self.stages = [partial(self._render, renderer), TextLabeller(second, self.engine)]
         if settings.weight_column:
             self.stages.append(partial(read_row_weights, column=settings.weight_column))
         self._before_fitting = len(self.stages)
@@ -115,6 +128,33 @@ class Pipeline:
     def new_memory(self, training: Digests | None = None) -> Duplicates:
         """A pass over a whole split gives this to `run`. Without it, no duplicate is looked for."""
         return Duplicates(drops=self.settings.on_duplicates == "drop", training=training)
+
+    def _render(self, renderer: Renderer, rows: SourceRows) -> tuple[Texts, Counts]:
+        texts, counts = renderer(rows)
+        return texts, replace(counts, columns=self._readings())
+
+    def _readings(self) -> dict[str, str]:
+        """Loading says itself what it made the conversation of, under the user's names."""
+        made = ("messages", "tools") if self.origin.columns else ()
+        return {name: reading for name, reading in self._reader.readings.items() if name not in made}
+
+    def _leave_out(self, labelled: Labelled) -> tuple[Labelled, Counts]:
+        """Mask the pre-tokenized rows that ask not to be trained."""
+        (batch, first), names = labelled.source, self._reader.marks
+        unused: Counter[str] = Counter()
+        if names:
+            rows = batch if isinstance(batch, list) else python_rows(batch.select(names))
+            causes = []
+            for row in labelled.rows.tolist():
+                cause, not_read = self._reader.read_marks(rows[row - first])
+                causes.append(cause)
+                unused.update(not_read)
+            is_kept = np.repeat(np.array([cause is None for cause in causes], bool), labelled.examples.lengths)
+            labelled = labelled._replace(
+                examples=replace(labelled.examples, labels=np.where(is_kept, labelled.examples.labels, IGNORE)),
+                causes=[cause or other for cause, other in zip(causes, labelled.causes, strict=True)],
+            )
+        return labelled, Counts(columns=self._readings(), unused=dict(unused))
 
     def _weigh(self, fitted: Fitted) -> tuple[Fitted, Counts]:
         self.is_weighted |= WEIGHTS in fitted.whole.per_token
@@ -149,24 +189,29 @@ class Pipeline:
         report.packing = settings.packing_strategy if self.packs else None
         report.max_length, report.context = (None, settings.limit) if settings.is_auto else (settings.limit, None)
         report.pack_length = settings.pack_length if self.packs else report.max_length
-        return report + Counts(columns=self._readings) + counts
+        return report + counts
 
     def unread(self, batch: Batch, passed_on: Collection[str]) -> Counter[str]:
         """The columns of a whole batch that no stage reads, and that should be named."""
         read = {*self.columns, *passed_on, ENTRY_COLUMN}
+
+        def others(names: Iterable[str]) -> list[str]:
+            return [name for name in names if name not in read and not self._reader.ignores(name)]
+
         if isinstance(batch, list):
-            return Counter(name for row in batch for name in unused_columns({k: row[k] for k in row if k not in read}))
-        return count_unused(batch, [name for name in batch.column_names if name not in read])
+            return Counter(name for row in batch for name in unused_columns({key: row[key] for key in others(row)}))
+        return count_unused(batch, others(batch.column_names))
 
     def refuse_late_columns(self, number: int, row: Row) -> None:
         """A stream without features is read by its first row's columns. Another that would count can't be ignored."""
         if late := [name for name, value in row.items() if name not in self.columns and value is not None]:
-            shape, names = RowReader(self.columns + late, self.settings).shapes[0], self.columns + late
-            deciding = [*shape.required] * all(row.get(name) is not None for name in self.shapes[0].required)
+            reader = RowReader(names := self.columns + late, self.settings)
+            is_whole = all(row.get(name) is not None for name in self.shapes[0].required)
+            deciding = [*reader.shapes[0].required] * is_whole + reader.deciding(row)
             if self.is_tokenized:
                 deciding += [*mask_columns(names, self.settings), "seq_lengths"]
                 deciding += ["attention_mask"] * ("attention_mask" in late and not np.all(row["attention_mask"]))
-            if ignored := [name for name in late if name in deciding]:
+            if ignored := [name for name in late if name in deciding and not reader.ignores(name)]:
                 raise DataError(
                     f"{self.split} row {number} has {ignored}, and the stream's first row doesn't, so it would be "
                     "trained without them. Give every row the same keys."

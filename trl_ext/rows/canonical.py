@@ -7,7 +7,8 @@ from typing import Final, Required, TypedDict
 from trl_ext.support import Json, Row
 
 SYSTEM_ROLES = ("system", "developer")
-REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning", "thought")
+REDACTED = "reasoning_redacted"  # an event, and until the row is read the key that marks its message
 
 
 class Message(TypedDict, total=False):
@@ -19,6 +20,7 @@ class Message(TypedDict, total=False):
     reasoning_content: str
     thinking: str
     reasoning: str
+    thought: str
     weight: float
 
 

@@ -7,19 +7,20 @@ from typing import cast
 from trl_ext.errors import BadRow
 from trl_ext.files import as_text, decoded, is_python_literal
 from trl_ext.rows.canonical import SYSTEM_ROLES, Message
-from trl_ext.rows.messages import is_message, normalize_messages
-from trl_ext.rows.parts import is_text_part
+from trl_ext.rows.messages import are_messages, is_message, normalize_messages
+from trl_ext.rows.parts import is_responses_item, is_text_part
 from trl_ext.rows.tools import normalize_tools
+from trl_ext.rows.unused import holds
 from trl_ext.support import Json, Row, take
 
 TOKEN_COLUMNS = ("labels", "assistant_masks", "completion_mask", "attention_mask", "seq_lengths")
 WEIGHTS, SOURCES = "trl_ext_weights", "trl_ext_sources"  # for each token of prepared data, where it needs them
 CHAT_OPTIONS = ("tools", "functions", "chat_template_kwargs", "toolConfig")
-_OPENS_A_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_OPENS_AS_MESSAGES_DO = re.compile(r"""\s*(\[\s*\{|\{\s*["']messages["'])""")
 SYSTEM_COLUMNS = ("system", "system_prompt", "systemInstruction", "system_instruction")
 
 
-def _chat_options(row: Row, *, wrap_tools: bool) -> Row:
+def chat_options(row: Row, *, wrap_tools: bool) -> Row:
     options: Row = {}
     if not row:
         return options
@@ -53,13 +54,13 @@ def _with_system(messages: Json, row: Row) -> Json:
 
 
 def _as_chat(messages: list[Message], row: Row) -> Row:
-    return {"messages": _with_system(messages, row), **_chat_options(row, wrap_tools=True)}
+    return {"messages": _with_system(messages, row), **chat_options(row, wrap_tools=True)}
 
 
 def read_messages(row: Row) -> Row:
     """The messages stay as they are written, as this is TRL's shape already."""
     messages = _with_system(decoded(take(row, "messages"), "'messages'"), row)
-    return {"messages": messages, **_chat_options(row, wrap_tools=False)}
+    return {"messages": messages, **chat_options(row, wrap_tools=False)}
 
 
 def read_conversation(row: Row, column: str) -> Row:
@@ -71,24 +72,47 @@ def read_exchange(row: Row, asked: str, answered: str, additions: tuple[str, ...
     question, answer = row.pop(asked, None), row.pop(answered, None)
     if type(question) is type(answer) is str and not row:
         return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
-    history = decoded(take(row, "history"), "'history'") or []
-    if not isinstance(history, list) or not all(isinstance(item, dict | list) for item in history):
-        raise BadRow("'history' must be a list of [question, answer] pairs")
-    messages = normalize_messages(history, "history") if history else []
+    messages = read_history(take(row, "history"))
     if answered == "answer" and isinstance(answer, list) and all(isinstance(item, str) for item in answer):
         raise BadRow("'answer' must be text, not a list: it may be one answer, or several to choose from")
-    messages += _side(question, "user", asked)
+    messages += read_side(unwrapped(question, row), "user", asked)
     for column in additions:
         if (more := take(row, column)) not in (None, "", [], {}):
             text = as_text(more, repr(column), objects=True)
-            messages[-1] = messages[-1] | {"content": f"{messages[-1].get('content', '')}\n\n{text}"}
-    return _as_chat(messages + _side(answer, "assistant", answered), row)
+            if column != "context" or not holds(messages[-1].get("content"), text):
+                messages[-1] = followed_by(messages[-1], text)
+    return _as_chat(messages + read_side(answer, "assistant", answered), row)
 
 
-def _side(value: Json, role: str, column: str) -> list[Message]:
+def read_history(value: Json) -> list[Message]:
+    history = decoded(value, "'history'") or []
+    if not isinstance(history, list) or not all(isinstance(item, dict | list) for item in history):
+        raise BadRow("'history' must be a list of [question, answer] pairs")
+    return normalize_messages(history, "history") if history else []
+
+
+def followed_by(message: Message, text: str) -> Message:
+    return message | {"content": f"{message.get('content', '')}\n\n{text}"}
+
+
+def unwrapped(question: Json, row: Row) -> Json:
+    """OpenAI's `input` may be a whole request. Its messages are the question, and its tools go to the row."""
+    if not _is_request(question):
+        return question
+    row |= {key: value for key, value in question.items() if key != "messages" and not row.get(key)}
+    return normalize_messages(question["messages"], "messages")
+
+
+def _is_request(value: Json) -> bool:
+    messages = value.get("messages") if isinstance(value, dict) else None
+    return isinstance(messages, list) and any(map(is_message, messages))
+
+
+def read_side(value: Json, role: str, column: str) -> list[Message]:
+    """The question or the answer, as text, parts, messages or a value."""
     if isinstance(value, dict | list):
         items = value if isinstance(value, list) else [value]
-        if items and all(is_message(item) and "author" not in item for item in items):
+        if are_messages(items):
             return normalize_messages(items, column)
         if items and all(map(is_text_part, items)):
             return normalize_messages([{"role": role, "content": items}], column)
@@ -103,23 +127,36 @@ def read_prompt_completion(row: Row) -> Row:
     if not isinstance(prompt, list) and not isinstance(completion, list):
         return {"prompt": as_text(prompt, "'prompt'"), "completion": as_text(completion, "'completion'", objects=True)}
     if not isinstance(prompt, list):
-        prompt = _side(prompt, "user", "prompt")
+        prompt = read_side(prompt, "user", "prompt")
     if not isinstance(completion, list):
-        completion = _side(completion, "assistant", "completion")
-    return {"prompt": prompt, "completion": completion, **_chat_options(row, wrap_tools=False)}
+        completion = read_side(completion, "assistant", "completion")
+    return {"prompt": prompt, "completion": completion, **chat_options(row, wrap_tools=False)}
 
 
 def with_message_cells(row: Row, columns: tuple[str, ...], *, is_of_a_table: bool) -> Row:
     """A table holds a conversation as text. In the answer alone, or as JSON in one column, that is text about one."""
-    lists = {}
-    for column in columns if is_of_a_table or columns == ("prompt", "completion") else ():
-        if type(cell := row.get(column)) is str and _OPENS_A_LIST_OF_OBJECTS.match(cell):
-            with suppress(BadRow):
-                items = decoded(cell, repr(column))
-                if isinstance(items, list) and items and all(map(is_message, items)):
-                    lists[column] = items
+    if not is_of_a_table and columns != ("prompt", "completion"):
+        return row
+    spelled = {column: spelled_messages(row.get(column)) for column in columns}
+    lists = {name: items for name, items in spelled.items() if items and (type(items) is list or name == "input")}
     is_from_pandas = is_of_a_table and columns[0] in lists and is_python_literal(row[columns[0]])
-    return row | lists if len(lists) == 2 or is_from_pandas else row
+    is_response = columns == ("input", "output") and any(map(is_responses_item, lists.get("output", ())))
+    return row | lists if len(lists) == 2 or is_from_pandas or is_response else row
+
+
+def spelled_messages(cell: Json) -> Json:
+    """The list of messages, or the request with such a list, that a text spells. Otherwise None."""
+    if type(cell) is str and _OPENS_AS_MESSAGES_DO.match(cell):
+        with suppress(BadRow):
+            if _is_request(items := decoded(cell, "the cell")):
+                return items
+            if isinstance(items, list) and (all(map(is_message, items)) or any(map(is_responses_item, items))):
+                return items
+    return None
+
+
+def read_as_written(row: Row) -> Row:
+    return {name: row.pop(name) for name in list(row)}
 
 
 def read_text(row: Row, column: str) -> Row:

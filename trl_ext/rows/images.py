@@ -1,21 +1,24 @@
 """Whether a dataset is for TRL's vision path. Text data often has an image column with nothing in it."""
 
+from collections.abc import Collection
 from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from trl_ext.rows.names import plain_name
 from trl_ext.support import BATCH_ROWS, AnyDataset, column_names
 
 IMAGE_COLUMNS = frozenset({"image", "images"})
 
 
-def has_images(dataset: AnyDataset) -> bool:
+def has_images(dataset: AnyDataset, ignored: Collection[str] | None = None) -> bool:
     """A stream is judged by its first rows."""
+    columns = IMAGE_COLUMNS.difference(map(plain_name, ignored or ()))
     if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
-        return not IMAGE_COLUMNS.isdisjoint(dataset[0])  # what a transform gives later rows is unknown
-    names = sorted(IMAGE_COLUMNS.intersection(column_names(dataset)))
+        return not columns.isdisjoint(dataset[0])  # what a transform gives later rows is unknown
+    names = sorted(columns.intersection(column_names(dataset)))
     if not names or isinstance(dataset, Dataset):
         return any(is_filled(dataset.data.table[name]) for name in names)
     rows = islice(dataset.with_format(None), BATCH_ROWS)

@@ -5,9 +5,10 @@ from typing import cast
 
 from trl_ext.errors import BadRow, from_data
 from trl_ext.files import as_text, decoded
-from trl_ext.rows.canonical import REASONING_KEYS, Message
-from trl_ext.rows.parts import holds_parts, is_text_part, read_parts, speaker_of
-from trl_ext.rows.tools import is_canonical_call, listed_calls, normalize_call
+from trl_ext.rows.canonical import REASONING_KEYS, REDACTED, Message
+from trl_ext.rows.flags import LOSS_FLAGS, WEIGHT_KEYS, as_flag
+from trl_ext.rows.parts import holds_parts, is_responses_item, is_text_part, parted, read_parts, speaker_of
+from trl_ext.rows.tools import calls_of_message, is_canonical_call, listed_calls, normalize_call
 from trl_ext.settings import is_weight
 from trl_ext.support import Json, Row, take
 
@@ -23,12 +24,8 @@ _ROLES = {
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "author"), ("content", "value", "parts", "text")
 _QUESTION_KEYS = ("human", "user", "question", "query", "prompt", "instruction", "input")
 _ANSWER_KEYS = ("assistant", "gpt", "bot", "answer", "response", "completion", "output")
-_WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
-_FLAG_KEYS = ("loss", "train", "trainable", "training")
-_FLAGS = {
-    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0"), False),
-}
+_CALL_KEYS = ("tool_calls", "function_call", "toolCalls", "functionCall")
+_REASONING_TEXTS = tuple(key for key in REASONING_KEYS if key != "thought")  # that one may also be true or false
 _PLAIN, _RESULT_KEYS = frozenset(("system", "user", "assistant")), {"role", "content", "name", "tool_call_id"}
 PLAIN_ROLES = {written: role for written, role in _ROLES.items() if role in _PLAIN}
 
@@ -47,13 +44,33 @@ def normalize_messages(value: Json, column: str) -> list[Message]:
     if _are_plain(items):
         return items
     messages: list[Message] = []
+    thoughts = []  # the places of those that are only the reasoning of the next
     for index, item in enumerate(items):
         if _is_canonical(item):
             messages.append(item)
             continue
         for raw in _spelled_out(item, index):
             messages += _normalize(raw, index, messages)
+        if isinstance(item, dict) and (item.get("type") == "reasoning" or _is_only_redacted(messages[-1])):
+            thoughts.append(len(messages) - 1)
+    for place in reversed(thoughts):
+        messages[place : place + 2] = [with_reasoning_of(*messages[place : place + 2])]
     return messages
+
+
+def _is_only_redacted(message: Message) -> bool:
+    return REDACTED in message and not any(map(message.get, ("content", "tool_calls", *REASONING_KEYS)))
+
+
+def with_reasoning_of(thought: Message, answer: Message | None = None) -> Message:
+    """One turn, from reasoning that was listed before its answer."""
+    if answer is None or answer["role"] != "assistant":
+        raise BadRow("it has reasoning that no answer or call follows")
+    reasoning = parted(
+        thought.get("reasoning_content") or thought.get("content", ""), answer.get("reasoning_content", "")
+    )
+    carried = {key: value for key, value in thought.items() if key not in ("content", "reasoning_content")}
+    return cast(Message, carried | dict(answer) | ({"reasoning_content": reasoning} if reasoning else {}))
 
 
 def _are_plain(items: list[Json]) -> bool:
@@ -84,6 +101,13 @@ def is_message(item: Json) -> bool:
     )
 
 
+def are_messages(items: list[Json]) -> bool:
+    """For a column that may also hold a value to be written as JSON."""
+    if any(map(is_responses_item, items)):
+        return True
+    return bool(items) and all(is_message(item) and "author" not in item for item in items)
+
+
 def _known_role(written: str) -> str | None:
     """
     >>> [_known_role(written) for written in ("GPT", " Human: ", "ｕｓｅｒ.", "narrator")]
@@ -104,14 +128,16 @@ def _spelled_out(item: Json, index: int) -> list[Row]:
     if not isinstance(item, dict):
         raise BadRow(f"message {index} must be an object with a role and content, not {type(item).__name__}")
     # pandas writes NaN for none.
-    rest = {key: value for key, value in item.items() if value is not None and (value == value or key in _WEIGHT_KEYS)}
+    rest = {key: value for key, value in item.items() if value is not None and (value == value or key in WEIGHT_KEYS)}
     if (role := take(rest, *_ROLE_KEYS)) is not None:
         return [{"role": role, **rest}]
     if role := speaker_of(rest):
-        flags = {key: rest.pop(key) for key in (*_WEIGHT_KEYS, *_FLAG_KEYS) if key in rest}
+        flags = {key: rest.pop(key) for key in (*WEIGHT_KEYS, *LOSS_FLAGS, "loss_mask", "disable_loss") if key in rest}
         return [{"role": role, "content": [rest], **flags}]
     if isinstance(parts := rest.get("parts"), list) and (index == 0 or holds_parts(parts)):  # Gemini's default
         return [{"role": "user", **rest}]
+    if str(kind := rest.get("type")).endswith(("_call", "_call_output")):
+        raise BadRow(f"item {index} is a {from_data(repr(kind))}; a chat template can write only a function's calls")
     if rest.keys().isdisjoint(_QUESTION_KEYS + _ANSWER_KEYS):
         raise BadRow(f"message {index} has no role")
     opening = [{"role": "system", "content": system}] if (system := take(rest, "system")) else []
@@ -128,13 +154,14 @@ def _normalize(rest: Row, index: int, earlier: list[Message]) -> list[Message]:
     role = _known_role(written_role) or written_role
     name = f"message {index} (role {shown_role(written_role)})"
     calls, results = [], []
-    for key in ("tool_calls", "function_call"):
+    for key in _CALL_KEYS:
         calls += listed_calls(rest.pop(key), name) if key in rest else []
     if role == "function_call":
-        role, calls, content = "assistant", calls + listed_calls(content, name), None
+        calls += listed_calls(content, name) if calls else calls_of_message(content, rest, name)
+        role, content = "assistant", None
     if rest:
         _read_weight(rest, role, name)
-        for key in REASONING_KEYS:
+        for key in _REASONING_TEXTS:
             if key in rest:
                 rest[key] = as_text(rest[key], f"{key!r} of {name}")
         if not content and rest.get("refusal"):
@@ -146,9 +173,9 @@ def _normalize(rest: Row, index: int, earlier: list[Message]) -> list[Message]:
         parts = read_parts(content, name)
         content, calls, rest = parts.text, calls + parts.calls, rest | parts.rest
         if parts.reasoning:
-            rest["reasoning_content"] = rest.get("reasoning_content", "") + parts.reasoning
+            rest["reasoning_content"] = parted(rest.get("reasoning_content", ""), parts.reasoning)
         results = [_as_result(result, name, earlier) for result in parts.results]
-    has_reasoning = any(map(rest.get, REASONING_KEYS))
+    has_reasoning = any(map(rest.get, _REASONING_TEXTS))
     if (calls or has_reasoning) and role != "assistant":
         raise BadRow(f"{name} holds tool calls or reasoning, which only the assistant's messages can")
     if results and (calls or has_reasoning or (content and role == "assistant")):
@@ -180,13 +207,13 @@ def _as_result(result: Row, name: str, earlier: list[Message]) -> Row:
 
 
 def _read_weight(rest: Row, role: str, name: str) -> None:
-    if weights := [rest.pop(key) for key in _WEIGHT_KEYS if key in rest]:
+    if weights := [rest.pop(key) for key in WEIGHT_KEYS if key in rest]:
         if not all(is_weight(weight) and weight == weights[0] for weight in weights):
             written = from_data(" and ".join(map(repr, weights)))
             raise BadRow(f"{name} has weight {written}; a weight must be one finite number from 0 up")
         rest["weight"] = weights[0]
-    for key in _FLAG_KEYS:
-        trains = _FLAGS.get(str(rest.get(key)).strip().lower())
+    for key in LOSS_FLAGS:
+        trains = as_flag(rest.get(key))
         if trains is False:
             rest["weight"] = 0
         # No flag makes a prompt an answer, so there it stays, to be named.

@@ -12,6 +12,7 @@ from trl_ext.rows.shapes import EXPECTED_COLUMNS, Shape, matching
 from trl_ext.support import AnyDataset, Json, Row, column_names
 
 _NAMES_LISTED = 50
+_ANSWERS = ("chosen", "rejected", "answer", "response", "output", "completion")
 
 
 class ColumnNames:
@@ -20,20 +21,20 @@ class ColumnNames:
     def __init__(self, mapping: Mapping[str, str] | None, shapes: list[Shape], ignored: Collection[str] = ()) -> None:
         if not isinstance(mapping, Mapping | None):
             raise ValueError(f'The column mapping must be a dict such as {{"Query": "question"}}, not {mapping!r}.')
-        self.shapes, self.ignored = shapes, ignored
+        self.shapes, self.ignored = shapes, set(map(plain_name, ignored))
         self.mapping = {plain_name(str(old)): new for old, new in (mapping or {}).items()}
         self._known = {name.lower(): name for shape in shapes for name in shape.columns}
-        self._usual = {name for shape in shapes if not shape.is_fallback for name in shape.columns}
         self._seen: dict[str, str] = {}
         self.old_names = lru_cache(256)(self._find_old_names)
 
     def _find_old_names(self, columns: tuple[str, ...]) -> dict[str, str]:
         """Each new name's old one. A mapped column replaces one that had its new name already."""
         self._seen |= {plain_name(name): name for name in columns}
+        columns = tuple(self._not_ignored(columns))
         mapped = {self.mapping[plain_name(name)]: name for name in columns if plain_name(name) in self.mapping}
         # "Response" beside another shape's columns is none of ours, and keeps its spelling.
-        shape = self.best_shape([self._new_name(name) for name in columns])
-        ours = self._usual.union(shape.columns if shape else ())
+        shapes = matching(self.shapes, [self._new_name(name) for name in columns]) or self.shapes
+        ours = {name for shape in shapes for name in shape.columns}
         others = {
             new if (new := self._new_name(name)) in ours else name.strip(): name
             for name in columns
@@ -43,6 +44,9 @@ class ColumnNames:
             names = from_data(listed(columns))
             raise BadRow(f"two of the columns {names} differ only in case or spaces, or are mapped to one name")
         return others | mapped
+
+    def _not_ignored(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if plain_name(name) not in self.ignored]
 
     def _new_name(self, name: str) -> str:
         return self.mapping.get(plain_name(name)) or self._known.get(plain_name(name), name.strip())
@@ -88,6 +92,7 @@ class ColumnNames:
         return self._of_best_shape(names, lambda shape: shape.columns)
 
     def _of_best_shape(self, names: Sequence[str], wanted: Callable[[Shape], tuple[str, ...]]) -> list[str]:
+        names = self._not_ignored(names)
         by_new_name = {
             self._new_name(name): name for name in sorted(names, key=lambda n: plain_name(n) in self.mapping)
         }
@@ -112,9 +117,10 @@ def listed(names: Collection[str]) -> str:
 
 
 def unknown_columns(row: Row) -> str:
+    likely = next((name for name in row if plain_name(name) not in _ANSWERS), "Query")
     return (
         f"unknown columns {listed(row)}. Expected {EXPECTED_COLUMNS}. Map yours with `dataset_columns` (`columns` in "
-        f'load_data), as in {{{json.dumps(next(iter(row), "Query"), ensure_ascii=False)}: "question", ...}}.'
+        f'load_data), as in {{{json.dumps(likely, ensure_ascii=False)}: "question", ...}}.'
     )
 
 

@@ -1,15 +1,17 @@
 """Content as a list of parts. OpenAI and Anthropic give a part a `type`; Gemini and Bedrock name it by its one key."""
 
 from dataclasses import dataclass, field
+from functools import reduce
 
 from trl_ext.errors import BadRow, from_data
 from trl_ext.files import as_text
+from trl_ext.rows.canonical import REDACTED
 from trl_ext.rows.tools import CALL_ID_KEYS, listed_calls
 from trl_ext.rows.unused import carried
 from trl_ext.support import Json, Row, take
 
 _TEXT = ("text", "input_text", "output_text", "refusal")
-_REASONING = ("reasoning", "thinking", "reasoningContent")
+_REASONING = ("reasoning", "thinking", "redacted_thinking", "reasoningContent")
 _CALL = ("tool_call", "tool_use", "function_call", "function", "functionCall", "toolUse")
 _RESULT = ("tool_result", "function_call_output", "function_response", "functionResponse", "toolResult")
 _MEDIA = ("image", "image_url", "input_image", "document")
@@ -32,20 +34,23 @@ def read_parts(parts: list[Json], name: str) -> Parts:
     Parts(text='Dawn.', reasoning='Hm.', calls=[], results=[], rest={'part.lang': 'en'})
     """
     read = Parts()
+    # Anthropic cuts a sentence into blocks wherever a citation begins or ends.
+    is_cited = any(isinstance(part, dict) and part.get("citations") for part in parts)
     for part in parts:
         if isinstance(part, str):
-            read.text += part
+            read.text = parted(read.text, part)
             continue
         kind, rest = _kind(part), dict(part) if isinstance(part, dict) else {}
         if kind == "text" and rest.get("thought") is True:
             kind = "thinking"
         if kind in _TEXT:
-            read.text += as_text(take(rest, kind, *_TEXT_KEYS), f"a text part of {name}")
+            text = as_text(take(rest, kind, *_TEXT_KEYS), f"a text part of {name}")
+            read.text = read.text + text if is_cited else parted(read.text, text)
         elif kind in _REASONING:
-            thought = take(rest, kind, *_TEXT_KEYS)
-            while isinstance(thought, dict):  # Bedrock nests it
-                thought = thought.get("reasoningText", thought.get("text"))
-            read.reasoning += as_text(thought, f"a reasoning part of {name}")
+            if (thought := _reasoning(rest, kind, name)) is None:
+                read.rest[REDACTED] = True
+                continue
+            read.reasoning = parted(read.reasoning, thought)
         elif kind in _CALL:
             if kind == "function" or not (inner := take(rest, kind, "tool_call", "value")):
                 inner, rest = {key: value for key, value in rest.items() if key != "type"}, {}
@@ -62,6 +67,38 @@ def read_parts(parts: list[Json], name: str) -> Parts:
     return read
 
 
+def parted(before: str, after: str) -> str:
+    """Two blocks of text, with a newline between them unless they have white space there.
+
+    >>> parted("Be brief.", "Use metric."), parted("High ", "water")
+    ('Be brief.\\nUse metric.', 'High water')
+    """
+    return f"{before}\n{after}" if before[-1:].strip() and after[:1].strip() else before + after
+
+
+def _reasoning(rest: Row, kind: str, name: str) -> str | None:
+    """None where the maker withheld it."""
+    if kind == "redacted_thinking":
+        return None
+    if _is_reasoning_item(rest):
+        content, summary, _ = (rest.pop(key, None) for key in ("content", "summary", "encrypted_content"))
+        blocks = content or summary or []
+        texts = [block.get("text") if isinstance(block, dict) else block for block in blocks]
+        return reduce(parted, (as_text(text, f"a reasoning part of {name}") for text in texts), "") or None
+    thought = take(rest, kind, *_TEXT_KEYS)
+    while isinstance(thought, dict):  # Bedrock nests it
+        if thought.get("redactedContent"):
+            return None
+        thought = thought.get("reasoningText", thought.get("text"))
+    return as_text(thought, f"a reasoning part of {name}")
+
+
+def _is_reasoning_item(item: Row) -> bool:
+    lists = [item[key] for key in ("content", "summary") if item.get(key) is not None]
+    has_any = bool(lists or item.get("encrypted_content"))
+    return item.get("type") == "reasoning" and has_any and all(isinstance(each, list) for each in lists)
+
+
 def _kind(part: Json) -> Json:
     if not isinstance(part, dict):
         return type(part).__name__
@@ -71,8 +108,19 @@ def _kind(part: Json) -> Json:
 
 
 def speaker_of(item: Row) -> str | None:
-    """OpenAI's Responses API lists calls and their results between the messages, with no role."""
-    return "assistant" if item.get("type") in _CALL else "tool" if item.get("type") in _RESULT else None
+    """OpenAI's Responses API lists reasoning, calls and their results between the messages, with no role."""
+    kind = item.get("type")
+    return "assistant" if kind in _CALL or kind == "reasoning" else "tool" if kind in _RESULT else None
+
+
+def is_responses_item(item: Json) -> bool:
+    """Strictly, for where any other object is a value to be written as JSON."""
+    if not isinstance(item, dict) or not isinstance(kind := item.get("type"), str):
+        return False
+    if kind == "message":
+        return "role" in item and "content" in item
+    is_of_a_call = kind.endswith(("_call", "_call_output")) and bool(item.get("call_id"))
+    return is_of_a_call or (kind == "function_call" and "arguments" in item) or _is_reasoning_item(item)
 
 
 def is_text_part(item: Json) -> bool:

@@ -24,7 +24,7 @@ def convert_plain(table: pa.Table, shape: Shape) -> dict[str, pa.Array] | None:
         return None  # a cell may spell messages
     if shape.name in ("text", "prompt/completion"):
         return columns
-    if len(columns) != 2:
+    if len(columns) != 2 or shape.is_preference:
         return None
     question, answer = columns.values()
     if addition is not None:

@@ -10,6 +10,7 @@ from trl_ext.rows.dialects import (
     SYSTEM_COLUMNS,
     TOKEN_COLUMNS,
     WEIGHTS,
+    read_as_written,
     read_conversation,
     read_exchange,
     read_messages,
@@ -18,11 +19,12 @@ from trl_ext.rows.dialects import (
     read_tokens,
 )
 from trl_ext.rows.messages import normalize_messages
+from trl_ext.rows.preferences import PAIRS, QUESTION_COLUMNS
 from trl_ext.support import Row
 
 EXPECTED_COLUMNS = (
     "'messages', 'conversations', 'contents', 'prompt' with 'completion', 'instruction' with 'output', "
-    "'question' with 'answer', 'query' with 'response', 'text', or 'input_ids'"
+    "'question' with 'answer', 'query' with 'response', 'chosen' with 'rejected', 'text', or 'input_ids'"
 )
 
 
@@ -33,13 +35,16 @@ class Shape(NamedTuple):
     required: tuple[str, ...]
     optional: tuple[str, ...]
     convert: Callable[[Row], Row]
-    # Its columns often stand beside another shape's, as what that was made from. So it is read only where none fits.
-    is_fallback: bool = False
     looks_at: tuple[str, ...] = ()  # another shape's columns, which `convert` may take instead
 
     @property
     def columns(self) -> tuple[str, ...]:
         return self.required + self.optional
+
+    @property
+    def is_preference(self) -> bool:
+        """Such a row is loaded as it is written, so that the report can still say what was made of it."""
+        return self.required in PAIRS
 
 
 def _exchange(name: str, asked: str, answered: str, additions: tuple[str, ...], *optional: str) -> Shape:
@@ -51,11 +56,11 @@ def _conversation(name: str, column: str, *optional: str) -> Shape:
     return Shape(name, (column,), (*optional, *CHAT_OPTIONS), partial(read_conversation, column=column))
 
 
-_EXCHANGES = [
+# A shape's optional columns are those that loading merges. A checkpoint holds a digest of the result, so a column
+# that every dialect should read belongs in `further.py`.
+_DIALECTS = [
     _exchange("Alpaca", "instruction", "output", ("input", "context"), "system", "history"),
     _exchange("question/answer", "question", "answer", (), "system"),
-]
-_FALLBACKS = [
     _conversation("conversation", "conversation", *SYSTEM_COLUMNS),
     _exchange("Dolly", "instruction", "response", ("input", "query", "context"), *SYSTEM_COLUMNS, "history"),
     *(
@@ -64,6 +69,7 @@ _FALLBACKS = [
     ),
     _exchange("input/output", "input", "output", ("context",), *SYSTEM_COLUMNS, "history"),
     _conversation("Gemini", "contents", *SYSTEM_COLUMNS),
+    *(Shape("preference", pair, (*QUESTION_COLUMNS, *CHAT_OPTIONS), read_as_written) for pair in PAIRS),
 ]
 
 
@@ -83,8 +89,7 @@ def known_shapes(text_field: str = "text", *, prefer_text: bool = True) -> list[
         Shape("prompt/completion", ("prompt", "completion"), CHAT_OPTIONS, read_prompt_completion),
         Shape("messages", ("messages",), ("system", *CHAT_OPTIONS), read_messages),
         Shape("ShareGPT", ("conversations",), ("system", *CHAT_OPTIONS), read_sharegpt, looks_at=(text_field,)),
-        *(text + _EXCHANGES if prefer_text else _EXCHANGES + text),
-        *(shape._replace(is_fallback=True) for shape in _FALLBACKS),
+        *(text + _DIALECTS if prefer_text else _DIALECTS + text),
     ]
 
 
@@ -99,10 +104,20 @@ def shape_of(row: Row, shapes: list[Shape]) -> Shape:
     begun = [shape for shape in shapes if any(row.get(name) is not None for name in shape.required)] or shapes
     # Chat datasets often repeat their first question in a `prompt` column, which has no completion.
     if len(begun) > 1 and begun[0].name == "prompt/completion" and row.get("completion") is None:
-        return begun[1]
-    if begun[0].is_fallback:  # they share columns
-        return next((shape for shape in begun if all(row.get(name) is not None for name in shape.required)), begun[0])
-    return begun[0]
+        del begun[0]
+    begun = [shape for shape in begun if not is_settings(row, shape)] or begun
+    # Dialects share columns. But a row that lacks its answer is no plain text for that.
+    whole = (shape for shape in begun if all(row.get(name) is not None for name in shape.required))
+    return next((shape for shape in whole if shape.name != "text" or shape is begun[0]), begun[0])
+
+
+def is_settings(row: Row, shape: Shape) -> bool:
+    """Whether the shape's one column is the namesake that an OpenAI response has."""
+    return (
+        shape.name in ("text", "conversation")
+        and isinstance(row.get("output"), list)
+        and isinstance(row.get(shape.required[0]), dict | None)
+    )
 
 
 def convert(row: Row, shape: Shape) -> tuple[Row, Row]:

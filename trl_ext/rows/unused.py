@@ -1,4 +1,4 @@
-"""The net under the dialects that we don't know: keys that hold text or look like a loss flag are named."""
+"""Report the keys that no dialect reads, if they hold text or look like a loss flag."""
 
 import re
 from collections import Counter
@@ -17,6 +17,8 @@ BOOKKEEPING = frozenset(
     ("type", "id", "index", "call_id", "tool_call_id", "tool_use_id", "toolUseId", "cache_control", "signature")
 ) | {"thoughtSignature", "thought_signature"}
 _READ = BOOKKEEPING | Message.__annotations__.keys()
+# What an API says about an answer, beside it.
+_ABOUT_AN_ANSWER = re.compile(r"(part\.|call\.)?(phase|annotations|logprobs|citations|caller)")
 
 
 def texts_in(value: Json) -> Iterator[str]:
@@ -26,6 +28,11 @@ def texts_in(value: Json) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from texts_in(item)
+
+
+def holds(text: Json, part: str) -> bool:
+    """Whether `part` stands in `text` already, whatever its white space."""
+    return isinstance(text, str) and (part in text or "".join(part.split()) in "".join(text.split()))
 
 
 def worth_naming(name: str, value: Json) -> bool:
@@ -50,7 +57,8 @@ def further_keys(messages: list[Message]) -> Iterator[tuple[str, Json]]:
     for message in messages:
         if not message.keys() <= _READ:
             for name, value in message.items():
-                if name not in _READ and (name, message["role"]) != ("name", "tool") and worth_naming(name, value):
+                is_quiet = (name, message["role"]) == ("name", "tool") or _ABOUT_AN_ANSWER.fullmatch(name)
+                if name not in _READ and not is_quiet and worth_naming(name, value):
                     yield name, value
 
 
