@@ -68,6 +68,7 @@ class Pipeline:
         self.settings, self.split, self.origin = settings, split, origin
         require_not_merged(settings.ignore_columns or (), origin.columns, available_columns)
         self._reader = reader = RowReader(available_columns, settings)
+        self._last_late: tuple[list[str], RowReader] | None = None
         self.shapes = reader.shapes
         available_columns = [name for name in available_columns if not reader.ignores(name)]
         if not self.shapes:
@@ -205,9 +206,12 @@ class Pipeline:
     def refuse_late_columns(self, number: int, row: Row) -> None:
         """A stream without features is read by its first row's columns. Another that would count can't be ignored."""
         if late := [name for name, value in row.items() if name not in self.columns and value is not None]:
-            reader = RowReader(names := self.columns + late, self.settings)
+            names = self.columns + late
+            if self._last_late is None or self._last_late[0] != names:  # most rows have the keys of the row before
+                self._last_late = names, RowReader(names, self.settings)
+            reader = self._last_late[1]
             is_whole = all(row.get(name) is not None for name in self.shapes[0].required)
-            deciding = [*reader.shapes[0].required] * is_whole + reader.deciding(row)
+            deciding = [*reader.shapes[0].required] * is_whole + reader.deciding({name: row[name] for name in late})
             if self.is_tokenized:
                 deciding += [*mask_columns(names, self.settings), "seq_lengths"]
                 deciding += ["attention_mask"] * ("attention_mask" in late and not np.all(row["attention_mask"]))

@@ -100,7 +100,9 @@ class RowReader:
 
     def deciding(self, row: Row) -> list[str]:
         """The columns, beside those of its dialect, without which this row would be trained differently."""
-        names = {name: self._renames.get(name, name) for name in self.columns if not is_blank(row.get(name))}
+        names = {
+            name: self._renames.get(name, name) for name in row if name in self.columns and not is_blank(row[name])
+        }
         return [
             name
             for name, new in names.items()
