@@ -1,4 +1,4 @@
-"""Stores what a release writes, and lists its public surface, for `test_released.py`.
+"""Stores what a release writes, and lists what its manual shows of its surface, for `test_released.py`.
 
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/released/freeze.py tests/released/COMMIT
 
@@ -109,6 +109,23 @@ def surface(tokenizer, rows):
     return sorted(f"{group}  {item}" for group, items in groups.items() for item in items)
 
 
+def shown_in_the_manual(lines, checkout):
+    """The promise covers what the manual shows. Arguments by position need no name there."""
+    pages = [checkout / "README.md", *(page for page in checkout.glob("docs/*.md") if page.name != "architecture.md")]
+    pages += checkout.glob("notebooks/*.ipynb")
+    text = "".join(page.read_text(encoding="utf-8") for page in pages)
+    code = re.findall(r"```.*?```|`[^`\n]+`|\.\w+", text, re.DOTALL)
+    words = set(re.findall(r"\w+", " ".join(code)))
+    attributes = set(re.findall(r"\.(\w+)", text)) - {"from_dict"} | {"dataset", "unmatched_rows"}
+
+    def is_shown(line):
+        group, item = line.split("  ", 1)
+        name = re.search(r"[a-zA-Z]\w*", item)[0]
+        return item[0].isdigit() or name in (attributes if group.startswith("member") else words)
+
+    return list(filter(is_shown, lines))
+
+
 def write_model(folder):
     backend = Tokenizer(models.BPE({char: n for n, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -140,7 +157,8 @@ def freeze():
             shutil.copy("run/data_report.json", ".")
     Path("runs.json").write_text(json.dumps(runs, indent=1) + "\n")
     lines = surface(AutoTokenizer.from_pretrained("model"), sources(Path())["file"])
-    Path("surface.txt").write_text("\n".join(lines) + "\n")
+    lines = shown_in_the_manual(lines, Path(trl_ext.__file__).parent.parent)
+    Path(__file__).with_name("surface.txt").write_text("\n".join(lines) + "\n")
     for folder in ("model", "run"):
         shutil.rmtree(folder)
 

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from trl_ext import DataError, SFTConfig, load_data, prepare_dataset
 from trl_ext.report.report import Report
 
-RELEASES = [path.parent for path in Path(__file__).parent.glob("*/surface.txt")]
+RELEASES = [path.parent for path in Path(__file__).parent.glob("*/runs.json")]
 CHECKPOINT = "checkpoint-2"
 SOURCES = ["file", "prepared", "stream", "stream without features"]
 # Another value for each option that the first release stored.
@@ -57,7 +57,7 @@ def resume(source, rows=None, **options):
 
 def test_nothing_has_left_the_public_surface():
     now = surface(tokenizer(), sources(Path())["file"])
-    assert [line for line in Path("surface.txt").read_text().splitlines() if line not in now] == []
+    assert [line for line in Path(__file__).with_name("surface.txt").read_text().splitlines() if line not in now] == []
 
 
 def test_the_report_opens_whole_and_equals_todays():

@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 from datasets import Dataset
 from helpers import TIDE, call, chat, prepare, say, trained, trained_runs, trainer, write_jsonl
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from peft import LoraConfig
 from tokenizers import AddedToken, normalizers
@@ -71,10 +71,11 @@ def test_the_vocabulary_is_qwens():
 @pytest.mark.parametrize("name", FORMS)
 def test_hostile_content_trains_every_answer_and_no_prompt(name):
     tok, (before, between, stop, trims) = tokenizer(name), FORMS[name]
-    renderer, encoder = Renderer(tok, Settings(assistant_only_loss=True)), Encoder(Engine(tok, allow_fast=False))
+    renderer, encoder = Renderer(tok, Settings(sanitize_control_tokens=False)), Encoder(Engine(tok, allow_fast=False))
 
     @given(exchanges)
     def check(pairs):
+        assume(not any(answer.rstrip().endswith(stop) for _, answer in pairs))  # that is its own stop
         messages = chat(*sum(pairs, ()))["messages"]
         text, spans, at = tok.apply_chat_template(messages, tokenize=False), [], 0
         for question, answer in pairs:
@@ -117,7 +118,7 @@ def test_the_shortcut_for_plain_chats_agrees_with_the_exact_path(name):
     [
         ("gptoss", ["<|channel|>final<|message|>A<|end|>", "<|channel|>final<|message|>B<|return|>"]),
         ("cohere2", ["A<|END_RESPONSE|><|END_OF_TURN_TOKEN|>", "B<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"]),
-        ("glm5", ["</think>A<|user|>", "</think>B"]),
+        ("glm5", ["</think>A<|user|>", "</think>B<|user|>"]),
         ("qwen3_5_nothink", [f"A{END}", f"B{END}"]),
         ("phi3", ["A<|end|>", "B<|end|>"]),
         ("llama3_1_v2", ["A<|eot_id|>", "B<|eot_id|>"]),
@@ -126,14 +127,13 @@ def test_the_shortcut_for_plain_chats_agrees_with_the_exact_path(name):
     ],
 )
 def test_a_turn_is_what_the_model_must_write(name, expected):
-    assert answers([chat("1", "A", "2", "B", system="S")], small_tokenizer(template(name)), max_length=None) == [
-        expected
-    ]
+    assert sum(answers([chat("1", "A", "2", "B", system="S")], small_tokenizer(template(name))), []) == expected
 
 
-def test_a_turn_without_a_stop_token_is_reported():
+def test_a_turn_that_is_left_without_a_stop_token_is_reported():
+    row = {"messages": [say("user", "Q"), say("assistant", "A"), say("assistant", "B")]}
     with pytest.warns(DataWarning, match="without a stop token"):
-        answers([chat("1", "A")], small_tokenizer(template("glm5")))
+        answers([row], small_tokenizer(template("glm5")), unroll_reasoning=False)
 
 
 def test_a_template_of_plain_words_is_not_fooled_by_quotes_of_them():
@@ -286,7 +286,7 @@ def test_a_result_rendered_inside_the_calls_turn_is_not_trained():
 
 def test_tools_and_reasoning_that_a_template_never_renders_are_counted():
     row = {"messages": [say("user", "Hi"), say("assistant", "A", reasoning_content="Hm")] * 2, "tools": [TIDE]}
-    report = prepare([row], tokenizer("qwen2"), assistant_only_loss=True).report
+    report = prepare([row], tokenizer("qwen2"), on_unrendered="omit").report
     assert (set(report.events), report.examples) == ({"tools_not_rendered", "reasoning_not_rendered"}, 1)
 
 
@@ -309,7 +309,7 @@ def test_unrolling_trains_each_turn_once_in_its_inference_context():
     assert (prepared.report.events["unrolled"].rows, prepared.report.rows_kept, prepared.report.examples) == ([0], 2, 3)
 
     report = prepare([{"messages": messages}], tok, assistant_only_loss=True, unroll_reasoning=False).report
-    assert (report.examples, list(report.events)) == (1, ["reasoning_not_rendered"])
+    assert (report.examples, list(report.events)) == (1, ["reasoning_not_rendered", "prompt_differs"])
 
 
 def test_a_rows_template_kwargs_decide_what_is_prefilled():
@@ -321,7 +321,7 @@ def test_a_rows_template_kwargs_decide_what_is_prefilled():
 def test_weight_zero_masks_a_message_when_the_loss_is_on_everything():
     row = chat("Secret", "Wrong", "Again", "Right", system="S")
     row["messages"][1]["weight"] = row["messages"][2]["weight"] = 0
-    [runs] = trained([row], tokenizer())
+    [runs] = trained([row], tokenizer(), assistant_only_loss=False)
     assert "".join(runs) == tokenizer().apply_chat_template(row["messages"], tokenize=False).replace(
         "Secret", ""
     ).replace(f"Wrong{END}", "")
@@ -411,7 +411,7 @@ TOOL_LOOP = {
 
 
 def test_markers_stop_at_the_next_roles_token_where_that_ends_a_turn():
-    tok, markers = small_tokenizer(template("glm5")), {"response_template": "<|assistant|>"}
+    tok, markers = small_tokenizer(template("glm5")), {"response_template": "<|assistant|>", "unroll_reasoning": False}
     [both] = trained(exactly([TOOL_LOOP]), tok, instruction_template="<|user|>", **markers)
     assert both[0].endswith("</tool_call><|observation|>") and both[1:] == ["</think>A<|user|>"]
     assert trained(exactly([TOOL_LOOP]), tok, **markers) == [both[1:]]

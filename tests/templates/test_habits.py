@@ -88,7 +88,7 @@ def texts(data, tok, **options):
 @pytest.mark.parametrize("habit", HABITS)
 def test_a_habit_gives_the_references_labels(habit):
     tok = tokenizer_with(HABITS[habit])
-    for conversation in CHATS.values():
+    for conversation in (CHATS[name] for name in CHATS if "reasoning" not in name):  # these templates write none
         assert_labels_are_the_references(tok, conversation, STOPS)
 
 
@@ -111,7 +111,7 @@ def test_a_system_prompt_that_only_a_last_question_gets_is_in_each_example():
     first = f"<|im_start|>user\nRules0 Query1{END}{HEADER}Reply1{END}"
     second = f"{first.replace('Rules0 ', '')}<|im_start|>user\nRules0 Query2{END}{HEADER}Reply2{END}"
     assert texts(rows("system"), tok, assistant_only_loss=True) == [first, second]
-    assert texts(rows("system"), tok) == [second]
+    assert texts(rows("system"), tok, assistant_only_loss=False) == [second]
     with pytest.warns(DataWarning, match="in part without their system prompt"):
         prepare(rows("system and tools"), tok, assistant_only_loss=True)
 
@@ -158,10 +158,10 @@ def test_only_reasoning_may_vanish_beside_a_call():
         return load_data([{"messages": [say("user", "Q"), say("assistant", text, tool_calls=[call({})])]}])
 
     tok = small_tokenizer(template("llama3_1"))
-    assert "reasoning_not_rendered" in prepare(row("<think>Hm.</think>"), tok).report.events
+    assert "reasoning_not_rendered" in prepare(row("<think>Hm.</think>"), tok, on_unrendered="omit").report.events
     for text in ("<b>Wait.</b>", "<think>Hm.</think><b>Wait.</b>", "Wait.<br>"):
         with pytest.raises(DataError, match="drops the text of message 1"):
-            prepare(row(text), tok)
+            prepare(row(text), tok, on_unrendered="omit")
 
 
 def test_calls_that_a_template_cant_write_as_one_turn_stay_apart_and_are_counted():

@@ -46,6 +46,7 @@ def untagged(name):
 
 def rendering(tokenizer, conversation, end=None, **options):
     """The template's own text, or None where it doesn't support the conversation."""
+    options |= THINKING_ON if "Thought" in str(conversation) else {}
     try:
         text = tokenizer.apply_chat_template(conversation.messages[:end], conversation.tools, tokenize=False, **options)
     except Exception:

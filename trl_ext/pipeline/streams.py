@@ -43,7 +43,7 @@ class Stream:
         if not source.features and not pipeline.is_tokenized:  # an optional key may first appear in a later row
             optional = dict.fromkeys(name for shape in pipeline.shapes for name in shape.optional)
             pipeline.columns += [name for name in optional if name not in pipeline.columns]
-        self.extra_columns = [name for name in extra_columns if name not in pipeline.columns]
+        self.extra_columns = extra_columns
         self._is_formatted = is_formatted  # such a row keeps its old keys, and only its text counts
         self.report = Report(split=pipeline.split, scope="stream")  # users hold it, so it is updated in place
         self.position = (0, "")  # the rows that training has read, and their digest
@@ -83,7 +83,7 @@ class Stream:
         if self.settings.shuffle_dataset:
             source = source.shuffle(seed=self.settings.seed)
         source.set_epoch(0 if self.settings.keeps_order else epoch)  # a new epoch reorders the shards
-        return read_batches(source, self.pipeline.columns + self.extra_columns, watch)
+        return read_batches(source, list(dict.fromkeys(self.pipeline.columns + self.extra_columns)), watch)
 
     def tables(
         self, open_batches: Callable[[Counter[str]], Iterator[Batch]] | None = None, *, only_start: bool = False

@@ -94,6 +94,8 @@ def tagged_turns(grammar: Grammar, messages: list[Message], text: str, found: li
             latest = tracer.message
             inside.append(latest)
     traced = [at for at, tracer in found if tracer.message >= 0 or tracer.kind is Traced.TAG_OPEN] + [len(text)]
+    filled = {turn.message for turn in turns if turn.start < turn.end}
+    turns = [turn for turn in turns if turn.start < turn.end or turn.message not in filled]
     lasts = {turn.message: turn for turn in turns}
     return [
         _through_its_stop(turn, grammar, messages, text, traced[bisect_right(traced, turn.end, hi=len(traced) - 1)])

@@ -72,7 +72,9 @@ class TrlArguments:
         self._shown["assistant_only_loss"] = bool(self.settings.assistant_only_loss)
 
         first_row = self._first_row(train_dataset)
-        self.has_images = not IMAGE_COLUMNS.isdisjoint(first_row) and has_images(train_dataset)
+        self.has_images = not IMAGE_COLUMNS.isdisjoint(first_row) and has_images(
+            train_dataset, self.settings.ignore_columns
+        )
         self.skips_preparation = self.has_images or bool((config.dataset_kwargs or {}).get("skip_prepare_dataset"))
         if isinstance(collator, DataCollatorForCompletionOnlyLM) and not self.skips_preparation:
             self._take_markers(collator)

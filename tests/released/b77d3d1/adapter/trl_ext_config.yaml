@@ -1,0 +1,12 @@
+dataset_name: chats.jsonl
+disable_tqdm: true
+eval_fraction: 0.25
+learning_rate: 0.05
+lora_r: 1
+max_steps: 4
+model_name_or_path: model
+output_dir: adapter
+per_device_train_batch_size: 2
+save_steps: 2.0
+save_strategy: 'no'
+use_peft: true
