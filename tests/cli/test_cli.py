@@ -71,25 +71,11 @@ def test_other_names_go_to_datasets_and_folders_keep_their_splits(run):
     )
 
 
-def test_files_that_a_folders_splits_leave_out_are_named(run):
-    Path("set").mkdir()
-    for name, count in (("chats", 1), ("unit_test_help", 2), ("latest", 4)):
-        write_jsonl(f"set/{name}.jsonl", numbered_chats(count))
-
-    def checked(**options):
-        return json.loads(run("check", "--json", **{"dataset_name": "set"} | options)[1])["splits"]["train"]
-
-    assert checked()["rows_in"] == 5 and "'train': set/unit_test_help.jsonl. A glob" in checked()["notes"][-1]
-    assert checked(dataset_name="set/**")["rows_in"] == 7
-    write_jsonl("set/train_sft-00.jsonl", numbered_chats(8))
-    assert checked(dataset_train_split="train_sft")["rows_in"] == 8
-
-
 @pytest.mark.parametrize(
     ("entry", "expected"),
     [
-        ({"path": "set"}, 3),
-        ({"path": "set", "split": "all"}, 7),
+        ({"path": "set"}, 2),
+        ({"path": "set", "split": "all"}, 6),
         ({"path": "json", "data_dir": "set"}, 2),
         ({"path": "json", "data_files": "lines.txt"}, 5),
         ({"path": "json", "data_files": "packed/a.jsonl.bz2"}, 5),
@@ -103,7 +89,6 @@ def test_an_entry_of_a_mixture_means_what_it_does_in_trl(run, entry, expected):
         Path(folder).mkdir()
     for name, count in (("set/a.jsonl", 2), ("set/testing.jsonl", 4), ("lines.txt", 5)):
         write_jsonl(name, numbered_chats(count))
-    Path("set/notes.txt").write_text("A document.")
     Path("set/LICENSE.txt").write_text("No data.")
     Path("packed/a.jsonl.bz2").write_bytes(bz2.compress(Path("lines.txt").read_bytes()))
     DatasetDict(test=Dataset.from_list(numbered_chats(2))).save_to_disk("only_test")

@@ -2,8 +2,10 @@
 
 import datetime
 import json
+import re
 import warnings
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import openpyxl
@@ -11,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import chat, prepare, say, write_jsonl
+from helpers import TIDE, chat, prepare, say, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 from vocabularies import chatml_tokenizer
@@ -76,23 +78,64 @@ def test_a_cell_may_open_with_a_quotation(name, separator):
     assert list(loaded) == [chat(*pair) for pair in pairs]
 
 
-def test_rows_are_never_merged_in_silence():
-    stray = 'question,answer,note\nQuote?,"Well,n\nTide?,Dawn,n\nSize?,5",n\n'
-    with pytest.raises(DataError, match="a.tsv:2: a quote opens here and closes on line 4"):
-        load("a.tsv", stray.replace(",", "\t"), on_bad_rows="drop")
-    for content in (stray, stray.replace("Dawn,n", '""Dawn""')):
-        with pytest.warns(DataWarning, match="read lines 2 to 4 as one row"):
-            load("a.csv", content)
-    assert told(lambda: len(load("a.csv", 'question,answer\nLetter?,"Dear all\nThanks, and bye"\n'))) == (1, "")
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+@pytest.mark.parametrize("between", ["Tide?,Dawn,n", 'Tide?,""Dawn""'])
+def test_stray_quotes_that_join_rows_are_refused_with_both_readings(separator, between):
+    stray = f'question,answer,note\nQuote?,"Well,n\n{between}\nSize?,5",n\n'.replace(",", separator)
+    with pytest.raises(DataError, match="a.csv:2: a quote .* closes on line 4.*If they are rows.*If they are one row"):
+        load("a.csv", stray, on_bad_rows="drop")
 
 
 @pytest.mark.parametrize(
-    "content",
-    ["instruction,input,output\nOpposite of,question,answer\nOpposite of,hot,cold\n", "id,text\ntext,source\n1,a\n"],
+    "answers", [["Dear all\nThanks, and bye"], ["name,age\nAl,3\nBo,4"], ["Sum:\n1,000", "Two\nlines"]]
 )
-def test_a_row_that_may_be_a_header_stays_a_row_and_is_named(content):
-    with pytest.warns(DataWarning, match="read line 2 as a row"):
-        assert len(load("a.csv", content)) == 2
+def test_cells_of_several_lines_as_csv_writers_quote_them_are_one_row(answers):
+    content = pd.DataFrame({"question": "Q", "answer": answers}).to_csv(index=False)
+    assert told(lambda: list(load("a.csv", content))) == ([chat("Q", answer) for answer in answers], "")
+
+
+@pytest.mark.parametrize(
+    ("rows", "line"),
+    [
+        ("Q,A,\nPrice?,1,000,\n", 3),
+        ("Price?,1,000,\nQ,A,N\n", 2),
+        ("Hello, there,A,\n", 2),
+        ("Q,A\nOpen?,Well, yes\n", 3),
+        ("Open?,Well, yes\nQ,A\n", 2),
+    ],
+)
+def test_a_row_with_one_cell_too_many_is_refused_with_both_readings(rows, line):
+    with pytest.raises(DataError, match=f"a.csv:{line}: the row has . cells.*put that cell in quotes, else"):
+        load("a.csv", f"question,answer,note\n{rows}")
+
+
+def test_a_separator_at_the_end_of_every_row_is_no_cell():
+    assert chats(load("a.csv", "question,answer,note\nCode?,007,a,\nRégion?,NA,b,\n")) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("lines", "texts"),
+    [
+        (
+            ["Well, yes", "Roses are red,", '"Quoted, too"', "a;b\tc"],
+            ["Well, yes", "Roses are red,", "Quoted, too", "a;b\tc"],
+        ),
+        (['"Hi", she said', "1,000"], ['"Hi", she said', "1,000"]),
+    ],
+)
+def test_a_single_column_keeps_its_commas(lines, texts):
+    assert list(load("a.csv", "\n".join(["text", *lines]))["text"]) == texts
+
+
+@pytest.mark.parametrize("content", ["question,answer\nprompt,completion\nQ,A\n", "id,text\ntext,source\n1,a\n"])
+def test_a_row_that_may_be_a_header_is_refused_with_both_readings(content):
+    with pytest.raises(DataError, match="a.csv:2: this may be a row, or the header"):
+        load("a.csv", content, on_bad_rows="drop")
+
+
+@pytest.mark.parametrize("content", ["type,question,answer\ntext,Why,Because\n", "type,text\ntext,Good morning\n"])
+def test_the_value_text_makes_no_header(content):
+    assert told(lambda: len(load("a.csv", content))) == (1, "")
 
 
 def test_an_answer_may_be_the_source_code_of_a_conversation():
@@ -162,20 +205,34 @@ def test_bare_lists_of_messages(name):
     assert list(load(name, json.dumps(lists[0], indent=1))) == EXPECTED[:1]
 
 
-def test_one_row_of_objects_is_no_table_and_a_wrappers_system_prompt_is_named():
+def test_one_row_of_objects_is_no_table():
     asked, answered = EXPECTED[0]["messages"]
     assert list(load("a.json", json.dumps({"prompt": asked, "completion": answered}))) == [
         {"prompt": [asked], "completion": [answered]}
     ]
-    with pytest.warns(DataWarning, match=r"\['system'\] beside the rows is not read"):
-        load("a.json", json.dumps({"system": "Be brief.", "data": ROWS}))
+
+
+@pytest.mark.parametrize("keys", [("system", "tools", "data", "about"), ("about", "data", "tools", "system")])
+def test_what_stands_beside_a_json_files_rows_reaches_each_row_or_is_named(keys):
+    rows = [ROWS[0], ROWS[1] | {"system": "Its own."}]
+    parts = {"system": "Be brief.", "tools": [TIDE], "data": rows, "about": "Ferries"}
+    loaded = load("a.json", json.dumps({key: parts[key] for key in keys}))
+    systems = ("Be brief.", "Its own.")
+    assert chats(loaded) == [chat(*row.values(), system=system) for row, system in zip(ROWS, systems, strict=True)]
+    assert list(loaded["tools"]) == [[TIDE]] * 2
+    assert "a.json: beside the rows, and not trained on: ['about']." in loaded.origin.notes
+
+
+def test_each_of_several_objects_has_its_own_system_prompt():
+    objects = [json.dumps({"data": [row], "system": f"S{n}"}, indent=1) for n, row in enumerate(ROWS)]
+    assert [row["messages"][0]["content"] for row in load("a.json", "\n".join(objects))] == ["S0", "S1"]
 
 
 def test_named_splits_in_one_file():
     content = json.dumps({"version": 2, "train": ROWS[:1], "test": ROWS[1:]})
-    with pytest.warns(DataWarning, match=r"under 'train', and not those under \['test'\]"):
-        assert list(load("a.json", content)) == EXPECTED[:1]
+    assert list(load("a.json", content)) == EXPECTED[:1]
     assert list(load_data("a.json", split="test")) == EXPECTED[1:]
+    assert list(load_data("a.json", split="all")) == EXPECTED
     with pytest.raises(DataError, match=r"has the splits \['train', 'test'\] and no 'dev'"):
         load_data("a.json", split="dev")
 
@@ -241,7 +298,7 @@ def test_rows_in_memory_are_left_as_they_were_and_named_by_number():
         load_data(ROWS[0])
 
 
-def workbook(name, **sheets):
+def workbook(name, merged=(), **sheets):
     book = openpyxl.Workbook()
     book.remove(book.active)
     for title, rows in sheets.items():
@@ -251,6 +308,8 @@ def workbook(name, **sheets):
             for column, cell in enumerate(row, start=1):
                 if isinstance(cell, tuple):
                     sheet.cell(sheet.max_row, column).number_format = cell[1]
+        for cells in merged:
+            sheet.merge_cells(cells)
     book.save(name)
     return name
 
@@ -266,18 +325,71 @@ def test_a_workbooks_cells_are_as_they_were_typed():
     rows = [["Ferry questions"], [], ["Question", "Answer", "Note"], *(["Q", cell] for cell in typed.values())]
     loaded, said = told(lambda: load_data(workbook("a.xlsx", About=[["Read me"]], Rows=rows)))
     assert list(loaded) == [chat("Q", text) for text in typed]
-    assert "and not ['About']" in said and "row 3 of the sheet 'Rows' for the header" in said
+    assert "['About'] are not read" in said and "row 3 of the sheet 'Rows' for the header" in said
 
 
 def test_a_workbooks_sheets_are_read_together_or_as_splits():
     first, second = ([list(row), list(row.values())] for row in ROWS)
     assert list(load_data(workbook("a.xlsx", May=first, June=second, July=first[:1]))) == EXPECTED
-    with pytest.raises(DataError, match=r"has the sheets \['May', 'June'\] and no 'dev'"):
+    with pytest.raises(DataError, match="and no 'dev'"):
         load_data("a.xlsx", split="dev")
-    workbook("a.xlsx", Train=first, Test=second)
-    assert [*load_data("a.xlsx"), *load_data("a.xlsx", split="test")] == EXPECTED
+    assert list(load_data("a.xlsx", split="June")) == EXPECTED[1:]
+    for names in (("Train", "Test"), ("Training data", "Test set"), ("FAQ", "FAQ test")):
+        workbook("a.xlsx", **dict(zip(names, (first, second), strict=True)))
+        assert [list(load_data("a.xlsx")), list(load_data("a.xlsx", split="test"))] == [EXPECTED[:1], EXPECTED[1:]]
     with pytest.raises(DataError, match="a.xlsx sheet 'S' row 3: 'answer' holds the error of a formula"):
         load_data(workbook("a.xlsx", S=[*first, ["Q", "#N/A"]]))
+
+
+SHOWN = {
+    "$12.50": (12.5, '"$"#,##0.00'),
+    "$1,234.50": (1234.5, r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)'),
+    "-$3.00": (-3, "$0.00"),
+    "(1,234)": (-1234, "#,##0;[Red](#,##0)"),
+    "12.50 €": (12.5, r"#,##0.00\ [$€-407]"),
+    "1,234,567": (1234567, "#,##0"),
+    "2.68": (2.675, "0.00"),
+    "12.5%": (0.125, "0.0#%"),
+    "1.23E+04": (12345, "0.00E+00"),
+    "1.2M": (1234567, '0.0,,"M"'),
+    "(555) 010-0123": (5550100123, r"\(000\)\ 000\-0000"),
+    "7 kg": (7, 'General" kg"'),
+    "0": (0, "0"),
+    "5": (5, "@"),
+}
+
+
+def test_a_number_keeps_its_format_or_is_refused():
+    rows = [["question", "answer", "note"], *(["Q", cell, (0.5, "# ?/?")] for cell in SHOWN.values())]
+    assert chats(load_data(workbook("a.xlsx", S=rows))) == [chat("Q", text) for text in SHOWN]
+    with pytest.raises(DataError, match="row 2: 'answer' holds a number in the format '# ./.'.*store it as text"):
+        load_data(workbook("a.xlsx", S=[rows[0], ["Q", (0.5, "# ?/?")]]))
+
+
+def test_a_merged_cell_holds_for_all_its_rows():
+    rows = [["Title"], ["system", "question", "answer"], ["S", "1", "A"], [None, "2"], [], [None, "3", "B"]]
+    loaded = load_data(workbook("a.xlsx", ["A1:C1", "A3:A5", "C3:C5", "B4:B5"], S=rows))
+    assert list(loaded) == [chat("1", "A", system="S"), chat("2", "A", system="S"), chat("3", "B")]
+
+
+def with_stored_formula(name, cell):
+    """The workbook with the XML of its cell B2 replaced."""
+    with ZipFile(name) as archive:
+        parts = {part: archive.read(part) for part in archive.namelist()}
+    with ZipFile("stored.xlsx", "w") as archive:
+        for part, content in parts.items():
+            archive.writestr(part, re.sub(rb'<c r="B2".*?</c>', cell, content))
+    return "stored.xlsx"
+
+
+def test_a_formula_gives_its_result_and_is_refused_without_one():
+    name = workbook("a.xlsx", S=[["instruction", "input", "output", "length"], ["Q", "=1+1", "A", "=LEN(A2)"]])
+    as_xlsxwriter_does = with_stored_formula(name, b'<c r="B2"><f>1+1</f><v>0</v></c>')
+    for path in (name, as_xlsxwriter_does, workbook("b.xlsx", S=[["text"], ["=1+1"]])):
+        with pytest.raises(DataError, match="row 2: '.*' holds a formula that was never calculated.*result or its own"):
+            load_data(path)
+    assert list(load_data(with_stored_formula(name, b'<c r="B2"><f>1+1</f><v>2</v></c>'))) == [chat("Q\n\n2", "A")]
+    assert list(load_data(with_stored_formula(name, b'<c r="B2" t="str"><f>""</f><v></v></c>'))) == [chat("Q", "A")]
 
 
 def folder(**files):
@@ -304,24 +416,15 @@ def test_what_only_lies_beside_the_data_is_named_and_not_read(stray):
         assert list(load_data(folder(**{"a.json": ROWS} | stray))) == EXPECTED
 
 
-def test_a_document_beside_chats_is_read_with_a_warning():
-    with pytest.warns(DataWarning, match="Read as documents.*notes.txt"):
-        assert len(load_data(folder(**{"a.json": ROWS, "notes.txt": "To do"}))) == 3
+def test_a_document_beside_chats_is_refused_with_both_readings_unless_it_is_named():
+    with pytest.raises(DataError, match="notes.txt lies beside .* may be notes, or a document"):
+        load_data(folder(**{"a.json": ROWS, "notes.txt": "To do"}))
+    assert [len(load_data(path)) for path in ("set/*.json", ["set/a.json", "set/notes.txt"])] == [2, 3]
 
 
 def test_documents_beside_text_rows_are_data():
     files = {"a.jsonl": {"text": "A"}, "b.txt": "B", "requirements.txt": "torch", "meta.json": {"n": 2}}
     assert list(load_data(folder(**files))["text"]) == ["A", "B"]
-
-
-def test_a_split_of_a_folder():
-    folder(**{"train.json": ROWS[:1], "test/0.json": ROWS[1:]})
-    assert [*load_data("set", split="train"), *load_data("set", split="test")] == EXPECTED
-    assert list(load_data("set/test", split="test")) == list(load_data("set/**", split="test")) == EXPECTED[1:]
-    with pytest.warns(DataWarning, match="0.json seem held out"):
-        assert list(load_data("set")) == EXPECTED[::-1]
-    with pytest.raises(DataError, match="and no 'validation'"):
-        load_data("set", split="validation")
 
 
 def test_many_files_get_one_note_of_a_kind():

@@ -97,7 +97,11 @@ def test_a_guess_gives_the_clean_result_and_is_stated(name):
         (("Cześć", "Dziękuję bardzo"), "cp1250"),
         (("Größe?", "Übergröße"), "cp1252"),
         (("Preço?", "São João"), "cp1252"),
-        (("Cost?", "5 €"), "cp1252"),
+        (("Vapur ne zaman kalkıyor?", "Sabah altıda kalkıyor ve öğleden sonra dönüyor."), "cp1254"),
+        (("Kiedy odpływa prom?", "Prom odpływa o szóstej rano i wraca późnym wieczorem."), "iso8859_2"),
+        (("Mikor indul a komp?", "Az első komp hétfőn reggel indul és késő este tér vissza."), "cp1250"),
+        (("Quand part le ferry ?", "Il part à six heures et revient très tôt, même en été."), "mac_roman"),
+        (("Cost?", "A ticket costs 5 € – that’s all."), "cp1252"),
         (("Ora?", "è"), "cp1252"),
         (("£5", "½ cup, x²"), "cp1252"),
     ],
@@ -375,12 +379,17 @@ def test_a_mapping_decides_the_shape_of_a_saved_folder():
     assert trained(loaded, chatml_tokenizer()) == trained([chat("Q", "A")], chatml_tokenizer())
 
 
-def test_a_folders_files_in_other_formats_are_named():
+def test_a_folders_other_files_are_named_and_those_that_may_hold_rows_are_refused():
     Path("set").mkdir()
     write_jsonl("set/a.jsonl", ROWS)
-    Path("set/b.xlsx").write_text("PK")
-    with pytest.warns(DataWarning, match="Not read.*b.xlsx"):
-        assert "b.xlsx" in prepare(load_data("set"), chatml_tokenizer()).report.notes[-1]
+    for name in ("b.pdf", "a.xls"):
+        Path("set", name).write_text("PK")
+    with pytest.warns(DataWarning, match="Not read.*a.xls, set/b.pdf"):
+        assert "b.pdf" in prepare(load_data("set"), chatml_tokenizer()).report.notes[-1]
+    for name, words in (("c.xlsx", "c.xlsx can't be read"), ("d.jsonl.zst", "d.jsonl.zst may hold rows")):
+        Path("set", name).write_text("PK")
+        with pytest.raises(DataError, match=words):
+            load_data("set")
 
 
 def test_a_title_with_a_comma_above_a_single_column():

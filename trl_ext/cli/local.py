@@ -1,4 +1,4 @@
-"""Paths on this machine to their splits."""
+"""Which names are paths on this machine for our loader to read, and which go to `datasets`."""
 
 import glob
 import re
@@ -7,11 +7,8 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Dataset
 
-from trl_ext.cli.status import UsageError
-from trl_ext.files import files_by_split, files_under, format_of, is_saved_dataset, not_read
-from trl_ext.pipeline import Loader, read_saved
+from trl_ext.files import files_under, format_of, is_saved_dataset
 from trl_ext.rows import IMAGE_COLUMNS, is_filled
 
 OTHER_FORMAT = re.compile(r"\.(arrow|bz2|lz4|tar|xz|zip|zst)\b")  # those that `datasets` reads
@@ -39,31 +36,3 @@ def is_ours_to_read(name: str, config_name: str | None) -> bool:
     if any(OTHER_FORMAT.search(file.name) for file in files) and not any(map(format_of, files)):
         return False
     return all(file.name != "metadata.jsonl" for file in files)
-
-
-def load_local(loader: Loader, name: str, wanted: set[str]) -> dict[str, Dataset]:
-    """Every split by name. One that isn't wanted may be None."""
-    path = Path(name).expanduser()
-    if is_saved_dataset(path):
-        return {split: loader.names.of_dataset(rows) for split, rows in read_saved(path).items()}
-    (files, _, is_search), notes = loader.find(name)
-    named = [] if is_search else loader.readers.splits_in(files[0])
-    by_split = files_by_split(files, path, wanted) if path.is_dir() else dict.fromkeys(named or ["train"], files)
-    chosen = [split for split in by_split if is_wanted(split, wanted)]
-    splits: dict[str, Dataset] = dict.fromkeys(by_split)
-    for split in chosen:
-        splits[split] = loader.load_rows(by_split[split], split, notes)
-    read = {file for split in chosen for file in by_split[split]}
-    if read and (unread := [file for file in files if file not in read]):
-        reason = f"their names don't put them in {' or '.join(map(repr, chosen))}"
-        loader.tell(f"{not_read(unread, reason)} A glob such as '{path}/**' reads them all.")
-    return splits
-
-
-def is_wanted(split: str, wanted: set[str]) -> bool:
-    return split in wanted or "all" in wanted
-
-
-def require_splits(found: dict[str, Dataset], wanted: set[str], source: str, fix: str) -> None:
-    if absent := sorted(wanted - set(found)):
-        raise UsageError(f"{source} has the splits {list(found)} and no {absent[0]!r}. {fix}")

@@ -1,7 +1,9 @@
 """TRL's dataset mixtures, with local files read by our loader."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +11,11 @@ from datasets import Dataset, ReadInstruction, concatenate_datasets
 from trl import DatasetMixtureConfig, get_dataset
 from trl.scripts.utils import DatasetConfig
 
-from trl_ext.cli.local import OTHER_FORMAT, is_ours_to_read, is_wanted, load_local, require_splits
+from trl_ext.cli.local import OTHER_FORMAT, is_ours_to_read
 from trl_ext.cli.status import UsageError
 from trl_ext.errors import warn
-from trl_ext.files import FORMATS, Origin, dataset_records, is_saved_dataset, origin_of, select_rows, with_origin
-from trl_ext.pipeline import Loader, join, read_saved
+from trl_ext.files import FORMATS, Origin, dataset_records, origin_of, select_rows, with_origin
+from trl_ext.pipeline import Loader, NoSuchSplit, join, split_by_column
 from trl_ext.support import AnyDataset
 
 _BUILDERS = {"json": (".jsonl", ".ndjson", ".json"), "csv": (".csv", ".tsv"), "parquet": (".parquet",)}
@@ -25,9 +27,10 @@ def load_mixture(mixture: DatasetMixtureConfig, loader: Loader) -> AnyDataset:
     fractions = [entry.fraction for entry in entries]
     by_datasets = not any(map(_is_ours, entries))
     if by_datasets and mixture.streaming and not loader.names.mapping:
-        return _from_datasets(mixture, entries)
+        return _training_rows(_from_datasets(mixture, entries), entries, loader)
     if by_datasets and (not loader.names.mapping or not any(fractions)):
         parts = [_from_datasets(mixture, [replace(entry, fraction=None)]) for entry in entries]
+        parts = [_training_rows(part, [entry], loader) for part, entry in zip(parts, entries, strict=True)]
         parts, combine = (
             [loader.names.of_dataset(part) if loader.names.mapping else part for part in parts],
             concatenate_datasets,
@@ -48,7 +51,26 @@ def load_mixture(mixture: DatasetMixtureConfig, loader: Loader) -> AnyDataset:
                 warn(notes[-1])
     mixed = combine(parts)
     origin = origin_of(mixed) if combine is join else Origin()
-    return with_origin(mixed, replace(origin, notes=origin.notes + notes).with_entries(names, list(map(len, parts))))
+    origin = replace(origin, notes=list(dict.fromkeys(origin.notes + notes)), is_split=True)
+    if divided := [origin_of(part) for part in parts if origin_of(part).held_out is not None]:
+        origin.notes += [note for own in divided for note in own.notes if note not in origin.notes]
+        origin.columns = origin.columns | {name: how for own in divided for name, how in own.columns.items()}
+        origin.held_out = combine([loader.names.of_dataset(own.held_out) for own in divided])
+        origin.all_rows = partial(_with_held_out_rows, combine, parts)
+    return with_origin(mixed, origin.with_entries(names, list(map(len, parts))))
+
+
+def _with_held_out_rows(combine: Callable[[list[Dataset]], Dataset], parts: list[Dataset]) -> Dataset:
+    origins = list(map(origin_of, parts))
+    return combine(
+        [own.all_rows() if own.held_out and own.all_rows else part for part, own in zip(parts, origins, strict=True)]
+    )
+
+
+def _training_rows(dataset: AnyDataset, entries: list[DatasetConfig], loader: Loader) -> AnyDataset:
+    """Of what `datasets` read. An entry that names another split means all of that."""
+    are_for_training = all(entry.split.startswith("train") for entry in entries)
+    return split_by_column(dataset, loader.ignored).train if are_for_training else dataset
 
 
 def _name_of(entry: DatasetConfig, entries: list[DatasetConfig]) -> str:
@@ -95,29 +117,31 @@ def _load_entry(entry: DatasetConfig, mixture: DatasetMixtureConfig, loader: Loa
     loader.only_columns, loader.readers.formats = entry.columns, _BUILDERS.get(entry.path, FORMATS)
     if not _is_ours(entry):
         dataset = _from_datasets(replace(mixture, streaming=False), [replace(entry, fraction=None)])
-        return loader.build([(f"{entry.path} row ", dataset_records(dataset))])
+        return _training_rows(loader.build([(f"{entry.path} row ", dataset_records(dataset))]), [entry], loader)
     wanted = set(re.findall(r"(?:^|\+)\s*([\w.]*)", entry.split))  # as in train[:10%]+test
-    splits = _local_splits(entry, loader, wanted)
-    if entry.split == "all":
-        return join(list(splits.values()))
-    require_splits(splits, wanted, f"{entry.path} in the mixture", "Set its `split`.")
+    try:
+        splits = {name: _local_rows(entry, loader, name) for name in sorted(wanted)}
+    except NoSuchSplit as error:
+        raise UsageError(f"In the mixture, {error.cause} Set its `split`.") from None
     if entry.split in splits:
         return splits[entry.split]
     slices = ReadInstruction.from_spec(entry.split).to_absolute({name: len(splits[name]) for name in wanted})
     return join([select_rows(splits[cut.splitname], np.arange(cut.from_, cut.to)) for cut in slices])
 
 
-def _local_splits(entry: DatasetConfig, loader: Loader, wanted: set[str]) -> dict[str, Dataset]:
+def _local_rows(entry: DatasetConfig, loader: Loader, split: str) -> Dataset:
     root = Path("" if entry.path in _BUILDERS else entry.path, entry.data_dir or "").expanduser()
-    if is_saved_dataset(root):
-        return {name: loader.load_rows([root], name) if is_wanted(name, wanted) else None for name in read_saved(root)}
-    if not entry.data_files:
-        return (
-            load_local(loader, str(root), wanted) if root.is_dir() else {min(wanted): loader.load([root], min(wanted))}
-        )
-    by_split = entry.data_files if isinstance(entry.data_files, dict) else {min(wanted): entry.data_files}
-    names = {split: [files] if isinstance(files, str) else files for split, files in by_split.items()}
-    return {
-        split: loader.load([root / name for name in files], split) if is_wanted(split, wanted) else None
-        for split, files in names.items()
-    }
+    if not (files := entry.data_files):
+        return loader.open([root], keeps_saved=False).rows(split)
+    if isinstance(files, dict) and split == "all":
+        return join([_local_rows(replace(entry, data_files=names), loader, "all") for names in files.values()])
+    if isinstance(files, dict) and split not in files:
+        raise NoSuchSplit(f"{entry.path} has the splits {list(files)} and no {split!r}.")
+    names = files[split] if isinstance(files, dict) else files
+    data = loader.open([root / name for name in ([names] if isinstance(names, str) else names)], keeps_saved=False)
+    try:
+        return data.rows(split)
+    except NoSuchSplit:  # the entry says that these files are that split
+        if split == "train" or len({part.split for part in data.parts}) > 1:
+            raise
+        return data.rows("train")

@@ -1,5 +1,7 @@
 """From options to the datasets and the tokenizer that they name."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,13 +10,13 @@ import numpy as np
 from datasets import Dataset
 from transformers import AutoTokenizer
 
-from trl_ext.cli.local import is_ours_to_read, load_local, require_splits
+from trl_ext.cli.local import is_ours_to_read
 from trl_ext.cli.mixture import load_mixture
 from trl_ext.cli.options import Options
 from trl_ext.cli.status import UsageError, usage_errors
 from trl_ext.errors import DataError
-from trl_ext.files import ENTRY_COLUMN, origin_of, select_rows
-from trl_ext.pipeline import Loader, Preparation
+from trl_ext.files import ENTRY_COLUMN, PartKey, origin_of, select_rows
+from trl_ext.pipeline import Loader, NoSuchSplit, Preparation, Splits
 from trl_ext.rows import has_images
 from trl_ext.settings import Settings
 from trl_ext.support import AnyDataset, Row, failing_together
@@ -27,60 +29,61 @@ def load_splits(options: Options, *, only_eval: bool = False) -> dict[str, AnyDa
     script, config, mixture = options.script, options.config, options.mixture
     held_out, named = options.run.eval_fraction or mixture.test_split_size, options.run.eval_dataset_name
     streams = mixture.streaming if mixture.datasets else script.dataset_streaming
-    test, wanted = script.dataset_test_split, {script.dataset_train_split}
-    splits = {}
+    test = None if script.dataset_test_split == "test" else script.dataset_test_split  # unset, validation will do
+    evaluation, evaluated = None, set()
     with usage_errors(), failing_together():
         if named:
-            splits["eval"] = _load_evaluation(options, named)
+            with _opened(_naming(options, named), set()) as data:
+                evaluation, evaluated = data.for_evaluation(test), data.evaluated
         if named and only_eval:
-            return splits
-        needs_test = not held_out and not named and config.eval_strategy != "no"
-        found = _load(
-            options, wanted | ({test} if needs_test else set()), {test} if only_eval and not held_out else set()
-        )
-    splits = {"train": found[script.dataset_train_split]} | splits
-    if held_out and origin_of(splits["train"]).prepared and test not in found:
+            return {"eval": evaluation}
+        with _opened(options, evaluated) as data:
+            needs_test = not held_out and not named and config.eval_strategy != "no"
+            if needs_test or (only_eval and not held_out):
+                evaluation = data.held_out(test)
+            if needs_test and evaluation is None:
+                raise data.absent(script.dataset_test_split)
+            splits = {} if evaluation is None else {"eval": evaluation}
+            if not (only_eval and splits):
+                splits = {"train": data.rows(script.dataset_train_split)} | splits
+            if held_out and origin_of(splits["train"]).prepared:
+                splits["eval"] = data.held_out(test)
+    if held_out and origin_of(splits["train"]).prepared and splits["eval"] is None:
         raise UsageError("This folder was prepared without an evaluation split. Prepare it again with eval_fraction.")
     if held_out and not origin_of(splits["train"]).prepared:
         splits = _hold_out(splits["train"], held_out, config.seed)
-    elif (held_out or needs_test or only_eval) and not named and test in found:
-        splits["eval"] = found[test]
     return {role: _as_stream(split) if streams else split for role, split in splits.items()}
 
 
-def _load_evaluation(options: Options, name: str) -> AnyDataset:
-    """Its one split, or else the one named by `dataset_test_split`."""
-    script, test = replace(options.script, dataset_name=name, dataset_config=None), options.script.dataset_test_split
-    alone = options._replace(script=script, mixture=replace(options.mixture, datasets=[]))
-    found = _load(alone, set(), {"all"})
-    if len(found) > 1:
-        require_splits(found, {test}, name, "Set dataset_test_split.")
-    return found[test] if test in found else next(iter(found.values()))
+def _naming(options: Options, name: str) -> Options:
+    script = replace(options.script, dataset_name=name, dataset_config=None)
+    return options._replace(script=script, mixture=replace(options.mixture, datasets=[]))
 
 
-def _load(options: Options, wanted: set[str], optional: set[str]) -> dict[str, AnyDataset]:
+@contextmanager
+def _opened(options: Options, evaluated: set[PartKey]) -> Iterator[Splits]:
+    """The data that the options name, less what is `evaluated`."""
     script, run, config = options.script, options.run, options.config
-    loader = Loader(
-        run.column_mapping(),
-        config.on_bad_rows,
-        run.dataset_encoding,
-        config.dataset_text_field,
-        config.ignore_columns or (),
-    )
+    ignored = config.ignore_columns or ()
+    loader = Loader(run.column_mapping(), config.on_bad_rows, run.dataset_encoding, config.dataset_text_field, ignored)
+    loader.evaluated = evaluated
     if options.mixture.datasets:
-        found = {"train": load_mixture(options.mixture, loader)}
+        data = Splits.of_datasets("The mixture", {"train": load_mixture(options.mixture, loader)}, ignored)
     elif is_ours_to_read(script.dataset_name, script.dataset_config):
-        found = load_local(loader, script.dataset_name, wanted | optional)
+        data = loader.open([script.dataset_name])
     else:
         found = datasets.load_dataset(
             script.dataset_name, name=script.dataset_config, streaming=script.dataset_streaming
         )
         if loader.names.mapping:
             found = {name: loader.names.of_dataset(split) for name, split in found.items()}
-    fix = "Set dataset_train_split or dataset_test_split; or for evaluation, eval_dataset_name or eval_fraction."
-    require_splits(found, wanted, "The data", fix)
+        data = Splits.of_datasets(script.dataset_name, found, ignored)
+    try:
+        yield data
+    except NoSuchSplit as error:
+        fix = "Set dataset_train_split or dataset_test_split; or for evaluation, eval_dataset_name or eval_fraction."
+        raise UsageError(f"{error.cause} {fix}") from None
     loader.names.require_mapping_used()
-    return found
 
 
 def _hold_out(dataset: AnyDataset, share: float, seed: int) -> dict[str, AnyDataset]:

@@ -13,6 +13,7 @@ from trl_ext.files.text_files import TextFile
 from trl_ext.files.values import MAX_ROW_CHARACTERS, TOO_LARGE
 
 _SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\x1f"  # for a single column, whose commas are text
 _LONGEST_HEADER = 1 << 20
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _OPENS_WITH_A_QUOTATION = re.compile(r'"[^"]+"[^"]')
@@ -24,7 +25,10 @@ def read_csv(file: TextFile, known: KnownNames) -> Iterator[Record]:
         head = [line[:_LONGEST_HEADER] for line in file.head(ROWS_SEARCHED_FOR_HEADER, keep_blank=True)]
         if any(line.strip() for line in head):
             start, separator = _find_header(file, head, known)
-            table = Table(f"{file.path}:", known, file.tell, f"put quotes around text that contains {separator!r}")
+            if len(_cells(head[start:], separator)) == 1 and known.required_in(_cells(head[start:], separator)):
+                separator = _NO_SEPARATOR
+            too_many = f"if a {separator!r} in it is text, put that cell in quotes, else give all rows the same columns"
+            table = Table(f"{file.path}:", known, file.tell, too_many)
             yield from table.records(iter(_Rows(file, head, start, separator)))
     finally:
         csv.field_size_limit(previous_limit)
@@ -104,7 +108,8 @@ class _Rows:
         reader = csv.reader(
             self._fed_lines(), delimiter=separator, strict=True, skipinitialspace=self.is_padded, quoting=quoting
         )
-        has_short_rows = has_told_of_a_quote = False
+        has_short_rows = has_cells_of_several_lines = False
+        doubt: DataError | None = None
         while True:
             line, self._lines, self._size = self.start + 1 + reader.line_num, [], 0
             try:
@@ -118,7 +123,10 @@ class _Rows:
                 continue
             text = "".join(self._lines)
             if len(self._lines) > 1:
-                has_told_of_a_quote = has_told_of_a_quote or self._tell_of_a_stray_quote(line, text)
+                if self._may_be_rows(text):
+                    doubt = doubt or self._two_readings(line)
+                else:
+                    has_cells_of_several_lines = True
                 cells = [cell.replace(self.ending, "\n") for cell in cells]
             is_short = len(cells) < self.width and any(map(str.strip, cells))
             if is_short and not has_short_rows and not text.endswith(("\n", "\r")):
@@ -126,23 +134,23 @@ class _Rows:
             else:
                 yield line, cells
             has_short_rows |= is_short
+        # Where other cells plainly run over several lines, this one does too. But none has tabs that line up.
+        if doubt and (separator == "\t" or not has_cells_of_several_lines):
+            raise doubt
 
-    def _tell_of_a_stray_quote(self, first: int, text: str) -> bool:
-        """One that a later row closes gives valid CSV. But no cell holds tabs that line up with the columns."""
+    def _may_be_rows(self, text: str) -> bool:
+        """A stray quote that a later row closes gives valid CSV."""
         separators = [line.count(self.separator) for line in self._lines if line.strip()]
         is_prose = self.separator != "\t" and not self.is_padded and f"{self.separator} " in text
-        whole_rows = separators.count(self.width - 1)
-        if is_prose or not all(separators) or whole_rows < 2 or text.replace('""', "").count('"') != 2:
-            return False
-        last = first + len(self._lines) - 1
-        fix = 'If they are rows, put each cell that has a quote in quotes, and write its own as ""'
-        if self.separator == "\t" and whole_rows == len(separators):
-            raise DataError(
-                f"{self.file.path}:{first}: a quote opens here and closes on line {last}, yet each of these lines "
-                f"looks like a row. {fix}. If they are one row, put all its cells in quotes."
-            )
-        self.file.tell(f"read lines {first} to {last} as one row, as a quote joins them. {fix}.")
-        return True
+        look_like_rows = all(0 < count < self.width for count in separators) and separators.count(self.width - 1) > 1
+        return look_like_rows and not is_prose and text.replace('""', "").count('"') == 2
+
+    def _two_readings(self, first: int) -> DataError:
+        return DataError(
+            f"{self.file.path}:{first}: a quote opens here and closes on line {first + len(self._lines) - 1}, yet each "
+            "of these lines looks like a row. If they are rows, put each cell that has a quote in quotes, and write "
+            'its own as "". If they are one row, put all its cells in quotes.'
+        )
 
 
 def _describe(error: csv.Error) -> str:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from trl_ext.errors import BadRow, DataError
 from trl_ext.files.json_cursor import JsonCursor
-from trl_ext.files.json_layouts import WRAPPER_KEYS, Kind, Layout, layout_of
+from trl_ext.files.json_layouts import WRAPPER_KEYS, Kind, Layout
 from trl_ext.files.json_lines import LineBlock, read_lines
-from trl_ext.files.paths import SPLIT_WORDS
-from trl_ext.files.records import KnownNames, Record, as_row, choose_split, distinct_names
+from trl_ext.files.records import KnownNames, Record, as_row, distinct_names
+from trl_ext.files.split_names import splits_of_keys
 from trl_ext.files.text_files import TextFile
 from trl_ext.files.values import MAX_ROW_CHARACTERS, TOO_LARGE
 from trl_ext.support import Json, Row
@@ -17,64 +17,70 @@ MAX_COLUMNS_BYTES = 512 << 20
 _BYTES_PER_CELL = 100
 
 
-def read_json(file: TextFile, known: KnownNames, split: str) -> Iterator[Record | LineBlock]:
-    layout = layout_of(file, known)
-    if layout.kind is Kind.LINES:
-        return read_lines(file, known)
-    return _read_document(file, known, layout, _chosen_member(file, layout, split))
+def read_json(file: TextFile, known: KnownNames, layout: Layout, members: list[str]) -> Iterator[Record | LineBlock]:
+    return read_lines(file, known) if layout.kind is Kind.LINES else _read_document(file, known, layout, members)
 
 
-def json_splits(file: TextFile, known: KnownNames) -> list[str]:
-    members = layout_of(file, known).members
-    named = ["train" if name in WRAPPER_KEYS else name for name in members]
-    return [] if _wrapper(members) else [SPLIT_WORDS.get(name.lower(), name) for name in named]
+def json_splits(layout: Layout) -> dict[str, str]:
+    """The split of each key that holds rows. A key such as "data" is the training data, unless another is."""
+    splits = splits_of_keys(layout.members)
+    usual = next((key for key in WRAPPER_KEYS if key in splits), None)
+    return splits | {usual: "train"} if usual and "train" not in splits.values() else splits
 
 
-def _wrapper(members: tuple[str, ...]) -> str | None:
-    """The key of the rows, unless the keys name splits."""
-    if any(name.lower() in SPLIT_WORDS for name in members):
-        return None
-    return members[0] if len(members) == 1 else next((key for key in WRAPPER_KEYS if key in members), None)
-
-
-def _chosen_member(file: TextFile, layout: Layout, split: str) -> str | None:
-    if not (members := layout.members):
-        return None
-    usual = next((key for key in WRAPPER_KEYS if key in members), None) if split == "train" else None
-    chosen = (None if split in members else usual or _wrapper(members)) or choose_split(members, split, str(file.path))
-    if others := [key for key in layout.members if key != chosen]:
-        file.tell(f"read the rows under {chosen!r}, and not those under {others[:20]}. `split` chooses.")
-    if layout.beside:
-        file.tell(f"{list(layout.beside)} beside the rows is not read. Put it into each row.")
-    return chosen
-
-
-def _read_document(file: TextFile, known: KnownNames, layout: Layout, member: str | None) -> Iterator[Record]:
+def _read_document(file: TextFile, known: KnownNames, layout: Layout, members: list[str]) -> Iterator[Record]:
     cursor = JsonCursor(file, progress=True)
+    ahead = JsonCursor(file, progress=False)  # a key for all rows may stand behind them
     header = layout.header and distinct_names(layout.header, known, str(file.path))
     while opener := cursor.peek():
+        shared, size = _shared_columns(ahead, layout.beside) if layout.beside else ({}, 0)
         if opener == "[":
             yield from _read_array(cursor, known)
         elif opener == "{" and layout.kind is Kind.COLUMNS:
             yield from _read_columns(cursor)
         elif opener == "{" and layout.kind is Kind.BY_KEY:
             yield from (_read_row(cursor, known) for _ in cursor.entries())
-        elif opener == "{" and member:
-            yield from _read_member(cursor, known, member, header)
+        elif opener == "{" and members:
+            for line, row, own_size in _read_members(cursor, known, members, header):
+                yield line, _with_shared(row, shared) if shared and isinstance(row, dict) else row, own_size + size
         else:
             yield _read_row(cursor, known)
 
 
-def _read_member(cursor: JsonCursor, known: KnownNames, member: str, header: list[str] | None) -> Iterator[Record]:
+def _shared_columns(cursor: JsonCursor, names: tuple[str, ...]) -> tuple[Row, int]:
+    """What the next object has under these keys, and its size."""
+    shared, total = {}, 0
+    for key in cursor.entries() if cursor.peek() == "{" else [0]:
+        if key not in names:
+            cursor.skip()
+            continue
+        value, size = cursor.value()
+        if isinstance(value, BadRow) or key in shared:
+            cause = value if isinstance(value, BadRow) else "it stands twice"
+            raise DataError(f"{cursor.path}:{cursor.line}: {key!r} holds for all rows, and {cause}. Fix it.")
+        shared[str(key)], total = value, total + size
+    return shared, total
+
+
+def _with_shared(row: Row, shared: Row) -> Row:
+    """A row's own value goes first."""
+    spelling = {name.strip().lower(): name for name in row}
+    names = {name: spelling.get(name.strip().lower(), name) for name in shared}
+    return row | {names[name]: value for name, value in shared.items() if row.get(names[name]) is None}
+
+
+def _read_members(
+    cursor: JsonCursor, known: KnownNames, members: list[str], header: list[str] | None
+) -> Iterator[Record]:
     line, is_found = cursor.line, False
     for key in cursor.entries():
-        if key != member or cursor.peek() != "[":
+        if key not in members or cursor.peek() != "[":
             cursor.skip()
         else:
             is_found = True
             yield from (_read_row(cursor, known, header) for _ in cursor.entries())
     if not is_found:
-        yield line, BadRow(f"the object has no list under {member!r}, as the one before it has"), 0
+        yield line, BadRow(f"the object has no list under {members[0]!r}, as the one before it has"), 0
 
 
 def _read_row(cursor: JsonCursor, known: KnownNames, header: list[str] | None = None) -> Record:

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from trl_ext.errors import BadRow, DataError
 from trl_ext.files.json_cursor import JsonCursor
-from trl_ext.files.paths import SPLIT_WORDS
 from trl_ext.files.records import KnownNames
+from trl_ext.files.split_names import SPLIT_WORDS
 from trl_ext.files.text_files import TextFile
 from trl_ext.files.values import MAX_ROW_CHARACTERS, parse_json
 from trl_ext.support import Json, Row
 
 WRAPPER_KEYS = ("data", "rows", "examples", "records", "items")
+_FOR_ALL_ROWS = ("system", "system_prompt", "tools")
 _MEMBERS_SEEN, _CHARACTERS_SEEN = 1000, 100_000
 
 
@@ -29,7 +30,8 @@ class Layout(NamedTuple):
     kind: Kind
     members: tuple[str, ...] = ()  # those that hold rows
     header: list[str] | None = None  # where rows are lists of cells
-    beside: tuple[str, ...] = ()  # members that seem meant for every row, such as a system prompt
+    beside: tuple[str, ...] = ()  # keys whose values hold for every row, such as a system prompt
+    unread: tuple[str, ...] = ()  # the other keys
 
 
 def layout_of(file: TextFile, known: KnownNames) -> Layout:
@@ -95,7 +97,8 @@ def _layout_of_object(outline: Row, known: KnownNames, *, is_alone: bool) -> Lay
     header, cells = outline.get("columns"), outline.get("data")
     if isinstance(header, list) and isinstance(cells, list) and cells and isinstance(cells[0], list):
         return Layout(Kind.MEMBER, ("data",), list(map(str, header)))
-    lists = {key: value for key, value in outline.items() if isinstance(value, list)}
+    beside = _optional_columns(list(outline), known)
+    lists = {key: value for key, value in outline.items() if isinstance(value, list) and key not in beside}
     members = [key for key, items in lists.items() if any(_is_row(item, known) for item in items[:10])]
     # Beside a list of rows, "text" describes them. Beside any other list, it is the row.
     if "text" in outline:
@@ -106,11 +109,16 @@ def _layout_of_object(outline: Row, known: KnownNames, *, is_alone: bool) -> Lay
         ][:1]
     if members:  # a split whose rows we don't know must be an error, and no reason to take another
         members = [key for key in lists if key in members or key.lower() in SPLIT_WORDS]
-        for_all_rows = known.used_in(["messages", *outline])[1:]
-        return Layout(Kind.MEMBER, tuple(members), beside=tuple(key for key in for_all_rows if key not in members))
+        unread = [key for key in outline if key not in members and key not in beside]
+        return Layout(Kind.MEMBER, tuple(members), beside=tuple(beside), unread=tuple(unread))
     if is_alone and are_objects and not required and _is_row(values[0], known):
         return Layout(Kind.BY_KEY)
     return Layout(Kind.NO_DATA if is_alone and not required else Kind.VALUES)
+
+
+def _optional_columns(keys: list[str], known: KnownNames) -> list[str]:
+    """Those that a conversation can have beside its messages."""
+    return [key for key in keys if key in known.used_in(["messages", key])[1:] or key.strip().lower() in _FOR_ALL_ROWS]
 
 
 def _is_row(value: Json, known: KnownNames) -> bool:

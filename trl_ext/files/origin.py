@@ -1,10 +1,11 @@
 """Where the rows of a dataset came from, so that a message can name the file and the line."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import dill
 import numpy as np
 from datasets import Dataset
 
@@ -34,6 +35,9 @@ class Origin:
     columns: dict[str, str] = field(default_factory=dict)  # how loading read each of those that it converted
     notes: list[str] = field(default_factory=list)
     prepared: PreparedEntry | None = None
+    is_split: bool = False  # the `split` column has been applied, or overruled
+    held_out: Dataset | None = None  # the rows that it set aside for evaluation
+    all_rows: Callable[[], Dataset] | None = None  # these rows and those of the other splits, if any were left out
 
     def place(self, row: int) -> str:
         return f"{self.sources[self.source_of_row[row]]}{self.line_of_row[row]}" if self.sources else ""
@@ -61,23 +65,65 @@ class Origin:
 
 
 class LoadedDataset(Dataset):
-    """A dataset that knows its origin. What `map`, `filter` or `select` make of it does not."""
+    """A dataset that knows its origin. What `filter` or `select` make of it does not."""
 
     origin: Origin
     rows_loaded: int
+    columns_loaded: list[str]
+
+    def map(self, *arguments: Any, **options: Any) -> Dataset:
+        """The rows may no longer be those of the lines, but their split stays chosen."""
+        mapped, origin = super().map(*arguments, **options), origin_of(self)
+        if not origin.is_split and not origin.all_rows:
+            return mapped
+        same = {name: value for name, value in options.items() if name not in ("cache_file_name", "new_fingerprint")}
+        all_rows = origin.all_rows and _Mapped(origin.all_rows, arguments, same)
+        return with_origin(mapped, Origin(is_split=origin.is_split, all_rows=all_rows))
+
+
+@dataclass
+class _Mapped:
+    """A `map` that runs only if its rows are asked for."""
+
+    rows: Callable[[], Dataset]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def __call__(self) -> Dataset:
+        return self.rows().map(*self.arguments, **self.options)
+
+    def __deepcopy__(self, memo: object) -> "_Mapped":
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., "_Mapped"], tuple[object, ...]]:
+        """By dill, as in `datasets`, since the function is often a lambda."""
+        return _unpickled, (self.rows, dill.dumps((self.arguments, self.options)))
+
+
+def _unpickled(rows: Callable[[], Dataset], call: bytes) -> _Mapped:
+    return _Mapped(rows, *dill.loads(call))
 
 
 def with_origin(dataset: Dataset, origin: Origin) -> LoadedDataset:
     loaded = LoadedDataset(dataset.data, dataset.info, dataset.split, dataset._indices, dataset._fingerprint)
-    loaded.origin, loaded.rows_loaded = origin, len(loaded)
+    for name in ("_format_type", "_format_kwargs", "_format_columns", "_output_all_columns"):
+        setattr(loaded, name, getattr(dataset, name))
+    loaded.origin, loaded.rows_loaded, loaded.columns_loaded = origin, len(loaded), loaded.column_names
     return loaded
 
 
 def origin_of(dataset: object) -> Origin:
-    origin = getattr(dataset, "origin", None)
+    origin = getattr(dataset, "origin", None) or Origin()
+    if not isinstance(dataset, LoadedDataset):
+        return origin
     # `filter` copies the dataset's attributes, though the rows are no longer those that were loaded.
-    is_stale = isinstance(dataset, LoadedDataset) and len(dataset) != dataset.rows_loaded
-    return Origin() if origin is None or is_stale else origin
+    if len(dataset) != dataset.rows_loaded:
+        return Origin()
+    # So do `remove_columns` and `rename_column`, and the held-out rows must keep the form of the others.
+    if origin.held_out is None or (now := set(dataset.column_names)) == (before := set(dataset.columns_loaded)):
+        return origin
+    removed = [name for name in origin.held_out.column_names if name in before - now]
+    return replace(origin, held_out=origin.held_out.remove_columns(removed) if now < before else None)
 
 
 def select_rows(dataset: Dataset, rows: np.ndarray, *, keep_skipped: bool = True) -> LoadedDataset:
@@ -87,5 +133,5 @@ def select_rows(dataset: Dataset, rows: np.ndarray, *, keep_skipped: bool = True
     if origin.entries:
         origin.entry_of_row = origin.entry_of_row[rows]
     if not keep_skipped:
-        origin.skipped, origin.unused = Tally(), {}
+        origin.skipped, origin.unused, origin.held_out = Tally(), {}, None
     return with_origin(dataset.select(rows, keep_in_memory=True), origin)

@@ -1,4 +1,4 @@
-"""A file, folder or glob to the files that it names, and those to their splits."""
+"""A file, folder or glob to the files that it names."""
 
 import glob
 import os
@@ -11,11 +11,6 @@ from trl_ext.errors import DataError
 from trl_ext.report import one_line
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
-SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.(txt|md|rst))?|~\$.*", re.IGNORECASE)  # or Excel's lock file
 
 Location = str | os.PathLike[str]
@@ -73,19 +68,6 @@ def files_under(root: Path) -> Iterator[Path]:
 
 def _refuse(error: OSError) -> None:
     raise DataError(f"{error.filename} can't be listed: {error.strerror}. Make it readable, or move it away.")
-
-
-def files_by_split(files: list[Path], root: Path, wanted: set[str]) -> dict[str, list[Path]]:
-    """`datasets` takes a split from names such as test.jsonl or train/part-0.parquet. So do we."""
-    split_of = SPLIT_WORDS | {split.lower(): split for split in wanted - {"all"}}
-    words = "|".join(map(re.escape, sorted(split_of, key=len, reverse=True)))
-    splits: dict[str, list[Path]] = {}
-    for file in files:
-        word = re.search(rf"(?<![^\W\d_])({words})(?![^\W\d_])", str(file.relative_to(root)).lower())
-        splits.setdefault(split_of[word[0]] if word else "", []).append(file)
-    if unnamed := splits.pop("", None):
-        splits.setdefault("train", unnamed)
-    return splits
 
 
 def some_of(files: Sequence[Location], count: int = 10) -> str:

@@ -2,9 +2,9 @@
 
 import re
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,20 +12,23 @@ import pyarrow as pa
 from trl_ext.errors import DataError
 from trl_ext.files.csv_files import read_csv
 from trl_ext.files.json_files import json_splits, read_json
-from trl_ext.files.json_layouts import Kind, layout_of
+from trl_ext.files.json_layouts import Kind, Layout, layout_of
 from trl_ext.files.json_lines import LineBlock
-from trl_ext.files.paths import FORMATS, format_of
+from trl_ext.files.paths import FORMATS, Found, format_of, some_of
 from trl_ext.files.records import KnownNames, Record, Tell
-from trl_ext.files.text_files import TextFile, read_document
+from trl_ext.files.split_names import NamedSplit
+from trl_ext.files.text_files import TextFile, find_encoding, read_document
 from trl_ext.files.typed_rows import read_parquet
-from trl_ext.files.workbooks import holds_a_table, read_workbook, workbook_splits
+from trl_ext.files.workbooks import read_workbook, sheet_splits
 from trl_ext.report import one_line
 
 Source = tuple[str, Iterator[Record | LineBlock]]  # a place without its number, such as "a.csv:", and what is there
+_JSON = (".jsonl", ".ndjson", ".json")
 _HOUSEKEEPING = re.compile(
     r"(\w+[-_])?requirements([-_]\w+)?\.txt|(constraints|changelog|authors|citation|robots|cmakelists|\w+sums)\.txt",
     re.IGNORECASE,
 )
+_UNREADABLE_DATA = re.compile(r".*\.(xls[bm]?|ods|arrow|feather|(jsonl?|[ct]sv)\.(bz2|lz4|xz|zip|zst))", re.IGNORECASE)
 
 
 def _silent(_: str) -> None:
@@ -46,37 +49,58 @@ class Readers:
     encoding: str | None
     text_field: str
     formats: Sequence[str] = FORMATS  # an entry of a mixture can choose
+    # Each can take a pass over the file, and is needed both to choose a split and to read it.
+    _encodings: dict[Path, tuple[str, bool]] = field(default_factory=dict)
+    _layouts: dict[Path, Layout] = field(default_factory=dict)
 
     def _format(self, path: Path) -> str | None:
         return format_of(path) if format_of(path) in self.formats or self.formats is FORMATS else self.formats[0]
 
-    def sources(self, path: Path, split: str, tell: Tell) -> Generator[Source, None, None]:
+    def _text(self, path: Path, tell: Tell) -> TextFile:
+        if path not in self._encodings:
+            self._encodings[path] = (self.encoding, False) if self.encoding else find_encoding(path)
+        encoding, is_guessed = self._encodings[path]
+        if is_guessed:
+            tell(f"not UTF-8; guessed the encoding {encoding}. `dataset_encoding` sets another.")
+        return TextFile(path, encoding, tell)
+
+    def _layout(self, path: Path) -> Layout:
+        if path not in self._layouts:
+            with _reading(path):
+                self._layouts[path] = layout_of(self._text(path, _silent), self.known)
+        return self._layouts[path]
+
+    def members(self, path: Path) -> dict[str, NamedSplit]:
+        """The keys or sheets that hold the file's rows, if it has such."""
+        if self._format(path) in _JSON:
+            return {key: NamedSplit(split) for key, split in json_splits(self._layout(path)).items()}
+        with _reading(path):
+            return sheet_splits(path, self.known) if self._format(path) == ".xlsx" else {}
+
+    def unread_keys(self, path: Path) -> tuple[str, ...]:
+        """Those beside a JSON file's rows."""
+        return self._layout(path).unread if self._format(path) in _JSON else ()
+
+    def sources(self, path: Path, members: list[str], tell: Tell) -> Iterator[Source]:
         if (kind := self._format(path)) is None:
             raise DataError(f"{path}: unknown format. The name must end in {', '.join(FORMATS)}, or that and .gz.")
         if kind == ".xlsx":
             with _reading(path):
-                yield from read_workbook(path, self.known, split, tell)
+                yield from read_workbook(path, self.known, members, tell)
         else:
             place = one_line(str(path)) + (" row " if kind == ".parquet" else ":")
-            yield place, self._records(path, kind, split, tell)
+            yield place, self._records(path, kind, members, tell)
 
-    def _records(self, path: Path, kind: str, split: str, tell: Tell) -> Iterator[Record | LineBlock]:
+    def _records(self, path: Path, kind: str, members: list[str], tell: Tell) -> Iterator[Record | LineBlock]:
         with _reading(path):
             if kind == ".parquet":
                 yield from read_parquet(path, self.known)
-                return
-            file = TextFile(path, self.encoding, tell)
-            if kind == ".txt":
-                yield from read_document(file, self.text_field)
+            elif kind == ".txt":
+                yield from read_document(self._text(path, tell), self.text_field)
+            elif kind in _JSON:
+                yield from read_json(self._text(path, tell), self.known, self._layout(path), members)
             else:
-                yield from read_csv(file, self.known) if kind.endswith("sv") else read_json(file, self.known, split)
-
-    def splits_in(self, path: Path) -> list[str]:
-        """Those that one file holds by name."""
-        with _reading(path):
-            if self._format(path) == ".json":
-                return json_splits(TextFile(path, self.encoding, _silent), self.known)
-            return workbook_splits(path, self.known) if self._format(path) == ".xlsx" else []
+                yield from read_csv(self._text(path, tell), self.known)
 
     def strays(self, files: list[Path]) -> list[Path]:
         """Of a folder's files, those that only lie beside the data."""
@@ -84,26 +108,20 @@ class Readers:
         strays = [file for file in files if _HOUSEKEEPING.fullmatch(file.name) or not self._holds_rows(file, others)]
         return strays if len(strays) < len(files) else []
 
-    def odd_documents(self, files: list[Path]) -> list[Path]:
-        """Those beside rows that aren't plain text. They may be notes, and no data."""
-        documents = [file for file in files if format_of(file) == ".txt"]
-        table = next((file for file in files if format_of(file) != ".txt"), None)
-        return documents if documents and table and not self._holds_text(table) else []
-
     def _holds_rows(self, path: Path, others: set[Path]) -> bool:
         if format_of(path) == ".xlsx":  # beside its own export, it would give each row twice
-            return _stem(path) not in others and holds_a_table(path, self.known)
-        if format_of(path) != ".json":
-            return True
-        with _reading(path):
-            return layout_of(TextFile(path, self.encoding, _silent), self.known).kind is not Kind.NO_DATA
+            return _stem(path) not in others and bool(self.members(path))
+        return format_of(path) != ".json" or self._layout(path).kind is not Kind.NO_DATA
 
-    def _holds_text(self, path: Path) -> bool:
-        with suppress(DataError), closing(self.sources(path, "train", _silent)) as sources:
-            rows = (row for _, records in sources for _, row, _ in row_by_row(records) if isinstance(row, dict))
-            required = self.known.required_in(list(next(rows, {})))
-            return [name.strip().lower() for name in required] == [self.text_field.lower()]
-        return False
+    def require_readable(self, found: Found) -> None:
+        """Rows in a format that we can't read would be lost, unless the file beside them is their export."""
+        stems = set(map(_stem, found.files))
+        lost = [file for file in found.in_other_formats if _UNREADABLE_DATA.fullmatch(file.name)]
+        if self.formats is FORMATS and (lost := [file for file in lost if _stem(file) not in stems]):
+            raise DataError(
+                f"{some_of(lost)} may hold rows, in a format that can't be read. If so, save them as one of "
+                f"{', '.join(FORMATS)}. If not, move them away, or name the other files with a glob."
+            )
 
 
 def row_by_row(records: Iterable[Record | LineBlock]) -> Iterator[Record]:
@@ -112,4 +130,4 @@ def row_by_row(records: Iterable[Record | LineBlock]) -> Iterator[Record]:
 
 
 def _stem(path: Path) -> Path:
-    return path.with_name(path.name.removesuffix(".gz")).with_suffix("")
+    return path.with_name(re.sub(r"(?<=.)\.(gz|bz2|lz4|xz|zip|zst)$", "", path.name)).with_suffix("")

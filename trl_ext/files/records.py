@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from trl_ext.errors import BadRow, DataError
-from trl_ext.files.paths import SPLIT_WORDS
 from trl_ext.support import Json, Row
 
 # The line on which a row starts, the row or what is wrong with it, and about how many characters it has.
@@ -43,13 +42,3 @@ def distinct_names(names: Sequence[str], known: KnownNames, place: str) -> list[
             raise DataError(f"{place}: the header repeats {[plain]}. Rename or remove one of the two columns.")
         distinct.append(f"{name} ({seen[plain]})" if name and seen[plain] > 1 else name)
     return distinct
-
-
-def choose_split(names: Sequence[str], split: str, place: str) -> str:
-    """A lone split stands for the training data, unless its name says otherwise."""
-    alike = [name for name in names if SPLIT_WORDS.get(name.strip().lower()) == split]
-    if split in names or len(alike) == 1:
-        return split if split in names else alike[0]
-    if len(names) == 1 and split == "train" and names[0].strip().lower() not in SPLIT_WORDS:
-        return names[0]
-    raise DataError(f"{place} has the splits {list(names)[:20]} and no {split!r}. Name one of them.")

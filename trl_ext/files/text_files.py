@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import io
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,54 +17,47 @@ from trl_ext.files.records import Record, Tell
 from trl_ext.files.values import MAX_ROW_CHARACTERS, TOO_LARGE, storable
 
 _BLOCK, _MOST_INFLATION = 1 << 20, 20
-# Other scripts come in words of high bytes. Without one, chardet would take a lone "è" or "£" for another letter.
-_WITHOUT_FOREIGN_WORDS = ("cp1252", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+
+
+@contextmanager
+def _bytes(path: Path) -> Iterator[tuple[io.BufferedReader, io.BufferedReader | gzip.GzipFile]]:
+    with path.open("rb") as raw:
+        yield raw, gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+
+
+def find_encoding(path: Path) -> tuple[str, bool]:
+    """The file's encoding, and whether that is a guess. A byte order mark is none."""
+    sample = _first_block_beyond_ascii(path)
+    # UTF-8 with a few stray bytes is UTF-8 with bad rows, not another encoding.
+    text = sample.decode(errors="ignore")
+    decoded, stray = len(text) - len(text.encode("ascii", "ignore")), len(sample) - len(text.encode())
+    if sample.startswith(codecs.BOM_UTF8) or (0 not in sample[:2] and decoded >= stray):
+        return "utf-8", False
+    guess = chardet.detect(sample, max_bytes=len(sample), prefer_superset=True)
+    return (guess["encoding"] or "utf-8").lower(), guess["confidence"] < 1
+
+
+def _first_block_beyond_ascii(path: Path) -> bytes:
+    """The search ends early in a file that inflates more than text does, as its row may be over the limit."""
+    remaining = max(MAX_ROW_CHARACTERS, _MOST_INFLATION * path.stat().st_size)
+    with _bytes(path) as (_, stream):
+        while remaining > 0 and (block := stream.read(_BLOCK) + stream.readline(_BLOCK)):
+            if not block.isascii() or 0 in block[:2]:
+                return block
+            remaining -= len(block)
+    return b""
 
 
 class TextFile:
     """A text file, gzipped or not. Bytes that don't decode are kept as surrogates, which fail their own row alone."""
 
-    def __init__(self, path: Path, encoding: str | None, tell: Tell) -> None:
-        self.path = path
-        self.tell = tell
-        self.encoding = encoding or self._find_encoding()
-
-    @contextmanager
-    def _bytes(self) -> Iterator[tuple[io.BufferedReader, io.BufferedReader | gzip.GzipFile]]:
-        with self.path.open("rb") as raw:
-            yield raw, gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-
-    def _find_encoding(self) -> str:
-        sample = self._first_block_beyond_ascii()
-        # UTF-8 with a few stray bytes is UTF-8 with bad rows, not another encoding.
-        text = sample.decode(errors="ignore")
-        decoded, stray = len(text) - len(text.encode("ascii", "ignore")), len(sample) - len(text.encode())
-        if sample.startswith(codecs.BOM_UTF8) or (0 not in sample[:2] and decoded >= stray):
-            return "utf-8"
-        only = None if re.search(rb"[\x80-\xff]{2}", sample) else _WITHOUT_FOREIGN_WORDS
-        era = chardet.EncodingEra.MODERN_WEB
-        guess = chardet.detect(
-            sample, encoding_era=era, max_bytes=len(sample), include_encodings=only, prefer_superset=True
-        )
-        encoding = (guess["encoding"] or "utf-8").lower()
-        if guess["confidence"] < 1:  # a byte order mark is no guess
-            self.tell(f"not UTF-8; guessed the encoding {encoding}. `dataset_encoding` sets another.")
-        return encoding
-
-    def _first_block_beyond_ascii(self) -> bytes:
-        """The search ends early in a file that inflates more than text does, as its row may be over the limit."""
-        remaining = max(MAX_ROW_CHARACTERS, _MOST_INFLATION * self.path.stat().st_size)
-        with self._bytes() as (_, stream):
-            while remaining > 0 and (block := stream.read(_BLOCK) + stream.readline(_BLOCK)):
-                if not block.isascii() or 0 in block[:2]:
-                    return block
-                remaining -= len(block)
-        return b""
+    def __init__(self, path: Path, encoding: str, tell: Tell) -> None:
+        self.path, self.encoding, self.tell = path, encoding, tell
 
     @contextmanager
     def _text(self, progress: bool) -> Iterator[tuple[io.TextIOWrapper, Callable[[], object]]]:
         """The text, and a function that shows how far it has been read."""
-        with self._bytes() as (raw, stream):
+        with _bytes(self.path) as (raw, stream):
             text, size = (
                 io.TextIOWrapper(stream, self.encoding, "surrogateescape", newline=""),
                 self.path.stat().st_size,

@@ -5,6 +5,9 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import cast
 
@@ -16,31 +19,30 @@ from trl_ext.errors import DataError, require_choice, warn
 from trl_ext.files import (
     Found,
     Location,
-    Origin,
+    NamedSplit,
+    Part,
+    PartKey,
     Readers,
+    Record,
     Source,
-    choose_split,
+    Tell,
     dataset_records,
-    files_by_split,
     find_files,
+    format_of,
     not_read,
+    origin_of,
+    parts_found,
     read_frame,
     read_objects,
     some_of,
+    splits_of_keys,
     with_origin,
 )
 from trl_ext.pipeline.intake import Intake
 from trl_ext.pipeline.prepared_folder import read_saved
-from trl_ext.rows import ColumnNames, known_shapes
+from trl_ext.pipeline.splits import Splits
+from trl_ext.rows import ColumnNames, known_shapes, listed
 from trl_ext.settings import CHOICES, as_names
-from trl_ext.support import offsets_of
-
-
-class _NoSplitNamed(str):
-    """The default, with which a folder is read whole. Any other "train" picks that split's files."""
-
-
-_DEFAULT_SPLIT = _NoSplitNamed("train")
 
 
 def load_data(
@@ -49,7 +51,7 @@ def load_data(
     columns: Mapping[str, str] | None = None,
     on_bad_rows: str = "error",
     encoding: str | None = None,
-    split: str = _DEFAULT_SPLIT,
+    split: str = "train",
     ignore_columns: Sequence[str] = (),
 ) -> Dataset:
     """Read a file, a folder, a glob or a list of them, a list of rows or a DataFrame, with every value as it was typed.
@@ -60,24 +62,24 @@ def load_data(
         columns: Renames columns first, as in `{"Query": "question", "Reply": "answer"}`.
         on_bad_rows: "error" stops at a malformed row; "drop" skips and counts it.
         encoding: The encoding of text files, where the guess would be wrong.
-        split: Which split to take from a folder, a JSON file or a workbook that has several. If none is named, all of
-            a folder's files are read.
+        split: Which rows to give, by the names of files, sheets or keys, or by a `split` column. "all" is every row.
         ignore_columns: Columns that are not read, whatever their names.
     """
     loader = Loader(columns, on_bad_rows, encoding, ignored=as_names(ignore_columns))
     if isinstance(path, pd.DataFrame):
-        dataset = loader.build([("the DataFrame row ", read_frame(path, loader.names))])
+        splits = loader.in_memory("the DataFrame", read_frame(path, loader.names))
     elif isinstance(path, Dataset):
-        dataset = loader.build([("the dataset row ", dataset_records(path))])
+        splits = loader.in_memory("the dataset", dataset_records(path))
     elif isinstance(path, Mapping | bytes) or not isinstance(path, Iterable | os.PathLike):
         raise TypeError(f"load_data takes a path, a list of paths or rows, or a DataFrame, not {type(path).__name__}.")
     elif (items := [path] if isinstance(path, str | os.PathLike) else list(path)) and not _is_location(items[0]):
         rows = [items] if loader.names.is_message(items[0]) else items
-        dataset = loader.build([("the list row ", read_objects(rows, loader.names))])
+        splits = loader.in_memory("the list", read_objects(rows, loader.names))
     elif odd := [item for item in items if not _is_location(item)]:
         raise TypeError(f"The list opens with a path, and also holds a {type(odd[0]).__name__}. Load the two apart.")
     else:
-        dataset = loader.load(cast(list[Location], items), split, picks_files=split is not _DEFAULT_SPLIT)
+        splits = loader.open(cast(list[Location], items))
+    dataset = splits.rows(split)
     loader.names.require_mapping_used()
     return dataset
 
@@ -86,10 +88,12 @@ def _is_location(item: object) -> bool:
     return isinstance(item, str | os.PathLike)
 
 
+def _all_rows(new_loader: "partial[Loader]", locations: Sequence[Location]) -> Dataset:
+    return new_loader().open(locations).rows("all")
+
+
 class Loader:
     """Builds datasets, each from any number of sources."""
-
-    origin: Origin  # of the dataset that was built last
 
     def __init__(
         self,
@@ -104,100 +108,108 @@ class Loader:
             codecs.lookup(encoding or "utf-8")
         except LookupError:
             raise ValueError(f"{encoding!r} is not an encoding that Python knows. Try 'utf-8' or 'cp1251'.") from None
-        self.on_bad_rows = on_bad_rows
+        self.on_bad_rows, self.ignored = on_bad_rows, ignored
         self.names = ColumnNames(columns, known_shapes(text_field, prefer_text=text_field != "text"), ignored)
         self.readers = Readers(self.names, encoding, text_field)
         self.only_columns: list[str] | None = None  # an entry of a mixture can choose
+        self.evaluated: set[PartKey] = set()  # what must not be read for training
+        # For `all_rows`, which is pickled with its dataset.
+        self._another = partial(Loader, columns, on_bad_rows, encoding, text_field, ignored)
+        self._saved: dict[Path, dict[str, Dataset]] = {}
 
-    def find(self, location: Location) -> tuple[Found, list[str]]:
-        """The data files there, and a note for each kind of file that is left out or in doubt."""
+    def build(self, sources: Iterable[Source]) -> Dataset:
+        return Intake(self.names, self.on_bad_rows, self.only_columns).dataset(sources)
+
+    def in_memory(self, place: str, records: Iterator[Record]) -> Splits:
+        return Splits.of_datasets(place, {"train": self.build([(f"{place} row ", records)])}, self.ignored)
+
+    def open(self, locations: Sequence[Location], *, keeps_saved: bool = True) -> Splits:
+        """No row is read yet. With `keeps_saved`, a `save_to_disk` folder on its own is given as it is."""
+        parts: list[Part] = []
+        notes: list[str] = []
+        for number, location in enumerate(locations):
+            found, left_out = self._find(location)
+            for whole in parts_found(found, location, number):
+                parts += whole.divided(self._members(whole.file))
+            notes += left_out
+
+        def read(chosen: Sequence[Part]) -> Dataset:
+            if keeps_saved and len(chosen) == 1 and chosen[0].file.is_dir():
+                return self.names.of_dataset(self._saved[chosen[0].file][str(chosen[0].member)])
+            return self._read(chosen, locations, notes)
+
+        all_rows = partial(_all_rows, self._another, locations)
+        return Splits(some_of(locations), parts, read, self.ignored, all_rows, set(self.evaluated))
+
+    def _find(self, location: Location) -> tuple[Found, list[str]]:
+        """The data files there, and a note for each kind of file that is left out."""
         found, notes = find_files(location, self.readers.formats), []
         if found.in_other_formats:
+            self.readers.require_readable(found)
             notes.append(
                 not_read(found.in_other_formats, f"their names don't end in {', '.join(self.readers.formats)}")
             )
         if found.is_search and (strays := self.readers.strays(found.files)):
             notes.append(f"{not_read(strays, 'they seem only to lie beside the data')} Name a file to have it read.")
             found = found._replace(files=sorted(set(found.files).difference(strays)))
-        if documents := self.readers.odd_documents(found.files):
-            notes.append(
-                f"Read as documents to train on, beside other rows: {some_of(documents)}. Move any notes away."
-            )
         return found, notes
 
-    def load(self, locations: Sequence[Location], split: str = "train", *, picks_files: bool = False) -> Dataset:
-        groups, notes = [], []
-        for location in locations:
-            found, left_out = self.find(location)
-            files, of_splits = _of_split(found, location, split, picks_files)
-            groups.append(files)
-            notes += left_out + of_splits
-        files = [file for group in groups for file in group]
-        if len(files) == 1 and files[0].is_dir():
-            return self.names.of_dataset(_saved_split(files[0], split))
-        dataset = self.load_rows(files, split, notes)
-        by_file = offsets_of(np.bincount(self._file_of_source[self.origin.source_of_row], minlength=len(files)))
-        sizes = np.diff(by_file[offsets_of(list(map(len, groups)))]).tolist()
-        self.origin = self.origin.with_entries(list(map(str, locations)), sizes)
-        return with_origin(dataset, self.origin)
+    def _members(self, file: Path) -> dict[str, NamedSplit]:
+        if not file.is_dir():
+            return self.readers.members(file)
+        self._saved[file] = read_saved(file)
+        return {name: NamedSplit(split) for name, split in splits_of_keys(list(self._saved[file])).items()}
 
-    def load_rows(self, files: list[Path], split: str, notes: Sequence[str] = ()) -> Dataset:
+    def _read(self, parts: Sequence[Part], locations: Sequence[Location], left_out: list[str]) -> Dataset:
         guesses: dict[str, list[tuple[Path, str]]] = defaultdict(list)
-        owners: list[int] = []
+        owners: list[Part] = []  # of each source
 
         def sources() -> Iterator[Source]:
-            for number, file in enumerate(files):
+            for (file, _), group in groupby(parts, lambda part: (part.file, part.location)):
 
                 def tell(what: str, file: Path = file) -> None:
                     guesses[re.sub(r"(?<= )[\d,]+|\[.*\]", "", what)].append((file, what))  # one note for all alike
 
-                saved = [(f"{file} row ", dataset_records(_saved_split(file, split)))] if file.is_dir() else None
-                for source in saved or self.readers.sources(file, split, tell):
-                    owners.append(number)
+                of_file = list(group)
+                for source in self._sources(file, [part.member for part in of_file if part.member is not None], tell):
+                    owners.append(of_file[0])
                     yield source
 
         try:
             dataset = self.build(sources())
         finally:  # a guess may be what an error comes from
-            told = [*(f"{some_of([*dict(alike)], 3)}: {alike[0][1]}" for alike in guesses.values()), *notes]
+            told = [*(f"{some_of([*dict(alike)], 3)}: {alike[0][1]}" for alike in guesses.values()), *left_out]
             for note in told:
                 warn(note)
-        self.origin.notes += told
-        self._file_of_source = np.array(owners)
-        return dataset
+        origin = origin_of(dataset)
+        location_of_row = np.array([part.location for part in owners])[origin.source_of_row]
+        self._refuse_stray_documents(dataset, parts, location_of_row)
+        origin = replace(origin, notes=[*origin.notes, *told, *self._unread_keys(parts)])
+        sizes = np.bincount(location_of_row, minlength=len(locations)).tolist()
+        return with_origin(dataset, origin.with_entries(list(map(str, locations)), sizes))
 
-    def build(self, sources: Iterable[Source]) -> Dataset:
-        intake = Intake(self.names, self.on_bad_rows, self.only_columns)
-        self.origin = intake.origin
-        return intake.dataset(sources)
+    def _sources(self, file: Path, members: list[str], tell: Tell) -> Iterator[Source]:
+        if file.is_dir():
+            return ((f"{file} row ", dataset_records(self._saved[file][name])) for name in members)
+        return self.readers.sources(file, members, tell)
 
-    def tell(self, note: str) -> None:
-        """Warn, and put it in the report of the dataset that was built last."""
-        self.origin.notes.append(note)
-        warn(note)
+    def _unread_keys(self, parts: Sequence[Part]) -> list[str]:
+        files = {
+            part.file: keys for part in parts if part.file.is_file() and (keys := self.readers.unread_keys(part.file))
+        }
+        keys = tuple(dict.fromkeys(key for of_file in files.values() for key in of_file))
+        return [f"{some_of(list(files), 3)}: beside the rows, and not trained on: {listed(keys)}."] if files else []
 
-
-def _of_split(found: Found, location: Location, split: str, picks_files: bool) -> tuple[list[Path], list[str]]:
-    """The files to read, and what to say of the choice."""
-    if not found.is_search or split == "all":
-        return found.files, []
-    folder = Path(location).expanduser()
-    root = folder if folder.is_dir() else Path(os.path.commonpath([file.parent for file in found.files]))
-    by_split = files_by_split(found.files, root, {split})
-    if not picks_files:
-        held_out = [file for name, files in by_split.items() if name != "train" for file in files]
-        is_mixed = held_out and "train" in by_split and folder.is_dir()
-        note = f"{some_of(held_out)} seem held out, and are read with the rest. split='train' leaves them out."
-        return found.files, [note] if is_mixed else []
-    if list(by_split) == ["train"] and split in files_by_split([root.resolve()], root.resolve().parent, {split}):
-        return found.files, []  # the folder is that split
-    chosen = by_split[choose_split(list(by_split), split, str(location))]
-    unread = sorted(set(found.files).difference(chosen))
-    return chosen, [not_read(unread, f"their names don't put them in {split!r}")] if unread else []
-
-
-def _saved_split(folder: Path, split: str) -> Dataset:
-    splits = read_saved(folder)
-    if split not in splits and len(splits) > 1:
-        raise DataError(f"{folder} has the splits {list(splits)} and no {split!r}. Name one of them.")
-    return splits[split] if split in splits else next(iter(splits.values()))
+    def _refuse_stray_documents(self, dataset: Dataset, parts: Sequence[Part], location_of_row: np.ndarray) -> None:
+        """Among plain texts, a .txt file is one more. Among conversations, it is as likely someone's notes."""
+        documents = [part for part in parts if format_of(part.file) == ".txt"]
+        if not documents or self.readers.text_field not in dataset.column_names:
+            return
+        is_no_text = dataset.data[self.readers.text_field].is_null().to_numpy(zero_copy_only=False)
+        with_other_rows = set(np.unique(location_of_row[is_no_text]).tolist())
+        if strays := [part.file for part in documents if part.location in with_other_rows]:
+            raise DataError(
+                f"{some_of(strays)} lies beside rows that aren't plain text, so it may be notes, or a document to "
+                "train on. If it is notes, move it away, or name the other files with a glob. If it is a document, "
+                "name it and the other files one by one, in a list or a mixture."
+            )

@@ -1,0 +1,89 @@
+"""Which rows the command trains on, and which it evaluates on."""
+
+import json
+from pathlib import Path
+
+import pytest
+from datasets import Dataset
+from helpers import numbered_chats, write_jsonl
+
+from trl_ext import load_data
+
+
+@pytest.fixture
+def sizes(run):
+    """The number of rows in each split that `check` prepares."""
+
+    def check(**options):
+        status, out, err = run("check", "--json", **{"dataset_name": "set"} | options)
+        assert status == 0, out + err
+        return {name: split["rows_in"] for name, split in json.loads(out)["splits"].items()}
+
+    return check
+
+
+def folder(**counts):
+    Path("set").mkdir(exist_ok=True)
+    for name, count in counts.items():
+        write_jsonl(f"set/{name}.jsonl", numbered_chats(count))
+
+
+def marked(**counts):
+    return [row | {"split": split} for split, count in counts.items() for row in numbered_chats(count)]
+
+
+@pytest.mark.parametrize("name", ["set", "set/*.jsonl"])
+def test_the_command_trains_what_load_data_gives_and_evaluates_on_the_rest(sizes, name):
+    folder(ferries=1, train_times=2, dev=4)
+    assert sizes(dataset_name=name) == {"train": len(load_data(name))} == {"train": 3}
+    assert sizes(dataset_name=name, eval_strategy="epoch") == {"train": 3, "eval": 4}
+    folder(test=8)
+    assert sizes(dataset_name=name, eval_strategy="epoch") == {"train": 3, "eval": 8}
+
+
+def test_splits_are_chosen_by_name(sizes):
+    folder(train_sft=1, train_gen=2, checks=4)
+    assert sizes(dataset_train_split="train_sft") == {"train": 1}
+    assert sizes(dataset_test_split="checks", eval_strategy="epoch") == {"train": 3, "eval": 4}
+
+
+@pytest.mark.parametrize("name", ["checks", "test_drives"])
+def test_the_file_that_eval_dataset_name_names_is_not_trained(sizes, name):
+    folder(**{"ferries": 1, name: 2})
+    evaluation = {"eval_dataset_name": str(Path(f"set/{name}.jsonl").resolve())}
+    assert sizes(**evaluation) == sizes(datasets=[{"path": "set"}], **evaluation) == {"train": 1, "eval": 2}
+
+
+def test_one_file_is_not_both_trained_and_evaluated(run):
+    status, _, err = run("check", eval_dataset_name="data.jsonl")
+    assert status == 1 and "data.jsonl is chosen both for training and for evaluation" in err
+    status, _, err = run("check", dataset_name=write_jsonl("test.jsonl", numbered_chats(2)), eval_strategy="epoch")
+    assert status == 2 and "eval_fraction" in err
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, {"train": 1}),
+        ({"eval_strategy": "epoch"}, {"train": 1, "eval": 6}),
+        ({"eval_strategy": "epoch", "dataset_test_split": "dev"}, {"train": 1, "eval": 4}),
+        ({"eval_dataset_name": "set/a.jsonl"}, {"train": 1, "eval": 6}),
+        ({"eval_strategy": "epoch", "dataset_streaming": True}, {"train": 1, "eval": 6}),
+        ({"eval_strategy": "epoch", "datasets": [{"path": "set"}, {"path": "data.jsonl"}]}, {"train": 21, "eval": 6}),
+        ({"datasets": [{"path": "set/a.jsonl", "split": "test"}]}, {"train": 2}),
+        ({"ignore_columns": ["split"]}, {"train": 7}),
+    ],
+)
+def test_a_split_column_holds_rows_out(sizes, options, expected):
+    folder()
+    write_jsonl("set/a.jsonl", marked(train=1, test=2, dev=4))
+    assert sizes(**options) == expected
+
+
+def test_a_split_column_holds_rows_out_of_what_datasets_reads(sizes):
+    folder()
+    Dataset.from_list(marked(train=1, test=2)).to_parquet("set/train.parquet")
+    Path("set/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: train.parquet\n---\n")
+    assert sizes(eval_strategy="epoch") == {"train": 1, "eval": 2}
+    assert sizes(eval_strategy="epoch", datasets=[{"path": "set"}]) == {"train": 1, "eval": 2}
+    assert sizes(dataset_streaming=True) == {"train": 1}
