@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from helpers import prepare
+from helpers import chat, prepare
 from vocabularies import chatml_tokenizer
 
 from trl_ext import DataError, load_data
+from trl_ext.files import MAX_ROW_CHARACTERS
 
 
 def inflating(name, opening, filling="x"):
@@ -30,6 +31,19 @@ def long_text():
     Path("a.txt").write_text("".join(f"Line {n} of the ship's log.\n" for n in range(390_000)))
     report = prepare(load_data("a.txt"), chatml_tokenizer(), overlong_strategy="split").report
     return [Path("a.txt").stat().st_size // 10**6, report.tokens_lost]
+
+
+def chat_at_the_limit():
+    """With about a token for each byte. Gives how many tokens go untrained, beyond those of a short chat."""
+
+    def untrained(data, max_length):
+        report = prepare(data, chatml_tokenizer(), assistant_only_loss=True, max_length=max_length).report
+        return report.tokens - report.trained_tokens
+
+    line = "The ship's log goes on. "
+    Path("a.jsonl").write_text(json.dumps(chat("Q", line * (MAX_ROW_CHARACTERS // len(line) - 10))) + "\n")
+    data, short = load_data("a.jsonl"), untrained([chat("Q", line)], None)
+    return [untrained(data, None) - short, untrained(data, 1024) - untrained([chat("Q", line * 100)], 1024)]
 
 
 def wide_table():
@@ -55,6 +69,7 @@ INPUTS = {
     "document": lambda: inflating("a.txt.gz", ""),
     "parquet": parquet_row,
     "long text": long_text,
+    "chat at the limit": chat_at_the_limit,
     "wide table": wide_table,
     "distinct keys": distinct_keys,
 }

@@ -111,19 +111,26 @@ class Encoder:
         if not getattr(self.tokenizer, "is_fast", False):
             return self._label_by_prefixes(text, spans)
         columns = [_columns(encoding, Piece(0, len(text), 0))] if encoding else self._in_pieces(text)
-        ids, starts, ends = map(np.concatenate, zip(*columns, strict=True))
+        labelled = [(ids, self._is_trained(text, spans, ids, starts, ends)) for ids, starts, ends in columns]
+        ids, trained = map(np.concatenate, zip(*labelled, strict=True))
+        return ids, trained
+
+    def _is_trained(
+        self, text: str, spans: np.ndarray, ids: np.ndarray, starts: np.ndarray, ends: np.ndarray
+    ) -> np.ndarray:
         # A role token that swallows the whitespace beside it is not trained for that whitespace.
         for index in np.flatnonzero(np.isin(ids, self._stripping_ids)) if self._stripping_ids else ():
             covered = text[starts[index] : ends[index]]
             starts[index] += len(covered) - len(covered.lstrip())
             ends[index] = starts[index] + len(covered.strip())
-        return ids, tokens_in_spans(np.maximum.accumulate(starts), np.maximum.accumulate(ends), spans)
+        return tokens_in_spans(np.maximum.accumulate(starts), np.maximum.accumulate(ends), spans)
 
-    def _in_pieces(self, text: str) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        return [
+    def _in_pieces(self, text: str) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """One at a time, as a long text's offsets would take four times the memory of its ids."""
+        return (
             _columns(reference_encode(self.tokenizer, [text[piece.start : piece.end]]).encodings[0], piece)
             for piece in self.engine.pieces(text)
-        ]
+        )
 
     def _label_by_prefixes(self, text: str, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For tokenizers without offsets: a position lies where the ids of the text before it stop agreeing."""

@@ -11,6 +11,7 @@ from trl_ext.support import Row
 from trl_ext.tokenizer import Tokenizer, component
 
 _TO_BYTE = {ord(char): byte for byte, char in bytes_to_unicode().items()}
+_IDS_AT_ONCE = 1 << 20  # a row may have 64 million, and a list or an index takes many times their memory
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -65,11 +66,23 @@ class TokenBytes:
         return as_bytes(to_text([*anchor, token])[len(to_text(anchor)) :])
 
     def text(self, ids: np.ndarray) -> str:
-        return "".join(map(self.piece, ids.tolist()))
+        starts = range(0, len(ids), _IDS_AT_ONCE)
+        return "".join("".join(map(self.piece, ids[start : start + _IDS_AT_ONCE].tolist())) for start in starts)
 
     def edges(self, ids: np.ndarray) -> np.ndarray:
         """Where each token starts in `text(ids)`, and where the last ends."""
-        if len(ids) and (needed := int(ids.max()) + 1 - len(self._lengths)) > 0:
+        edges = np.zeros(len(ids) + 1, np.int32)  # three times as fast as int64
+        for start in range(0, len(ids), _IDS_AT_ONCE):
+            lengths = self._lengths_of(ids[start : start + _IDS_AT_ONCE])
+            if int(edges[start]) + len(lengths) * int(lengths.max()) >= 1 << 31:
+                edges = edges.astype(np.int64, copy=False)
+            ends = edges[start + 1 : start + 1 + len(lengths)]
+            np.cumsum(lengths, dtype=edges.dtype, out=ends)
+            ends += edges[start]
+        return edges
+
+    def _lengths_of(self, ids: np.ndarray) -> np.ndarray:
+        if (needed := int(ids.max()) + 1 - len(self._lengths)) > 0:
             self._lengths = np.pad(self._lengths, (0, needed))
         lengths = self._lengths.take(ids, mode="clip")
         if not lengths.all():
@@ -77,10 +90,7 @@ class TokenBytes:
             new = np.unique(ids[unseen])
             self._lengths[new] = [len(self.piece(token_id)) for token_id in new.tolist()]
             lengths[unseen] = self._lengths[ids[unseen]]
-        kind = np.int32 if len(ids) * int(lengths.max(initial=0)) < 1 << 31 else np.int64  # three times as fast
-        edges = np.zeros(len(ids) + 1, kind)
-        np.cumsum(lengths, dtype=kind, out=edges[1:])
-        return edges
+        return lengths
 
 
 def as_bytes(text: str) -> str:
