@@ -87,3 +87,11 @@ def test_a_split_column_holds_rows_out_of_what_datasets_reads(sizes):
     assert sizes(eval_strategy="epoch") == {"train": 1, "eval": 2}
     assert sizes(eval_strategy="epoch", datasets=[{"path": "set"}]) == {"train": 1, "eval": 2}
     assert sizes(dataset_streaming=True) == {"train": 1}
+    assert sizes(eval_dataset_name="data.jsonl") == {"train": 1, "eval": 20}
+
+
+def test_the_evaluated_file_in_a_folder_that_datasets_reads_is_refused(run):
+    folder(a=1, b=2)
+    Path("set/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: '*.jsonl'\n---\n")
+    status, _, err = run("check", dataset_name="set", eval_dataset_name="set/b.jsonl")
+    assert status == 1 and "b.jsonl is named by eval_dataset_name" in err

@@ -72,6 +72,7 @@ def _opened(options: Options, evaluated: set[PartKey]) -> Iterator[Splits]:
     elif is_ours_to_read(script.dataset_name, script.dataset_config):
         data = loader.open([script.dataset_name])
     else:
+        _require_apart(script.dataset_name, script.dataset_config, script.dataset_train_split, evaluated)
         found = datasets.load_dataset(
             script.dataset_name, name=script.dataset_config, streaming=script.dataset_streaming
         )
@@ -84,6 +85,17 @@ def _opened(options: Options, evaluated: set[PartKey]) -> Iterator[Splits]:
         fix = "Set dataset_train_split or dataset_test_split; or for evaluation, eval_dataset_name or eval_fraction."
         raise UsageError(f"{error.cause} {fix}") from None
     loader.names.require_mapping_used()
+
+
+def _require_apart(name: str, config_name: str | None, split: str, evaluated: set[PartKey]) -> None:
+    """A file can't be left out of a folder that `datasets` reads."""
+    if evaluated and Path(name).is_dir():
+        files = (datasets.load_dataset_builder(name, config_name).config.data_files or {}).get(split, ())
+        if both := {Path(file).resolve() for file in files} & {file for file, _ in evaluated}:
+            raise DataError(
+                f"{min(both)} is named by eval_dataset_name, and is also in the {split!r} split of {name}. Move it out "
+                "of that folder, or out of the `data_files` in the folder's README.md."
+            )
 
 
 def _hold_out(dataset: AnyDataset, share: float, seed: int) -> dict[str, AnyDataset]:
