@@ -327,8 +327,8 @@ def test_a_later_row_of_another_shape_is_not_read_as_the_first_rows(later):
 
 
 def test_a_column_that_appears_late_is_listed_as_unused():
-    loaded = load("a.jsonl", as_jsonl([ROWS[0], ROWS[1] | {"context": "C"}]))
-    assert "a.jsonl is read as question/answer; not trained on: ['context']." in (
+    loaded = load("a.jsonl", as_jsonl([ROWS[0], ROWS[1] | {"remark": "C"}]))
+    assert "a.jsonl is read as question/answer; not trained on: ['remark']." in (
         prepare(loaded, chatml_tokenizer()).report.notes
     )
 
