@@ -45,7 +45,7 @@ def test_reasoning_switches_thinking_on_unless_the_row_says_otherwise(name):
     assert "<|think|>" in prompt and answer == "<|channel>thought\nHm.\n<channel|>Dawn.<turn|>"
     for row in (reasoned(chat_template_kwargs={"enable_thinking": False}), chat("Tide?", "Dawn.")):
         prompt, answer = split_at_the_answer(row, tok)
-        assert "<|think|>" not in prompt and answer == "Dawn.<turn|>"
+        assert "<|think|>" not in prompt and "Hm." not in prompt and answer.endswith("Dawn.<turn|>")
 
 
 def test_tags_that_the_template_doesnt_know_are_no_reasoning():

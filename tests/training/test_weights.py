@@ -13,7 +13,6 @@ from weights import KINDS, first_step, formula, new_model, weighted_chats
 
 from trl_ext import DataError, MaskedDataError, SFTTrainer, load_data
 from trl_ext.cli import main
-from trl_ext.errors import DataWarning
 
 MODES = {
     "one batch": {"share_prefixes": False},
@@ -117,7 +116,7 @@ def test_a_weight_that_is_no_number_from_0_up_makes_a_bad_row(weight, where):
 def test_a_row_of_weight_0_is_dropped_and_an_unnamed_weight_column_is_warned_of():
     rows = [chat("Q", f"A{n}") | {"weight": n} for n in range(10)]
     assert prepare(rows, chatml_tokenizer(), weight_column="weight").report.dropped["zero_weights"].rows == [0]
-    with pytest.warns(DataWarning, match="weight_column='weight'"):
+    with pytest.raises(DataError, match="weight_column='weight'"):
         prepare(rows, chatml_tokenizer())
     with pytest.raises(DataError, match="weight_column is 'wieght'"):
         prepare(rows, chatml_tokenizer(), weight_column="wieght")

@@ -17,9 +17,8 @@ from transformers import PreTrainedModel
 from trl import get_quantization_config
 
 from trl_ext.cli.options import Options, parse
-from trl_ext.cli.sources import load_splits, load_tokenizer, loading_options
+from trl_ext.cli.sources import load_splits, load_tokenizer, loading_options, settings_of
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
-from trl_ext.cli.train import RECIPE_FILE
 from trl_ext.errors import DataError, DataWarning, ModelError, warn
 from trl_ext.files import origin_of, read_objects
 from trl_ext.model import (
@@ -37,7 +36,7 @@ from trl_ext.settings import Settings
 from trl_ext.spans import Renderer
 from trl_ext.support import Row, collect, list_array, offsets_of, write_text
 from trl_ext.tokenizer import Tokenizer
-from trl_ext.training import Capacity, base_of, is_adapter, load_model
+from trl_ext.training import RECIPE_FILE, Capacity, base_of, is_adapter, load_model
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "--samples": {"type": int, "default": 32, "metavar": "N", "help": "How many answers to generate (default: 32)."},
@@ -96,7 +95,7 @@ def _held_out(options: Options) -> Dataset:
 
 def _evaluate(options: Options, names: list[str]) -> list[Row]:
     config, asked, rows, tokenizer = options.config, options.command, _held_out(options), load_tokenizer(options)
-    settings = replace(Settings.from_args(config).for_evaluation(config.eval_packing), shuffle_dataset=False)
+    settings = replace(settings_of(options, tokenizer).for_evaluation(config.eval_packing), shuffle_dataset=False)
     prepared = Preparation(rows, tokenizer, settings, "eval").run()
     examples, places = _examples(prepared, settings)
     hardware = {name: getattr(config, name) for name in ("use_cpu", "bf16", "fp16", "share_prefixes")}

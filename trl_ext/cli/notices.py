@@ -7,6 +7,7 @@ from transformers import AutoConfig
 
 from trl_ext.cli.options import Options
 from trl_ext.settings import Settings
+from trl_ext.tokenizer import context_length
 from trl_ext.training import base_of, is_adapter
 
 
@@ -19,13 +20,13 @@ def notices(options: Options) -> Iterator[str]:
         "eval_steps": config.eval_strategy != "steps" and "eval_strategy is not 'steps'",
         "save_steps": config.save_strategy != "steps" and "save_strategy is not 'steps'",
         "dataset_test_split": not evaluates
-        and not options.run.eval_fraction
+        and not config.eval_fraction
         and not options.run.eval_dataset_name
         and "eval_strategy is 'no'",
         "packing_strategy": not (config.packing or config.eval_packing or Settings.from_args(config).keeps_order)
         and "packing is off",
         "dataset_streaming": options.mixture.datasets and "a mixture has its own option, `streaming`",
-        "test_split_size": options.run.eval_fraction and "eval_fraction is set",
+        "test_split_size": config.eval_fraction and "eval_fraction is set",
     }
     yield from (f"{name} has no effect, as {reason}." for name, reason in idle.items() if reason and name in chosen)
     if lora and not model.use_peft and not is_adapter(model.model_name_or_path):
@@ -34,6 +35,5 @@ def notices(options: Options) -> Iterator[str]:
         stored = AutoConfig.from_pretrained(
             base_of(model.model_name_or_path), revision=model.model_revision, trust_remote_code=config.trust_remote_code
         )
-        longest = getattr(stored.get_text_config(), "max_position_embeddings", None)
-        if longest and 0 < longest < (config.max_length or 0):
+        if (longest := context_length(stored)) and longest < (Settings.from_args(config).limit or 0):
             yield f"max_length={config.max_length} is beyond the {longest} positions that the model was made for."

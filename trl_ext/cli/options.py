@@ -18,16 +18,15 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 from trl_ext.cli.status import COMMANDS, UsageError, usage_errors
 from trl_ext.config import SFTConfig
 from trl_ext.errors import require_positive
+from trl_ext.settings import AUTO, FIRST_DEFAULTS, Settings
 from trl_ext.support import Json, Row
-from trl_ext.training import is_adapter
+from trl_ext.training import RECIPE_FILE, configured_checkpoint, is_adapter, stored_options
 
 # TRL's options that nearly every run sets. The short help lists these beside ours.
 _COMMON = {
     "model_name_or_path": "The model: a Hub name or a folder.",
     "dataset_name": "A file, folder, glob, prepared folder or Hub name.",
     "output_dir": "Where the result is written.",
-    "max_length": "The most tokens in an example or a pack.",
-    "assistant_only_loss": "Train only the assistant's turns.",
     "packing": "Put several examples in each row.",
 }
 _COMMON_IN_TRAINING = {
@@ -76,10 +75,6 @@ class RunArguments:
     dataset_encoding: str | None = field(
         default=None, metadata={"help": "The encoding of text files, if not guessed rightly."}
     )
-    eval_fraction: float | None = field(
-        default=None, metadata={"help": "Hold out this fraction of the training rows for evaluation, chosen by --seed."}
-    )
-
     eval_dataset_name: str | None = field(default=None, metadata={"help": "A file, folder or Hub name to evaluate on."})
     num_processes: int | None = field(
         default=None, metadata={"help": "Processes to train with, or for `check` to count steps for. Unset, one a GPU."}
@@ -88,10 +83,6 @@ class RunArguments:
     def __post_init__(self) -> None:
         if self.num_processes is not None:
             require_positive("num_processes", self.num_processes)
-        if self.eval_fraction is not None and self.eval_dataset_name:
-            raise ValueError("eval_fraction and eval_dataset_name both choose the evaluation rows. Set only one.")
-        if self.eval_fraction is not None and not 0 < self.eval_fraction < 1:
-            raise ValueError(f"eval_fraction={self.eval_fraction!r} is not valid. It must lie between 0 and 1.")
 
     def column_mapping(self) -> dict[str, str]:
         value: Json = self.dataset_columns or {}
@@ -179,10 +170,25 @@ def parse(
     is_evaluated = command == "evaluate" and options.run.eval_dataset_name
     if not options.script.dataset_name and not options.mixture.datasets and not is_evaluated:
         raise UsageError("Name the data with --dataset_name, or list `datasets` in the file given as --config.")
+    if options.config.eval_fraction and options.run.eval_dataset_name:
+        raise UsageError("eval_fraction and eval_dataset_name both choose the evaluation rows. Set only one.")
+    _inherit(options, command)
     template = options.config.chat_template_path
     if template and not Path(template).exists() and (template.endswith((".jinja", ".j2")) or template[0] in "./~"):
         raise UsageError(f"chat_template_path: {template} does not exist. The working directory is {Path.cwd()}.")
     return options
+
+
+def _inherit(options: Options, command: str) -> None:
+    """Options that are unset take the values of the run that is resumed or evaluated."""
+    if command == "evaluate":  # perhaps on other data, so only what decides how that is read and held out
+        stored = stored_options(Path(options.model.model_name_or_path))
+        stored = {name: value for name, value in stored.items() if name in FIRST_DEFAULTS}
+    else:
+        stored = stored_options(checkpoint) if (checkpoint := configured_checkpoint(options.config)) else {}
+    inherited = Settings.from_args(options.config).inherited(stored)
+    vars(options.config).update(inherited)
+    options.chosen.update(inherited)
 
 
 def _marker(text: str) -> str:
@@ -217,7 +223,7 @@ def _with_main_options(
         group = front.add_argument_group(title)
         for name, text in helps.items():
             action = actions[name]
-            default = "" if action.default is None else f" (default: {action.default})"
+            default = "" if action.default is None or name == "max_length" else f" (default: {action.default})"
             metavar = None if action.choices else "BOOL" if action.nargs == "?" else "VALUE"
             group.add_argument(
                 f"--{name}", choices=action.choices, nargs=action.nargs, metavar=metavar, help=f"{text}{default}"
@@ -232,6 +238,10 @@ def _read_recipe(path: Path) -> Row:
         raise UsageError(f"Can't read --config {path}: {error}") from error
     if not isinstance(recipe, dict) or not isinstance(recipe.get("env", {}), dict):
         raise UsageError(f"{path} must hold `option: value` lines, and `env`, if it is there, `NAME: value` lines.")
+    if path.name == RECIPE_FILE:  # a run writes these out, unless it came before they had other defaults
+        recipe = FIRST_DEFAULTS | recipe
+    if recipe.get("max_length") == AUTO:
+        del recipe["max_length"]
     # YAML reads a bare `no` as false.
     return {key: "no" if str(key).endswith("_strategy") and value is False else value for key, value in recipe.items()}
 

@@ -15,19 +15,19 @@ from trl_ext.cli.mixture import load_mixture
 from trl_ext.cli.options import Options
 from trl_ext.cli.status import UsageError, usage_errors
 from trl_ext.errors import DataError
-from trl_ext.files import ENTRY_COLUMN, PartKey, origin_of, select_rows
-from trl_ext.pipeline import Loader, NoSuchSplit, Preparation, Splits
+from trl_ext.files import ENTRY_COLUMN, PartKey, origin_of
+from trl_ext.pipeline import Loader, NoSuchSplit, Preparation, Splits, training_and_held_out
 from trl_ext.rows import has_images
 from trl_ext.settings import Settings
 from trl_ext.support import AnyDataset, Row, failing_together
 from trl_ext.tokenizer import Tokenizer, configured_tokenizer
-from trl_ext.training import base_of
+from trl_ext.training import base_of, context_of
 
 
 def load_splits(options: Options, *, only_eval: bool = False) -> dict[str, AnyDataset]:
     """The "train" split, and "eval" if the run evaluates. `only_eval` looks for one even if it doesn't."""
     script, config, mixture = options.script, options.config, options.mixture
-    held_out, named = options.run.eval_fraction or mixture.test_split_size, options.run.eval_dataset_name
+    held_out, named = config.eval_fraction or mixture.test_split_size, options.run.eval_dataset_name
     streams = mixture.streaming if mixture.datasets else script.dataset_streaming
     test = None if script.dataset_test_split == "test" else script.dataset_test_split  # unset, validation will do
     evaluation, evaluated = None, set()
@@ -50,8 +50,10 @@ def load_splits(options: Options, *, only_eval: bool = False) -> dict[str, AnyDa
                 splits["eval"] = data.held_out(test)
     if held_out and origin_of(splits["train"]).prepared and splits["eval"] is None:
         raise UsageError("This folder was prepared without an evaluation split. Prepare it again with eval_fraction.")
-    if held_out and not origin_of(splits["train"]).prepared:
-        splits = _hold_out(splits["train"], held_out, config.seed)
+    if "train" in splits:
+        with usage_errors():
+            splits["train"], aside = training_and_held_out(splits["train"], Settings.from_args(config), share=held_out)
+        splits |= {"eval": aside} if aside is not None and "eval" not in splits else {}
     return {role: _as_stream(split) if streams else split for role, split in splits.items()}
 
 
@@ -98,20 +100,6 @@ def _require_apart(name: str, config_name: str | None, split: str, evaluated: se
             )
 
 
-def _hold_out(dataset: AnyDataset, share: float, seed: int) -> dict[str, AnyDataset]:
-    """Both parts keep their order, which `sequential` depends on."""
-    if not isinstance(dataset, Dataset):
-        raise UsageError("Rows can't be held out of a stream. Name an evaluation split with dataset_test_split.")
-    count = int(share) if share >= 1 else max(1, round(share * len(dataset)))
-    if count >= len(dataset):
-        raise DataError(f"Holding out {count} of {len(dataset)} rows leaves none to train on. Lower eval_fraction.")
-    is_held_out = np.random.default_rng(seed).permutation(len(dataset)) < count
-    return {
-        "train": select_rows(dataset, np.flatnonzero(~is_held_out)),
-        "eval": select_rows(dataset, np.flatnonzero(is_held_out), keep_skipped=False),
-    }
-
-
 def _as_stream(dataset: AnyDataset) -> AnyDataset:
     if not isinstance(dataset, Dataset) or origin_of(dataset).prepared:
         return dataset
@@ -140,15 +128,21 @@ def loading_options(options: Options) -> Row:
     return loading | (options.config.model_init_kwargs or {})
 
 
+def settings_of(options: Options, tokenizer: Tokenizer) -> Settings:
+    """As the trainer would have them, once it has the model."""
+    context = context_of(options.model.model_name_or_path, tokenizer, options.config, options.model.model_revision)
+    return replace(Settings.from_args(options.config), context=context)
+
+
 def preparations_without_model(options: Options, show_rows: list[int] | None = None) -> dict[str, Preparation]:
     """The preparation that `train` would run."""
     config, splits = options.config, load_splits(options)
     tokenizer = load_tokenizer(options)
-    if has_images(splits["train"]):
+    if has_images(splits["train"], config.ignore_columns):
         raise UsageError("Vision data is collated batch by batch during training, so it can't be checked or prepared.")
     if (config.dataset_kwargs or {}).get("skip_prepare_dataset"):
         raise UsageError("With skip_prepare_dataset, there is no preparation to check or to store. Unset it.")
-    settings = Settings.from_args(config)
+    settings = settings_of(options, tokenizer)
     by_split = {"train": settings, "eval": settings.for_evaluation(config.eval_packing)}
     return {
         name: Preparation(rows, tokenizer, by_split[name], name, show_rows=show_rows) for name, rows in splits.items()

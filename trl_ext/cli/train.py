@@ -19,10 +19,10 @@ from trl_ext.cli.status import PASSED, UsageError, usage_errors
 from trl_ext.errors import warn
 from trl_ext.pipeline import steps_per_epoch
 from trl_ext.report import facts, headline
+from trl_ext.settings import FIRST_DEFAULTS
 from trl_ext.support import failing_together, group_kept_alive, write_text
-from trl_ext.training import TRAINER_STATE_FILE, SFTTrainer, last_complete_checkpoint
+from trl_ext.training import RECIPE_FILE, TRAINER_STATE_FILE, SFTTrainer, last_complete_checkpoint
 
-RECIPE_FILE = "trl_ext_config.yaml"
 _NOT_REPEATED = ("hub_token", "resume_from_checkpoint", "local_rank")
 
 
@@ -87,6 +87,7 @@ def _train(options: Options) -> None:
     trainer.create_model_card(model_name=Path(folder).resolve().name, dataset_name=dataset_id)
     if config.should_save:
         repeated = {name: value for name, value in options.chosen.items() if name not in _NOT_REPEATED}
+        repeated |= {name: getattr(config, name) for name in FIRST_DEFAULTS}  # without them, those defaults hold
         write_text(recipe, yaml.safe_dump(repeated, allow_unicode=True))
     if "eval" in splits:
         say(f"Evaluation loss: {trainer.evaluate()['eval_loss']:.4f}")

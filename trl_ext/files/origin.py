@@ -37,6 +37,7 @@ class Origin:
     prepared: PreparedEntry | None = None
     is_split: bool = False  # the `split` column has been applied, or overruled
     held_out: Dataset | None = None  # the rows that it set aside for evaluation
+    has_hold_out: bool = False  # `eval_fraction` has been applied
     all_rows: Callable[[], Dataset] | None = None  # these rows and those of the other splits, if any were left out
 
     def place(self, row: int) -> str:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import xxhash
 from datasets import Dataset
 
 from trl_ext.errors import BadRow, DataError
-from trl_ext.files import as_json, origin_of, select_rows
-from trl_ext.rows import Chat, RowReader, Text
+from trl_ext.files import as_json, origin_of, select_rows, with_origin
+from trl_ext.pipeline.split_column import split_by_column
+from trl_ext.rows import Chat, RowReader, Text, has_images
 from trl_ext.settings import Settings
 from trl_ext.support import AnyDataset, Json, Row, column_names, python_rows, read_batches
 from trl_ext.tokens import IGNORE, mask_columns
@@ -19,11 +21,25 @@ _Keys = tuple[int, int, list[int]]
 
 
 def training_and_held_out(
-    dataset: AnyDataset, settings: Settings, formatting_func: Callable[[Row], str] | None = None
+    dataset: AnyDataset,
+    settings: Settings,
+    formatting_func: Callable[[Row], str] | None = None,
+    share: float | None = None,
 ) -> tuple[AnyDataset, AnyDataset | None]:
-    if settings.eval_fraction and not origin_of(dataset).prepared:
-        return hold_out(dataset, settings.eval_fraction, settings, formatting_func)
-    return dataset, None
+    """The rows to train on, and those that `eval_fraction`, or else `share` or a `split` column, holds out."""
+    if not isinstance(dataset, AnyDataset):
+        return dataset, None
+    ignored, share = settings.ignore_columns or (), settings.eval_fraction or share
+    training, marked = split_by_column(dataset, ignored)
+    origin = origin_of(training)
+    if not share or origin.prepared or origin.has_hold_out:
+        return training, marked
+    if settings.hold_out_by == "row" and marked is not None and origin.all_rows:
+        # Runs that held out by row drew from all rows, whatever the column said, and keep that draw.
+        training, held_out = hold_out(origin.all_rows(), share, settings)
+        undecided = with_origin(training, replace(origin_of(training), is_split=False, all_rows=None))
+        return split_by_column(undecided, ignored).train, held_out
+    return hold_out(training, share, settings, formatting_func)
 
 
 def hold_out(
@@ -50,10 +66,9 @@ def hold_out(
             if not (room := room - sizes[group]):
                 break
     is_held_out = np.isin(groups, firsts[chosen or [sizes.argmin()]])
-    return (
-        select_rows(dataset, np.flatnonzero(~is_held_out)),
-        select_rows(dataset, np.flatnonzero(is_held_out), keep_skipped=False),
-    )
+    training = select_rows(dataset, np.flatnonzero(~is_held_out))
+    training.origin.has_hold_out, training.origin.held_out = True, None
+    return training, select_rows(dataset, np.flatnonzero(is_held_out), keep_skipped=False)
 
 
 def _groups(keys: list[_Keys | None]) -> np.ndarray:
@@ -81,7 +96,7 @@ def _keys(dataset: Dataset, settings: Settings, formatting_func: Callable[[Row],
     if formatting_func and "input_ids" not in names:
         return [_text_keys(Text(formatting_func(row)), settings) for row in dataset]
     reader = RowReader(names, settings)
-    if not reader.shapes:
+    if not reader.shapes or has_images(dataset, settings.ignore_columns):  # the images tell the prompts apart
         return [None] * len(dataset)
 
     def keys_of(row: Row) -> _Keys | None:

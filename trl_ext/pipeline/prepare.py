@@ -215,6 +215,8 @@ class Preparation:
 
     def _sources_before_splitting(self) -> Iterator[Dataset]:
         yield self.source
+        if self.origin.all_rows:
+            yield self.origin.all_rows()
 
     def _run_stream(self, extras: list[str]) -> Prepared:
         if self.settings.shuffle_dataset:  # a row's number no longer tells its line

@@ -8,7 +8,7 @@ from trl_ext.errors import DataError
 from trl_ext.pipeline.stages import Pipeline
 from trl_ext.report import CAUSES, EVENTS, Counts, Sample
 from trl_ext.rows import WEIGHTS
-from trl_ext.support import SourceRows, ranges
+from trl_ext.support import BATCH_BYTES, SourceRows
 from trl_ext.tokens import TokenBytes, from_bytes
 
 _MASKED, _TRAINED, _CUT = range(3)
@@ -26,6 +26,8 @@ def rows_to_show(counts: Counts, size: int) -> list[int]:
 def samples_of(source: SourceRows, pipeline: Pipeline, *, is_left_out: bool) -> list[Sample]:
     """The examples that come from the one row of `source`. Only the whole split tells whether it `is_left_out`."""
     row, place = source.first, pipeline.origin.place(source.first)
+    if getattr(source.batch, "nbytes", 0) > BATCH_BYTES:  # a second copy of its tokens may not fit in memory
+        return [Sample(row, place, "too long to show", [])]
     try:
         fitted, counts = pipeline.run(source)
     except DataError as error:
@@ -36,11 +38,14 @@ def samples_of(source: SourceRows, pipeline: Pipeline, *, is_left_out: bool) -> 
         fitted = fitted._replace(is_kept=np.zeros_like(fitted.is_kept))
     remark = "; ".join(remarks + [EVENTS[event] for event in counts.events])
     examples = fitted.whole.examples
-    kinds = np.full(len(examples.ids), _CUT)
-    kinds[ranges(fitted.starts, fitted.sizes)] = _MASKED
-    predicted = ranges(fitted.starts[fitted.is_kept] + 1, fitted.sizes[fitted.is_kept] - 1)
-    kinds[np.intersect1d(predicted, fitted.targets)] = _TRAINED
-    weights = np.where(kinds == _TRAINED, fitted.whole.per_token.get(WEIGHTS, 1), 1)
+    kinds = np.full(len(examples.ids), _CUT, np.int8)
+    for start, end, is_kept in zip(fitted.starts, fitted.starts + fitted.sizes, fitted.is_kept, strict=True):
+        kinds[start:end] = _MASKED
+        if is_kept:
+            first, last = np.searchsorted(fitted.targets, [start + 1, end])
+            kinds[fitted.targets[first:last]] = _TRAINED
+    given = fitted.whole.per_token.get(WEIGHTS)
+    weights = np.ones_like(kinds) if given is None else np.where(kinds == _TRAINED, given, 1)
     runs = [
         _runs(examples.ids[a:b], kinds[a:b], weights[a:b], pipeline.token_bytes) for a, b in pairwise(examples.offsets)
     ]

@@ -93,31 +93,27 @@ def tagged_turns(grammar: Grammar, messages: list[Message], text: str, found: li
         elif tracer.message >= 0:
             latest = tracer.message
             inside.append(latest)
-    traced = [at for at, tracer in found if tracer.message >= 0 or tracer.kind is Traced.TAG_OPEN] + [len(text)]
     filled = {turn.message for turn in turns if turn.start < turn.end}
     turns = [turn for turn in turns if turn.start < turn.end or turn.message not in filled]
-    lasts = {turn.message: turn for turn in turns}
-    return [
-        _through_its_stop(turn, grammar, messages, text, traced[bisect_right(traced, turn.end, hi=len(traced) - 1)])
-        if lasts[turn.message] is turn
-        else turn
-        for turn in turns
-    ]
+    said = [0, *(at for at, tracer in found if tracer.message >= 0), len(text) + 1]
+    for number in {turn.message: number for number, turn in enumerate(turns)}.values():  # each answer's last piece
+        turn = turns[number]
+        after = bisect_right(said, turn.end)
+        is_call = "tool_calls" in messages[turn.message]
+        turns[number] = _ending_at_its_stop(turn, grammar, text, max(turn.start, said[after - 1]), said[after], is_call)
+    return turns
 
 
-def _through_its_stop(turn: Turn, grammar: Grammar, messages: list[Message], text: str, limit: int) -> Turn:
-    """Tags may close before the stop token. Then the model would never learn to write it."""
-    known = grammar.known_stops[-1 if "tool_calls" in messages[turn.message] else 0] if grammar.known_stops else ()
-    stops, enclosed = [stop for stop in known if stop], text[turn.start : turn.end]
-    if not stops or any(stop in enclosed[-len(stop) - 100 :] for stop in stops):
-        return turn._replace(stop=turn.stop or next((stop for stop in stops if enclosed.rstrip().endswith(stop)), None))
-    for stop in stops:
-        part = next((stop[:n] for n in range(len(stop), 0, -1) if enclosed.endswith(stop[:n])), None)
-        if part and not grammar.lexer.first_tag(stop):  # of a closing phrase, the tags decide how much is the model's
-            return turn._replace(stop=part)
-        if (position := text.find(stop, turn.end, limit)) >= 0:
+def _ending_at_its_stop(turn: Turn, grammar: Grammar, text: str, floor: int, limit: int, is_call: bool) -> Turn:
+    """Tags may close before the stop token, or behind it. Between `floor` and `limit` stands no message's text."""
+    known = reversed(grammar.known_stops[: 1 + is_call])
+    for stop in (stop for stops in known for stop in stops if stop):
+        position = text.find(stop, floor, limit)
+        if not grammar.lexer.first_tag(stop) and 0 <= position < turn.end:
+            return turn._replace(stop=text[position : turn.end])  # of a closing phrase, the tags choose a part
+        if position >= 0:
             return turn._replace(end=position + len(stop), stop=stop)
-    return turn._replace(stop=turn.stop if "tool_calls" in messages[turn.message] else None)
+    return turn if is_call or not any(map(any, grammar.known_stops)) else turn._replace(stop=None)
 
 
 class TurnFinder:

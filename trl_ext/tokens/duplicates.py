@@ -63,7 +63,7 @@ class Duplicates:
         examples, (wholes, prompts) = labelled.examples, digests_of(labelled.examples)
         wholes, prompts = np.add.reduceat(wholes, firsts), prompts[np.append(firsts[1:], len(prompts)) - 1]
         # Rows with nothing to train are the guard's, and must stay in its count.
-        trains = np.maximum.reduceat(np.append(examples.labels, IGNORE), examples.offsets[firsts]) != IGNORE
+        trains = np.maximum.reduceat(np.append(examples.labels, np.int32(IGNORE)), examples.offsets[firsts]) != IGNORE
         trains &= np.add.reduceat(examples.lengths, firsts) > 1
         rows, wholes, prompts = rows[trains], wholes[trains], prompts[trains]
         is_repeated = self.rows.add(wholes)

@@ -95,7 +95,7 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fi
         counts.lengths_to_reach = dict(Counter(by_row.values()))
 
     if (was_cut := measured & (lengths > limits)).any() and settings.overlong != "keep":
-        stops = targets[np.isin(examples.labels[targets], stop_ids)]
+        stops = targets[np.isin(examples.labels, stop_ids, kind="sort")[targets]]
         counts.tokens_lost = int(lengths[measured].sum() - sizes.sum())
         counts.trained_tokens_lost = int(trained[measured].sum() - piece_trained.sum())
         counts.stop_tokens_lost = int(

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+import yaml
 from datasets import Dataset
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel, TrainingArguments
@@ -24,6 +25,7 @@ from trl_ext.training.saved_models import ADAPTER_FILE
 
 FORMAT_VERSION = 1
 STATE_FILE = "trl_ext_state.json"
+RECIPE_FILE = "trl_ext_config.yaml"
 TRAINER_STATE_FILE = "trainer_state.json"
 _IN_THE_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _IN_THE_CONFIG = ("lr_scheduler_type", "warmup_steps", "max_grad_norm", "loss_type")
@@ -137,7 +139,11 @@ def configured_checkpoint(args: TrainingArguments) -> Path | None:
 
 
 def stored_options(folder: Path) -> Identity:
-    return with_later_options(stored_run(folder).get("identity", {}))
+    stored = with_later_options(stored_run(folder).get("identity", {}))
+    for recipe in (folder / RECIPE_FILE, folder.parent / RECIPE_FILE):
+        if "tokenizer" in stored and "eval_fraction" not in stored and recipe.is_file():  # once stored only there
+            stored["eval_fraction"] = yaml.safe_load(recipe.read_bytes()).get("eval_fraction")
+    return stored
 
 
 def with_stored_options(settings: Settings, checkpoint: Path) -> Settings:

@@ -127,7 +127,11 @@ class DataTrainer(trl.SFTTrainer):
         self._training_rows, held_out = training_and_held_out(
             given["train_dataset"], settings, given["formatting_func"]
         )
-        if settings.eval_fraction and held_out is not None and given["eval_dataset"] is not None:
+        if (
+            settings.eval_fraction
+            and self._training_rows is not given["train_dataset"]
+            and given["eval_dataset"] is not None
+        ):
             raise ValueError("eval_fraction and eval_dataset both choose the evaluation rows. Give only one.")
         return held_out if given["eval_dataset"] is None else given["eval_dataset"]
 
