@@ -3,23 +3,28 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, cast
+from typing import Any
 
 import torch
 import trl
 from transformers.utils import is_torch_xla_available
 
 from trl_ext.errors import require_choice, require_positive
-from trl_ext.settings import AUTO, CHOICES, Settings, as_names
+from trl_ext.settings import AUTO, AUTO_PACK_LENGTH, CHOICES, Settings, as_names
 
 _SAMPLERS = trl.SFTConfig.__dataclass_fields__["train_sampling_strategy"].metadata["choices"]
 
 
-class _Unset(Enum):
-    """The default of `max_length`. An argument parser would read a default that is text as a number."""
+class UnsetLength(int):
+    """The default of `max_length`. To code that needs a number, such as TRL's own trainer, it is the size of a pack."""
 
-    AUTO = AUTO
+    is_unset = True
+
+    def __repr__(self) -> str:
+        return repr(AUTO)
+
+    def __str__(self) -> str:
+        return int.__repr__(self)
 
 
 def _option(name: str, help: str) -> Any:
@@ -41,14 +46,19 @@ class SFTConfig(trl.SFTConfig):
     """Every option of `trl.SFTConfig`, and those below. Wrong or contradictory values fail here, not at step 1."""
 
     max_length: int | None = field(
-        default=cast(int, _Unset.AUTO),
+        default=UnsetLength(AUTO_PACK_LENGTH),
         metadata={
             "help": "The most tokens in an example or a pack. Unset ('auto'), nothing is cut: a chat stays whole up to "
             "the model's context, and plain documents and packs have up to 2,048 tokens. None sets no limit at all."
         },
     )
-    assistant_only_loss: bool | None = _option(
-        "assistant_only_loss", "Train only the assistant's turns. Unset, that holds for all data that has turns."
+    assistant_only_loss: bool | None = field(
+        default=None,
+        metadata={
+            "help": "Train only the assistant's turns. Unset, that holds for all data that has turns.",
+            "nargs": "?",  # the flag may stand alone, as in TRL
+            "const": True,
+        },
     )
     packing_strategy: str = _option(
         "packing_strategy",
@@ -121,9 +131,12 @@ class SFTConfig(trl.SFTConfig):
         "hold_out_by", "Whether rows with the same prompt stay on one side of eval_fraction's split, as they do unset."
     )
 
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"max_length": Settings.from_args(self).max_length}
+
     def __post_init__(self) -> None:
-        if self.max_length is _Unset.AUTO:
-            self.max_length = cast(int, AUTO)
+        if self.max_length == AUTO:
+            self.max_length = UnsetLength(AUTO_PACK_LENGTH)
         if "loss/" in (self.metric_for_best_model or "") and self.greater_is_better is None:  # type: ignore[has-type]
             self.greater_is_better = False  # transformers knows a loss only by the end of its name
         self.source_shares = _as_mapping(self.source_shares)

@@ -106,6 +106,8 @@ class Settings:
     def from_args(cls, args: object) -> Self:
         """Read our config or TRL's, where our fields take their defaults."""
         values: dict[str, Any] = {spec.name: getattr(args, spec.name, spec.default) for spec in fields(cls)}
+        if getattr(values["max_length"], "is_unset", False):
+            values["max_length"] = AUTO
         if values["packing_strategy"] == "binpack":
             values["packing_strategy"] = "bfd"
         return cls(**values)

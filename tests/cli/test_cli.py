@@ -298,12 +298,12 @@ def test_training_on_a_prepared_folder_equals_training_on_the_file(run):
     assert load_from_disk("prepared")["train"].column_names == ["input_ids", "labels", "seq_lengths"]
     assert run("train", output_dir="direct", **options)[0] == 0
     Path("data.jsonl").unlink()
-    for recipe in (options, {"max_length": 128, "per_device_train_batch_size": 2, "assistant_only_loss": False}):
+    for recipe in (options, {"per_device_train_batch_size": 2, "assistant_only_loss": None}):
         assert run("train", dataset_name="prepared", **recipe)[0] == 0
         weights = [load_file(f"{folder}/model.safetensors") for folder in ("direct", "out")]
         assert all(weights[0][name].equal(weights[1][name]) for name in weights[0])
         assert saved_report()["rows_in"] == 16
-    assert saved_report()["notes"][-1] == "Taken from prepared: assistant_only_loss=True."
+    assert saved_report()["notes"][-1] == "Taken from prepared: max_length=128, assistant_only_loss=True."
 
 
 def test_a_prepared_folder_refuses_another_tokenizer_template_or_length(run, model_folder):

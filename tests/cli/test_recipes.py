@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,11 @@ ROWS = {
 }
 
 
+def numbered(row, count):
+    """Each with a prompt of its own, so that some can be held out."""
+    return [json.loads(re.sub(r'(Hi|\?|moon\.)"', rf'\1 {n}"', json.dumps(row))) for n in range(count)]
+
+
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_a_recipe_takes_a_step_on_a_tiny_model_of_its_architecture(path):
     recipe, launch = yaml.safe_load(path.read_text()), path.read_text().splitlines()[0].split()
@@ -53,10 +59,11 @@ def test_a_recipe_takes_a_step_on_a_tiny_model_of_its_architecture(path):
     tok.add_tokens([recipe[key] for key in ("eos_token", "pad_token") if key in recipe], special_tokens=True)
     tiny_model(tok, architecture, hidden_size=64 if recipe.get("load_in_4bit") else 8).save_pretrained("tiny")
     tok.save_pretrained("tiny")
-    write_jsonl("data.jsonl", [ROWS[recipe.get("dataset_name", "openai/gsm8k")]] * 2)
+    write_jsonl("data.jsonl", numbered(ROWS[recipe.get("dataset_name", "openai/gsm8k")], 2))
     if "datasets" in recipe:  # no flag can name a mixture's entries
         files = [
-            write_jsonl(f"{Path(entry['path']).name}.jsonl", [ROWS[entry["path"]]] * 9) for entry in recipe["datasets"]
+            write_jsonl(f"{Path(entry['path']).name}.jsonl", numbered(ROWS[entry["path"]], 9))
+            for entry in recipe["datasets"]
         ]
         path = Path("recipe.yaml")
         path.write_text(yaml.safe_dump(recipe | {"datasets": [{"path": file} for file in files]}))

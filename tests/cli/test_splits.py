@@ -64,7 +64,7 @@ def test_one_file_is_not_both_trained_and_evaluated(run):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, {"train": 1}),
+        ({}, {"train": 1, "eval": 6}),
         ({"eval_strategy": "epoch"}, {"train": 1, "eval": 6}),
         ({"eval_strategy": "epoch", "dataset_test_split": "dev"}, {"train": 1, "eval": 4}),
         ({"eval_dataset_name": "set/a.jsonl"}, {"train": 1, "eval": 6}),

@@ -25,7 +25,7 @@ def test_a_change_to_any_file_is_refused(written):
     for number, file in enumerate(files):
         path = shutil.copytree(written, Path(str(number))) / file
         content = path.read_bytes()
-        at = content.rindex(b"1024") if b"1024" in content else len(content) * 3 // 4
+        at = content.rindex(b": 2") + 2 if file.name == "trl_ext_manifest.json" else len(content) * 3 // 4
         path.write_bytes(content[:at] + bytes([content[at] ^ 2]) + content[at + 1 :])
         with pytest.raises(DataError, match=f"{path} was changed"):
             load_data(str(number))

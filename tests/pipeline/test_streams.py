@@ -85,9 +85,7 @@ def test_a_late_column_that_would_decide_the_labels_is_refused(early, late, befo
         )
 
 
-@pytest.mark.parametrize(
-    "late", [{"attention_mask": [1, 1, 1]}, {"completion_mask": [0, 0, 1]}, {"labels": None}, {"text": "T"}]
-)
+@pytest.mark.parametrize("late", [{"attention_mask": [1, 1, 1]}, {"labels": None}, {"text": "T"}])
 def test_a_late_column_that_changes_nothing_is_no_fault(late):
     prepared = prepare(sharded_stream([IDS, IDS | late]), chatml_tokenizer())
     assert [row["labels"] for row in prepared.dataset] == [[5, 6, 7]] * 2

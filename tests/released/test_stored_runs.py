@@ -100,6 +100,7 @@ class AtTheStart(TrainerCallback):
 @pytest.mark.parametrize("name", CORRECTED)
 def test_a_checkpoint_whose_examples_were_corrected_resumes_whole_and_says_so(name):
     Path(CHECKPOINT, "trl_ext_state.json").write_text(json.dumps(read("facts.json")["states"][name]))
+    Path("chat-run/trl_ext_config.yaml").unlink()  # it is another run's
     trainer, start = corrected_trainer(name, save_strategy="no"), AtTheStart()
     trainer.add_callback(start)
     with pytest.warns(DataWarning, match="a correction in CHANGELOG.md has changed the examples"):

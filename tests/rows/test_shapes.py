@@ -25,7 +25,7 @@ def test_a_system_column_opens_a_conversation_that_has_no_system_message(column,
     [loaded] = load_data(write_jsonl("a.jsonl", [row]))
     assert [message["content"] for message in loaded["messages"]] == [*expected, "Q", "A"]
     tokenizer = chatml_tokenizer()
-    assert "".join(trained([row], tokenizer)[0]).count("<|im_start|>system") == 1
+    assert "".join(trained([row], tokenizer, assistant_only_loss=False)[0]).count("<|im_start|>system") == 1
 
 
 def test_system_prompt_opens_each_conversation_that_has_none():

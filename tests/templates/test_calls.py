@@ -11,7 +11,7 @@ from trl_ext.spans.renderer import Renderer
     "name", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gptoss", "glm5", "gemma4", "deepseekv3"]
 )
 def test_a_call_is_recognised_in_its_templates_form_and_a_broken_one_is_not(name):
-    renderer = Renderer(small_tokenizer(template(name)), Settings(assistant_only_loss=True))
+    renderer = Renderer(small_tokenizer(template(name)), Settings(on_unrendered="omit"))
     [example] = renderer.render(
         Chat([say("user", "Q"), say("assistant", "", tool_calls=[call({"port": "Brest"})])], [TIDE])
     )

@@ -128,7 +128,10 @@ def test_a_template_on_which_the_two_jinjas_disagree_is_noticed_on_its_first_row
         TURNS.replace("CONTENT", "{{ m.content }}{{ '!' if m.content == 'A' and 1.0e16 | string == '1e+16' }}")
     )
     rows = [chat("Q", "A")] * 3
-    assert prepare(rows, tok).dataset["input_ids"] == [tok.apply_chat_template(rows[0]["messages"])["input_ids"]] * 3
+    assert (
+        prepare(rows, tok, assistant_only_loss=False).dataset["input_ids"]
+        == [tok.apply_chat_template(rows[0]["messages"])["input_ids"]] * 3
+    )
 
 
 class Witness(PreTrainedTokenizerFast):

@@ -151,7 +151,9 @@ def test_an_id_deep_in_a_stream_is_refused_before_its_step():
 def test_a_document_beyond_a_table_of_positions_is_refused_and_a_long_pack_is_not(architecture):
     def train(lengths, **options):
         model = tiny_model(chatml_tokenizer(), architecture, max_position_embeddings=16)
-        return trainer([{"input_ids": [5] * n} for n in lengths], model=model, max_steps=1, **options).train()
+        return trainer(
+            [{"input_ids": [5] * n} for n in lengths], model=model, max_steps=1, max_length=64, **options
+        ).train()
 
     assert train([16, 9, 16], packing=True).training_loss > 0
     with (
@@ -265,7 +267,11 @@ def test_a_collator_may_cut_rows_to_what_the_model_takes():
         stock = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(0)
         given = {"data_collator": lambda rows: {name: values[:, :width] for name, values in stock(rows).items()}}
         return trainer(
-            ROWS, model=tiny_model(chatml_tokenizer(), "gpt2", n_positions=32), given=given, max_steps=1
+            ROWS,
+            model=tiny_model(chatml_tokenizer(), "gpt2", n_positions=32),
+            given=given,
+            max_steps=1,
+            max_length=None,
         ).train()
 
     assert train(32).training_loss > 0

@@ -69,7 +69,7 @@ def test_each_spelling_and_each_way_in_gives_the_same_loss(way, model_folder):
             == 0
         )
         assert json.loads(Path("p/trl_ext_manifest.json").read_text())["format_version"] == 2
-        rows, options = load_data("p"), {"assistant_only_loss": False}
+        rows, options = load_data("p"), {"assistant_only_loss": None}
     assert first_step(rows, **options)["loss"] == pytest.approx(formula(weighted_chats(), **KINDS["all"]), abs=2e-4)
 
 

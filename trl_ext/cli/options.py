@@ -187,7 +187,8 @@ def _inherit(options: Options, command: str) -> None:
     else:
         stored = stored_options(checkpoint) if (checkpoint := configured_checkpoint(options.config)) else {}
     inherited = Settings.from_args(options.config).inherited(stored)
-    vars(options.config).update(inherited)
+    for name, value in inherited.items():
+        setattr(options.config, name, value)
     options.chosen.update(inherited)
 
 

@@ -87,7 +87,7 @@ def _train(options: Options) -> None:
     trainer.create_model_card(model_name=Path(folder).resolve().name, dataset_name=dataset_id)
     if config.should_save:
         repeated = {name: value for name, value in options.chosen.items() if name not in _NOT_REPEATED}
-        repeated |= {name: getattr(config, name) for name in FIRST_DEFAULTS}  # without them, those defaults hold
+        repeated |= {name: config.to_dict()[name] for name in FIRST_DEFAULTS}  # without them, those defaults hold
         write_text(recipe, yaml.safe_dump(repeated, allow_unicode=True))
     if "eval" in splits:
         say(f"Evaluation loss: {trainer.evaluate()['eval_loss']:.4f}")

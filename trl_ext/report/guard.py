@@ -167,7 +167,7 @@ def _fix(cause: str, report: Report, settings: Settings) -> str:
             "assistant_only_loss=True instead."
         ),
         "no_assistant_turn": "Give each conversation an answer with the role 'assistant', or remove it.",
-        "zero_weights": "Give it a weight above 0, or remove the row. If the column is no weight, name it in ignore_columns.",
+        "zero_weights": "Give it a weight above 0, or remove it. A column that is no weight goes in ignore_columns.",
         "labels_masked": "Every label after position 0 is -100. Check the code that made the labels or masks.",
         "empty": "Fill or remove the row. min_tokens=2 filters such rows out.",
         "masked_in_batch": "Check how the collator makes its labels, and that max_length leaves room for the answer.",

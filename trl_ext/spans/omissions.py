@@ -28,6 +28,9 @@ class Omissions:
         messages, events = reading.messages, []
         if tools and not self._shows_tools(messages[0], tools):
             events.append(self.event("tools"))
+        if messages[0]["role"] == "system" and self.grammar.template.loses_system_once_answered:
+            behind_results = any(messages[index - 1]["role"] == "tool" for index in trained or ())
+            events += ["system_not_rendered"] * behind_results  # as at inference
         chosen = set(range(len(messages)) if trained is None else trained) if reading.missing else set()
         for tracer in reading.missing:
             message = messages[tracer.message]

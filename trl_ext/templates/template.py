@@ -84,7 +84,7 @@ class ChatTemplate:
         return False
 
     @cached_property
-    def _loses_system_once_answered(self) -> bool:
+    def loses_system_once_answered(self) -> bool:
         """Some templates write the system prompt only into a question that ends the conversation."""
         chat: list[Message] = [{"role": "system", "content": "zSystem"}, *_PROBE_CHAT]
         tools = self._probe_tools
@@ -95,7 +95,7 @@ class ChatTemplate:
     ) -> str:
         text = self._apply(messages, tools, prompt, source)
         ends_in_an_answer = len(messages) > 2 and (messages[-2]["role"], messages[-1]["role"]) == ("user", "assistant")
-        if ends_in_an_answer and messages[0]["role"] == "system" and self._loses_system_once_answered:
+        if ends_in_an_answer and messages[0]["role"] == "system" and self.loses_system_once_answered:
             # As at inference: the prompt with the system prompt in it, and then the answer.
             bare, given = (self._apply(messages[first:-1], tools, True, source) for first in (1, 0))
             opening = commonprefix([bare, text])
