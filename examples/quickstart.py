@@ -12,7 +12,6 @@ trainer = SFTTrainer(
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     SFTConfig(
         "outputs/quickstart",
-        assistant_only_loss=True,
         packing=True,
         max_length=256,
         per_device_train_batch_size=1,

@@ -9,7 +9,6 @@ use_bnb_nested_quant: true
 dataset_name: trl-lib/Capybara
 output_dir: outputs/llama3.1_qlora
 
-assistant_only_loss: true
 packing: true
 max_length: 2048
 overlong_strategy: split_turns

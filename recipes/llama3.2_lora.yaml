@@ -7,7 +7,6 @@ dtype: bfloat16
 dataset_name: trl-lib/Capybara
 output_dir: outputs/llama3.2_lora
 
-assistant_only_loss: true
 packing: true
 max_length: 4096
 overlong_strategy: split_turns

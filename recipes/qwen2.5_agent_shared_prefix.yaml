@@ -9,7 +9,6 @@ num_processes: 1
 dataset_name: llamafactory/glaive_toolcall_en
 output_dir: outputs/qwen2.5_agent_shared_prefix
 
-assistant_only_loss: true
 packing: true
 packing_strategy: shared_prefix
 max_length: 4096

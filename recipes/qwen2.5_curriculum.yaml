@@ -10,7 +10,6 @@ dataset_name: openai/gsm8k
 dataset_config: main
 output_dir: outputs/qwen2.5_curriculum
 
-assistant_only_loss: true
 packing: true
 packing_strategy: sequential
 max_length: 2048

@@ -6,7 +6,6 @@ model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dataset_name: trl-lib/Capybara
 output_dir: outputs/qwen2.5_full
 
-assistant_only_loss: true
 packing: true
 max_length: 4096
 overlong_strategy: split_turns

@@ -8,7 +8,6 @@ num_processes: 1
 dataset_name: llamafactory/glaive_toolcall_en
 output_dir: outputs/qwen2.5_tools_lora
 
-assistant_only_loss: true
 packing: true
 max_length: 4096
 overlong_strategy: split_turns

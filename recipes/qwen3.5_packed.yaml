@@ -8,7 +8,6 @@ num_processes: 1
 dataset_name: trl-lib/Capybara
 output_dir: outputs/qwen3.5_packed
 
-assistant_only_loss: true
 packing: true
 max_length: 4096
 overlong_strategy: split_turns

@@ -7,7 +7,6 @@ dataset_name: open-r1/Mixture-of-Thoughts
 dataset_config: all
 output_dir: outputs/qwen3_reasoning
 
-assistant_only_loss: true
 packing: true
 max_length: 16384
 overlong_strategy: drop

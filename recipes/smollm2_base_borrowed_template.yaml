@@ -9,7 +9,6 @@ num_processes: 1
 dataset_name: trl-lib/Capybara
 output_dir: outputs/smollm2_base_borrowed_template
 
-assistant_only_loss: true
 max_length: 2048
 overlong_strategy: split_turns
 

@@ -7,7 +7,7 @@ import pytest
 from datasets import Dataset
 from helpers import numbered_chats, write_jsonl
 
-from trl_ext import load_data
+from trl_ext import DataError, load_data
 
 
 @pytest.fixture
@@ -95,3 +95,11 @@ def test_the_evaluated_file_in_a_folder_that_datasets_reads_is_refused(run):
     Path("set/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: '*.jsonl'\n---\n")
     status, _, err = run("check", dataset_name="set", eval_dataset_name="set/b.jsonl")
     assert status == 1 and "b.jsonl is named by eval_dataset_name" in err
+
+
+def test_a_file_that_may_hold_every_split_is_not_trained_beside_them():
+    Path("set").mkdir()
+    for name in ("train", "test", "all"):
+        write_jsonl(f"set/{name}.jsonl", [{"text": name}])
+    with pytest.raises(DataError, match="all.jsonl may hold the rows of all splits"):
+        load_data("set")

@@ -68,6 +68,7 @@ IDS = {"input_ids": [5, 6, 7]}
     ("early", "late"),
     [
         (IDS, {"labels": [-100, -100, 7]}),
+        (IDS, {"completion_mask": [0, 0, 1]}),
         (IDS, {"assistant_masks": [0, 0, 1]}),
         (IDS, {"attention_mask": [1, 1, 0]}),
         (IDS, {"seq_lengths": [2, 1]}),

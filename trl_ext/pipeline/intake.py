@@ -189,7 +189,7 @@ class Intake:
                 self.origin.columns[written] = reading_of(name, shape)
             if plain_name(name) in FURTHER_COLUMNS:  # read when the rows are prepared, so there is always room
                 self._kept_columns.add(name)
-            elif name not in shape.columns:
+            elif name not in shape.columns and plain_name(name) != "split":
                 further[name] = None
             if name not in self._kept_columns:
                 self._room -= not is_first and name not in shape.columns

@@ -21,6 +21,8 @@ from trl_ext.files import (
 from trl_ext.pipeline.split_column import is_divided, rows_of_split, split_by_column, undivided
 from trl_ext.support import AnyDataset
 
+_UNIONS = ("all", "full", "complete", "combined", "merged")
+
 
 class NoSuchSplit(DataError):
     """The command reports this as a mistake in its options."""
@@ -120,6 +122,12 @@ class Splits:
                 "that name. To train on it, take the word out of its name, or choose the split 'all'."
             )
         parts = list(filter(_is_training, self.parts))
+        unions = [part for part in parts if not part.is_named and Path(part.name).name.split(".")[0].lower() in _UNIONS]
+        if unions and len(parts) > len(unions) and any(part.split in HELD_OUT for part in self.parts):
+            raise DataError(
+                f"By its name, {unions[0]} may hold the rows of all splits, the held-out ones too, or further training "
+                "rows. Move it away, or put 'train' in its name."
+            )
         if lacking := {part.location for part in self.parts} - {part.location for part in parts}:
             raise self.absent("train", [part for part in self.parts if part.location in lacking])
         return self._not_evaluated(parts)

@@ -18,7 +18,7 @@ _QUIET_UNUSED = re.compile(f"{FURTHER_UNUSED}|the column (?!.*(loss|mask|'train(
 MAX_PASSES = 4
 _EVENT_ADVICE = {
     "answer_cut_from_prompt": "For chats, overlong_strategy='split_turns' cuts between exchanges.",
-    "quotes_control_token": "sanitize_control_tokens=True tokenizes such quotes as plain text.",
+    "quotes_control_token": "In a prompt it is the token, as at inference. sanitize_control_tokens=True makes it text.",
     "also_in_train": "The evaluation loss flatters the model. Remove these rows from one of the two.",
     "calls_in_own_turns": "The model is taught to stop before each call. Use a template that writes them together.",
     "no_stop_token": "The model is not taught to stop there.",
@@ -164,7 +164,7 @@ def _fix(cause: str, report: Report, settings: Settings) -> str:
         ),
         "marker_not_found": (
             f"{markers} is not in the text. Copy it from a rendered example, or for chats use "
-            "assistant_only_loss=True instead."
+            "no marker: assistant_only_loss finds their turns."
         ),
         "no_assistant_turn": "Give each conversation an answer with the role 'assistant', or remove it.",
         "zero_weights": "Give it a weight above 0, or remove it. A column that is no weight goes in ignore_columns.",

@@ -18,6 +18,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_ext.errors import DataError, warn
+from trl_ext.files import origin_of
 from trl_ext.pipeline import (
     Preparation,
     Prepared,
@@ -208,6 +209,8 @@ class DataTrainer(trl.SFTTrainer):
             )
             settings = self._trl_arguments.settings = replace(settings, context=context)
         else:
+            if folder := origin_of(self._training_rows).prepared:  # so that the two losses mean the same
+                settings = replace(settings, **settings.inherited(folder.identity))
             settings = settings.for_evaluation(args.eval_packing)
         columns = self._columns_to_keep(dataset, args)
         prepared = Preparation(

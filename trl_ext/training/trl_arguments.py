@@ -83,7 +83,6 @@ class TrlArguments:
             self._refuse_options_of_preparation()
         if prepared := origin_of(train_dataset).prepared:
             stored = prepared.identity
-            self.settings = replace(self.settings, **self.settings.inherited(stored))
             if not self.settings.packing and self.settings.packing_strategy == "bfd":
                 self.settings = replace(
                     self.settings, packing=stored["packing"], packing_strategy=stored["packing_strategy"]
