@@ -215,11 +215,13 @@ class Settings:
         splits = self.packing and self.strategy.splits and (self.joins_examples or not self.is_auto)
         if splits and self.overlong_strategy in ("truncate", "split"):
             return "keep" if self.joins_examples else "split"
-        return "split_turns" if self.is_auto and self.overlong_strategy == "truncate" else self.overlong_strategy
+        would_truncate = self.overlong_strategy in ("truncate", "split_turns")
+        return "error" if self.is_auto and would_truncate else self.overlong_strategy
 
     @property
-    def refuses_overlong(self) -> bool:
-        return self.overlong == "error" or (self.is_auto and self.overlong == "split_turns")
+    def cuts_between_turns(self) -> bool:
+        """Whether that is tried first, on a chat that is too long."""
+        return self.is_auto or self.overlong_strategy == "split_turns"
 
     @property
     def wants_answers_only(self) -> bool:

@@ -84,7 +84,11 @@ def test_what_still_cant_fit_is_refused_or_dropped_if_asked(row):
     short = {name: value[-2:] if name != "messages" else value[:2] for name, value in row.items()}
     with pytest.raises(DataError, match=r"1 of 2 train rows don't fit the model's context of 100 .* row 1\."):
         prepare([short, row], with_context(100))
-    assert prepare([short, row], with_context(100), overlong_strategy="drop").report.dropped["overlong"].rows == [1]
+    report = prepare([short, row], with_context(100), overlong_strategy="drop").report
+    lost = (
+        report.events["example_dropped"] if "messages" in row else report.dropped["overlong"]
+    )  # the rest of a chat stays
+    assert lost.rows == [1]
 
 
 def test_check_takes_the_context_from_the_config(capsys):

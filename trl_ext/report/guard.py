@@ -58,11 +58,11 @@ def refusal(report: Report, message: str, kind: type[DataError] = MaskedDataErro
 def enforce(report: Report, settings: Settings, *, more_to_come: bool = False) -> None:
     """Raise if the run shouldn't go on. A stream with `more_to_come` may yet bring a row to train."""
     masked, total, split = report.rows_masked, report.rows_in, report.split
-    overlong = report.dropped.get("overlong") if settings.refuses_overlong else None
+    overlong = report.dropped.get("overlong") if settings.overlong == "error" else None
     if overlong and settings.is_auto:
         message = (
             f"{overlong.count:,} of {total:,} {split} rows don't fit the model's context of {settings.context:,} "
-            f"tokens{', even cut between turns' * (settings.overlong == 'split_turns')}: {overlong.where()}. The "
+            f"tokens, even cut between turns: {overlong.where()}. The "
             f"longest has {report.length_keeping(100):,}. Shorten them, set overlong_strategy='drop' to leave them "
             "out, or set max_length to truncate them."
         )

@@ -36,7 +36,7 @@ class Renderer:
         self._chat_renderer = lru_cache(256)(self._new_chat_renderer)
         self._switches = lru_cache(256)(self._find_switches)
         throws_ends_away = settings.overlong not in ("split", "keep") and settings.truncation_mode == "keep_start"
-        is_bounded = settings.max_length and (throws_ends_away or settings.overlong == "split_turns")
+        is_bounded = settings.max_length and (throws_ends_away or settings.cuts_between_turns)
         self._reach = None if is_bounded else math.inf  # only the tokenizer can tell
         self._eos = self.tokenizer.eos_token or ""
 

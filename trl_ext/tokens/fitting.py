@@ -60,11 +60,11 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fi
     trained = _count(targets, starts, lengths)
 
     causes = np.full(len(rows), "", object)
-    causes[(lengths > limits) & ~is_split & (settings.overlong == "drop" or settings.refuses_overlong)] = "overlong"
+    causes[(lengths > limits) & ~is_split & (settings.overlong in ("drop", "error"))] = "overlong"
     causes[trained == 0] = np.array(labelled.causes, object)[trained == 0]
     causes[lengths > (settings.max_tokens or np.inf)] = "above_max_tokens"
     causes[lengths < (settings.min_tokens or 0)] = "below_min_tokens"
-    if settings.refuses_overlong:  # the whole row must count, or its other examples would hide the one at fault
+    if settings.overlong == "error":  # the whole row must count, or its other examples would hide the one at fault
         causes[np.isin(rows, rows[causes == "overlong"])] = "overlong"
     measured = (causes == "") | (causes == "overlong")
 

@@ -100,7 +100,7 @@ class TextLabeller:
         self, batch: Batch, rendered: list[Rendered], indices: np.ndarray, lengths: np.ndarray
     ) -> dict[int, Outcome]:
         remade: dict[int, Outcome] = {}
-        if self.settings.overlong == "split_turns":
+        if self.settings.cuts_between_turns:
             overlong = np.unique(indices[lengths > self._limit]).tolist()
             remade = {index: cut for index in overlong if (cut := self._split_turns(self._parsed(batch, index)))}
         for example, index in zip(rendered, indices.tolist(), strict=True):
@@ -109,14 +109,16 @@ class TextLabeller:
         return remade
 
     def _unrolled(self, row: Chat | Text, text: str) -> Outcome:
-        if self.settings.is_auto and self.settings.overlong == "split_turns" and (parts := self._split_turns(row)):
+        if self.settings.is_auto and (parts := self._split_turns(row)):
             return parts
         try:
-            examples = self.renderer.render(row, self._reach(text))
+            examples = self.renderer.render(
+                row, math.inf if self.settings.overlong in ("split", "keep") else self._reach(text)
+            )
         except BadRow as problem:
             return problem
         # The last example fits, and an earlier one, which has its reasoning, may not.
-        needs_cuts = self.settings.overlong == "split_turns" and not self._fits(examples)
+        needs_cuts = self.settings.cuts_between_turns and not self._fits(examples)
         return (self._split_turns(row) if needs_cuts else None) or examples
 
     def _fits(self, examples: list[Rendered]) -> bool:
