@@ -144,7 +144,7 @@ def test_ignored_images_are_no_vision_data():
 def test_a_row_of_weight_0_is_not_trained(way, column, off, on):
     rows = [chat("Q", "A") | {column: on}, chat("Q", "Wrong") | {column: off}]
     _, runs, report = run(WAYS_IN[way](rows), max_masked_fraction=0.5)
-    assert (runs, report.dropped["zero_weights"].rows) == ([[f"A{END}"]], [1])
+    assert (runs, report.dropped["switched_off"].rows) == ([[f"A{END}"]], [1])
 
 
 @pytest.mark.parametrize("way", ["file", "dataset", "stream"])
@@ -152,7 +152,7 @@ def test_a_row_of_weight_0_is_not_trained(way, column, off, on):
 def test_ids_and_plain_text_are_left_out_too(way, row):
     rows = [row | {"kto_tag": n != 1, "weight": int(n != 2), "label": n} for n in range(4)]
     _, runs, report = run(WAYS_IN[way](rows), assistant_only_loss=False, max_masked_fraction=0.5)
-    assert {cause: tally.rows for cause, tally in report.dropped.items()} == {"undesirable": [1], "zero_weights": [2]}
+    assert {cause: tally.rows for cause, tally in report.dropped.items()} == {"undesirable": [1], "switched_off": [2]}
     assert (len(runs), list(report.unused)) == (2, ["the column 'label'"])
 
 

@@ -23,6 +23,7 @@ MASKED_CAUSES = {
 CAUSES = MASKED_CAUSES | {
     "bad_row": "the row is malformed",
     "undesirable": "it is marked as an undesirable answer",
+    "switched_off": "a column of its own says not to train it",
     "below_min_tokens": "shorter than min_tokens",
     "above_max_tokens": "longer than max_tokens",
     "overlong": "longer than max_length",

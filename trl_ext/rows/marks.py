@@ -38,7 +38,7 @@ def cause_to_leave_out(name: str, written: str, value: Json, *, is_prompt_comple
                 f"The column {written!r} isn't 0 or 1 throughout. To weigh each row's loss by it, set "
                 f"weight_column={written!r}. If it means something else, {ignore}."
             )
-        return None if weight else "zero_weights"
+        return None if weight else "switched_off"
     if (flag := as_flag(value)) is None:
         places = " A mask of tokens belongs in 'assistant_masks', and a message's flag on that message."
         raise DataError(
@@ -53,7 +53,7 @@ def cause_to_leave_out(name: str, written: str, value: Json, *, is_prompt_comple
         )
     if name in KTO_TAGS:
         return None if flag else "undesirable"
-    return "zero_weights" if flag == MASK_FLAGS.get(name, False) else None
+    return "switched_off" if flag == MASK_FLAGS.get(name, False) else None
 
 
 def _as_number(value: Json) -> float | None:

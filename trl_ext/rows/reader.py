@@ -115,7 +115,7 @@ class RowReader:
             written = self._written.get(name, name)
             causes.append(cause_to_leave_out(name, written, left.pop(name), is_prompt_completion=is_prompt_completion))
             self._note([name], shape)
-        return min(filter(None, causes), default=None)  # "undesirable" first, as it doesn't count as masked
+        return next(filter(None, causes), None)
 
     def _renamed(self, row: Row) -> Row:
         return {self._renames.get(name, name): value for name, value in row.items()} if self._renames else row
