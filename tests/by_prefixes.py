@@ -122,5 +122,21 @@ def assert_labels_are_the_references(tokenizer, chat, stops=STOPS):
         ]
         forms = [_written(context, text, messages[index - 1], messages[index], stops) for text in texts]
         forms = [_without_blocks(form) for form in forms]
+        if any(opening in turn[: -len(span)] and closing in span for opening, closing in BLOCKS.items()):
+            forms += [
+                form[len(form) - len(_without_blocks(units)) :] for form in forms
+            ]  # less a header inside the block
         assert _without_blocks(units) in forms or (_without_blocks(units[:-1]) in forms and forms[0][-1] not in stops)
     return examples
+
+
+def lacks_something(tokenizer, conversation):
+    """Whether the template fails on the chat, or has some part of it in none of its renderings."""
+    messages = conversation.messages
+    try:
+        texts = [
+            _render(tokenizer, messages[:end], conversation.tools, **THINKING_ON) for end in range(2, len(messages) + 1)
+        ]
+    except Exception:
+        return True
+    return not set(MARK.findall(str(conversation))) <= set(MARK.findall("".join(texts)))

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 import pytest
-from by_prefixes import CHATS, STOPS, assert_labels_are_the_references
+from by_prefixes import CHATS, STOPS, assert_labels_are_the_references, lacks_something
 from vocabularies import NOT_FOR_TEXT, TEMPLATES, small_tokenizer
 
 from trl_ext.errors import BadRow
@@ -30,5 +30,5 @@ def test_a_template_gives_the_references_labels_or_names_the_cause(file, chat):
     try:
         assert_labels_are_the_references(tokenizer, CHATS[chat])
     except BadRow as refusal:
-        assert re.search(CAUSES, str(refusal))
+        assert re.search(CAUSES, str(refusal)) and lacks_something(tokenizer, CHATS[chat])
         pytest.skip(str(refusal))

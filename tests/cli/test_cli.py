@@ -303,7 +303,10 @@ def test_training_on_a_prepared_folder_equals_training_on_the_file(run):
         weights = [load_file(f"{folder}/model.safetensors") for folder in ("direct", "out")]
         assert all(weights[0][name].equal(weights[1][name]) for name in weights[0])
         assert saved_report()["rows_in"] == 16
-    assert saved_report()["notes"][-1] == "Taken from prepared: max_length=128, assistant_only_loss=True."
+    assert (
+        saved_report()["notes"][-1]
+        == "Taken from prepared: max_length=128, assistant_only_loss=True, eval_fraction=0.2."
+    )
 
 
 def test_a_prepared_folder_refuses_another_tokenizer_template_or_length(run, model_folder):

@@ -61,3 +61,24 @@ def test_the_trainer_holds_rows_out_and_evaluates_on_them():
 def test_the_trainer_evaluates_on_the_rows_that_a_split_column_marks(load):
     run = trainer(load([chat(f"Q{n}", "A") | {"split": "dev" if n < 2 else "train"} for n in range(7)]))
     assert (len(run.train_dataset), len(run.eval_dataset)) == (5, 2)
+
+
+def questions(rows):
+    return {message["content"] for row in rows for message in row["messages"] if message["content"].startswith("Q")}
+
+
+def test_rows_are_compared_as_they_are_trained():
+    untrained = [chat(f"Q{n // 2}", "A", f"And {n}?", "B") for n in range(40)]
+    for row in untrained:
+        row["messages"][-1]["weight"] = 0
+    with_and_without = [chat(f"Q{n // 2}", "A", system="S" if n % 2 else None) for n in range(40)]
+    for rows in (untrained, with_and_without):
+        training, held_out = hold_out(dataset(rows), 0.2, Settings(system_prompt="S"))
+        assert len(held_out) == 8 and questions(training).isdisjoint(questions(held_out))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_greeting_that_opens_many_chats_is_trained_and_joins_none(seed):
+    rows = [chat("Hi", "Hello"), *(chat("Hi", "Hello", f"Q{n}", "A") for n in range(9))]
+    training, held_out = hold_out(dataset(rows), 0.4, Settings(seed=seed))
+    assert len(held_out) == 4 and training[0] == rows[0]

@@ -139,4 +139,4 @@ def test_unrolling_is_reported_and_its_cost_is_bounded():
 
     assert report(40).unroll_multiple == pytest.approx(report(40).tokens / report(40, unroll_reasoning=False).tokens)
     assert "x the tokens; unroll_reasoning=False" in str(report(2)) and list(report(40).events) == ["unrolled"]
-    assert report(128).tokens == 2 * report(64).tokens
+    assert report(128).tokens == 2 * report(64).tokens and "cut_to_unroll" in report(128).events

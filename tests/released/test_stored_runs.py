@@ -114,3 +114,17 @@ def test_a_checkpoint_whose_examples_were_corrected_resumes_whole_and_says_so(na
     file.write_text(file.read_text().replace("Go on", "Go in"))
     with pytest.raises(DataError, match="the data changed"):
         corrected_trainer(name, save_strategy="no").train(CHECKPOINT)
+
+
+def test_a_saved_recipe_leaves_a_prepared_folder_its_own_options():
+    assert main(["prepare", *CHAT_FLAGS, "--assistant_only_loss", "--output_dir=prepared"]) == 0
+    recipe = Path("chat-run/trl_ext_config.yaml")
+    recipe.write_text(recipe.read_text().replace("chats.jsonl", "prepared"))
+    assert json.loads(printed("check", f"--config={recipe}", "--json"))["splits"]["train"]["failure"] is None
+
+
+def test_a_column_that_a_checkpoints_run_didnt_read_may_be_ignored():
+    Path(CHECKPOINT, "trl_ext_state.json").write_text(json.dumps(read("facts.json")["states"]["a context column"]))
+    Path("chat-run/trl_ext_config.yaml").unlink()
+    trainer = corrected_trainer("a context column", save_strategy="no", ignore_columns=["context"])
+    assert trainer.train(CHECKPOINT).global_step == 4

@@ -135,3 +135,36 @@ def test_documents_reach_a_template_that_reads_them_and_are_named_otherwise():
     tok = small_tokenizer("{% for d in documents or [] %}[{{ d.text }}]{% endfor %}" + CHATML)
     assert [tok.decode(ids).partition("<")[0] for ids in prepare(rows, tok).dataset["input_ids"]] == ["[High]", "[Low]"]
     assert prepare(rows, small_tokenizer(CHATML)).report.unused == {"the column 'documents'": 2}
+
+
+def test_reasoning_in_the_content_goes_into_the_block_that_a_template_always_writes():
+    block = "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    tok = small_tokenizer(CHATML.replace("{{ m.content }}", block).replace("assistant\n", "assistant\n<think>"))
+    assert trained([chat("Q", "<think>R</think>A")], tok) == [[f"R</think>A{END}"]]
+
+
+def test_an_answer_without_its_usual_header_gets_its_prompt():
+    tok = small_tokenizer(template("nemotron_3_nano"))
+    prompt, answer = split_at_the_answer(chat("Q", "Use the <think> tag."), tok)
+    assert prompt.endswith("assistant\n<think>\n") and answer == f"</think>\nUse the <think> tag.{END}"
+    greeting = {"messages": [say("system", "S"), say("assistant", "Hello."), *chat("Q", "A")["messages"]]}
+    runs = sum(trained([greeting], small_tokenizer(template("deepseekv3_v5"))), [])
+    assert runs == [f"Hello.{EOS}", f"A{EOS}"]
+
+
+def test_a_stop_token_that_the_template_never_writes_is_text_too():
+    tok = tokenizer("llama3_1")
+    [example] = prepare([chat("Q", "a <|end_of_text|> b <|eom_id|> c")], tok).dataset
+    assert [label for label in example["labels"] if label >= 128_000] == [tok.eos_token_id]
+
+
+def test_an_empty_system_prompt_is_no_loss():
+    assert not prepare([chat("Q", "A", system="")], small_tokenizer(template("gemma"))).report.events
+
+
+def test_one_exchange_that_would_unroll_without_bound_is_refused():
+    loop = [say("assistant", "", tool_calls=[call({})]), say("tool", "R")] * 130
+    row, tok = load_data([{"messages": [say("user", "Q"), *loop]}]), small_tokenizer(template("glm5"))
+    with pytest.raises(DataError, match="one exchange has 130 answers.*unroll_reasoning=False"):
+        prepare(row, tok)
+    assert prepare(row, tok, unroll_reasoning=False).report.examples == 1

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from by_prefixes import CHATS, MARK, STOPS, THINKING_ON, assert_labels_are_the_references
+from by_prefixes import CHATS, STOPS, THINKING_ON, assert_labels_are_the_references, lacks_something
 from helpers import TIDE, call, chat, say
 from transformers.utils.chat_template_utils import render_jinja_template
 from vocabularies import NOT_FOR_TEXT, TEMPLATES, small_tokenizer, template
@@ -66,16 +66,6 @@ def spans_of(tokenizer, conversation):
 
 def test_there_are_templates_to_test():
     assert len(NAMES) > 50
-
-
-def lacks_something(tokenizer, conversation):
-    """Whether the template fails on the chat, or has some part of it in none of its renderings."""
-    options = {"tools": conversation.tools, "tokenize": False, **THINKING_ON}
-    try:
-        texts = [tokenizer.apply_chat_template(conversation.messages[:end], **options) for end in (-2, None)]
-    except Exception:
-        return True
-    return not set(MARK.findall(str(conversation))) <= set(MARK.findall("".join(texts)))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -18,6 +18,7 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 from trl_ext.cli.status import COMMANDS, UsageError, usage_errors
 from trl_ext.config import SFTConfig
 from trl_ext.errors import require_positive
+from trl_ext.pipeline import is_prepared
 from trl_ext.settings import AUTO, FIRST_DEFAULTS, Settings
 from trl_ext.support import Json, Row
 from trl_ext.training import RECIPE_FILE, configured_checkpoint, is_adapter, stored_options
@@ -142,6 +143,7 @@ def parse(
         raise SystemExit(0)
     for name in _MARKERS:
         actions[name].type = _marker
+    actions["max_length"].type = length
     asked, flags = front.parse_known_args(arguments)
     recipe = _read_recipe(Path(asked.config)) if asked.config else {}
     os.environ.update({name: str(value) for name, value in recipe.pop("env", {}).items()})
@@ -172,24 +174,31 @@ def parse(
         raise UsageError("Name the data with --dataset_name, or list `datasets` in the file given as --config.")
     if options.config.eval_fraction and options.run.eval_dataset_name:
         raise UsageError("eval_fraction and eval_dataset_name both choose the evaluation rows. Set only one.")
-    _inherit(options, command)
+    _inherit(options, command, recipe if asked.config and Path(asked.config).name == RECIPE_FILE else None)
     template = options.config.chat_template_path
     if template and not Path(template).exists() and (template.endswith((".jinja", ".j2")) or template[0] in "./~"):
         raise UsageError(f"chat_template_path: {template} does not exist. The working directory is {Path.cwd()}.")
     return options
 
 
-def _inherit(options: Options, command: str) -> None:
-    """Options that are unset take the values of the run that is resumed or evaluated."""
+def _inherit(options: Options, command: str, saved_recipe: Row | None) -> None:
+    """Options that are unset take the values of the run that is resumed, evaluated or repeated."""
     if command == "evaluate":  # perhaps on other data, so only what decides how that is read and held out
         stored = stored_options(Path(options.model.model_name_or_path))
         stored = {name: value for name, value in stored.items() if name in FIRST_DEFAULTS}
     else:
         stored = stored_options(checkpoint) if (checkpoint := configured_checkpoint(options.config)) else {}
+    # A run's recipe spells these out, unless it is older than their defaults. A prepared folder has its own values.
+    if saved_recipe is not None and not is_prepared(Path(options.script.dataset_name or "")):
+        stored = {name: value for name, value in FIRST_DEFAULTS.items() if name not in saved_recipe} | stored
     inherited = Settings.from_args(options.config).inherited(stored)
     for name, value in inherited.items():
         setattr(options.config, name, value)
     options.chosen.update(inherited)
+
+
+def length(text: str) -> int | str:
+    return AUTO if text == AUTO else int(text)
 
 
 def _marker(text: str) -> str:
@@ -239,10 +248,6 @@ def _read_recipe(path: Path) -> Row:
         raise UsageError(f"Can't read --config {path}: {error}") from error
     if not isinstance(recipe, dict) or not isinstance(recipe.get("env", {}), dict):
         raise UsageError(f"{path} must hold `option: value` lines, and `env`, if it is there, `NAME: value` lines.")
-    if path.name == RECIPE_FILE:  # a run writes these out, unless it came before they had other defaults
-        recipe = FIRST_DEFAULTS | recipe
-    if recipe.get("max_length") == AUTO:
-        del recipe["max_length"]
     # YAML reads a bare `no` as false.
     return {key: "no" if str(key).endswith("_strategy") and value is False else value for key, value in recipe.items()}
 

@@ -5,7 +5,7 @@ from trl_ext.pipeline.identity import RULES, DataDigest, Identity, differences, 
 from trl_ext.pipeline.intake import join
 from trl_ext.pipeline.load import Loader, load_data
 from trl_ext.pipeline.prepare import Preparation, Prepared, prepare_dataset, steps_per_epoch, without_sources
-from trl_ext.pipeline.prepared_folder import read_saved, require_unused, write_prepared
+from trl_ext.pipeline.prepared_folder import is_prepared, read_saved, require_unused, write_prepared
 from trl_ext.pipeline.split_column import split_by_column
 from trl_ext.pipeline.splits import NoSuchSplit, Splits
 from trl_ext.pipeline.stages import Pipeline

@@ -1,6 +1,7 @@
 """Evaluation rows out of the training data, so that no held-out answer is also trained."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,12 +12,12 @@ from datasets import Dataset
 from trl_ext.errors import BadRow, DataError
 from trl_ext.files import as_json, origin_of, select_rows, with_origin
 from trl_ext.pipeline.split_column import split_by_column
-from trl_ext.rows import Chat, RowReader, Text, has_images
+from trl_ext.rows import SYSTEM_ROLES, Chat, RowReader, Text, has_images
 from trl_ext.settings import Settings
 from trl_ext.support import AnyDataset, Json, Row, column_names, python_rows, read_batches
 from trl_ext.tokens import IGNORE, mask_columns
 
-# Digests of a row up to its last answer, through that answer, and through each earlier answer.
+# Digests of a row up to its last trained answer, through that answer, and through each earlier answer.
 _Keys = tuple[int, int, list[int]]
 
 
@@ -51,8 +52,10 @@ def hold_out(
     size = len(dataset)
     count = int(share) if share >= 1 else max(1, round(share * size))
     if count >= size:
-        raise DataError(f"Holding out {count} of {size} rows leaves none to train on. Lower eval_fraction.")
-    groups = np.arange(size) if settings.hold_out_by == "row" else _groups(_keys(dataset, settings, formatting_func))
+        fix = "Lower eval_fraction." if size > 1 else "Unset eval_fraction, or split the text into several rows."
+        raise DataError(f"Holding out {count} of {size} rows leaves none to train on. {fix}")
+    keys = [None] * size if settings.hold_out_by == "row" else _keys(dataset, settings, formatting_func)
+    groups, openers = _groups(keys, count)
     firsts, sizes = np.unique(groups, return_counts=True)
     if len(firsts) == 1:
         raise DataError(
@@ -61,18 +64,22 @@ def hold_out(
         )
     chosen, room = [], count
     for group in np.argsort(np.random.default_rng(settings.seed).permutation(size)[firsts]).tolist():
-        if sizes[group] <= room:
+        if sizes[group] <= room and firsts[group] not in openers:
             chosen.append(group)
             if not (room := room - sizes[group]):
                 break
-    is_held_out = np.isin(groups, firsts[chosen or [sizes.argmin()]])
+    is_held_out = np.isin(groups, firsts[chosen or [np.where(np.isin(firsts, list(openers)), size, sizes).argmin()]])
     training = select_rows(dataset, np.flatnonzero(~is_held_out))
     training.origin.has_hold_out, training.origin.held_out = True, None
     return training, select_rows(dataset, np.flatnonzero(is_held_out), keep_skipped=False)
 
 
-def _groups(keys: list[_Keys | None]) -> np.ndarray:
-    """The first row of each row's group. A row joins those with its prompt, and the longer chats that begin with it."""
+def _groups(keys: Sequence[_Keys | None], count: int) -> tuple[np.ndarray, set[int]]:
+    """The first row of each row's group. A row joins those with its prompt, and the longer chats that begin with it.
+
+    If more than `count` chats begin with a row, as with a greeting, it joins none. Those groups are returned too, and
+    must be trained.
+    """
     firsts = list(range(len(keys)))
 
     def first_of(row: int) -> int:
@@ -82,12 +89,14 @@ def _groups(keys: list[_Keys | None]) -> np.ndarray:
         return row
 
     wholes = {key[1]: row for row, key in enumerate(keys) if key}
+    continued = Counter(part for key in keys if key for part in key[2] if part in wholes)
+    openers = [wholes.pop(part) for part, times in continued.items() if times > count]
     prompts: dict[int, int] = {}
     for row, key in enumerate(keys):
         for other in [prompts.setdefault(key[0], row), *(wholes.get(part, row) for part in key[2])] if key else ():
             low, high = sorted((first_of(row), first_of(other)))
             firsts[high] = low
-    return np.array([first_of(row) for row in range(len(keys))])
+    return np.array([first_of(row) for row in range(len(keys))]), set(map(first_of, openers))
 
 
 def _keys(dataset: Dataset, settings: Settings, formatting_func: Callable[[Row], str] | None) -> list[_Keys | None]:
@@ -104,7 +113,7 @@ def _keys(dataset: Dataset, settings: Settings, formatting_func: Callable[[Row],
             return _id_keys(row, mask_columns(names, settings))
         with suppress(BadRow):
             parsed = reader.read(row)
-            return _chat_keys(parsed) if isinstance(parsed, Chat) else _text_keys(parsed, settings)
+            return _chat_keys(parsed, settings) if isinstance(parsed, Chat) else _text_keys(parsed, settings)
         return None
 
     batches = read_batches(dataset, [name for name in names if name in reader.columns])
@@ -116,14 +125,16 @@ def _digest(value: Json, before: int = 0) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="replace"), before)
 
 
-def _chat_keys(chat: Chat) -> _Keys:
+def _chat_keys(chat: Chat, settings: Settings) -> _Keys:
     def around_answers() -> Iterator[tuple[int, int]]:
-        digest = 0
+        digest = _digest(chat.documents)
         for message in chat.messages:
+            if message["role"] in SYSTEM_ROLES and message["content"] in ("", settings.system_prompt):
+                continue  # the row without it has the same prompt
             calls = [call["function"] for call in message.get("tool_calls", ())]  # their ids are chance
             before, digest = digest, _digest(message.get("content", ""), _digest(message["role"], digest))
             digest = _digest(calls, digest) if calls else digest
-            if message["role"] == "assistant":
+            if message["role"] == "assistant" and message.get("weight") != 0:
                 yield before, digest
 
     *earlier, last = list(around_answers()) or [(_digest(chat.messages),) * 2]

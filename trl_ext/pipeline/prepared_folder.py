@@ -17,6 +17,11 @@ FORMAT_VERSION = 2  # which has loss weights. A folder without any is written as
 MANIFEST_FILE = "trl_ext_manifest.json"
 
 
+def is_prepared(folder: Path) -> bool:
+    """Whether it is such a folder, or a split of one."""
+    return any((root.expanduser() / MANIFEST_FILE).is_file() for root in (folder, folder.parent))
+
+
 def require_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists and is not empty. Choose another --output_dir, or remove it yourself.")

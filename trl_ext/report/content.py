@@ -104,7 +104,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
     if report.tokens_unrolled:
         lines.append(("Unrolling", f"{report.unroll_multiple:.2f}x the tokens; unroll_reasoning=False turns it off"))
     if report.context and not report.max_length:
-        lines.append(("max_length", f"unset, so an example may fill the model's context of {report.context:,} tokens"))
+        lines.append(("max_length", f"unset: a chat may fill the context of {report.context:,}; plain text is split"))
     if report.max_length:
         # Splitting can lose a label and no token, as a fragment's first token is only context.
         lost = f"{report.tokens_lost:,} tokens and {report.trained_tokens_lost:,} labels"

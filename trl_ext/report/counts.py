@@ -37,6 +37,7 @@ EVENTS = {
     "answer_cut_from_prompt": "split so that an answer is trained without all of its prompt",
     "split_between_turns": "split between exchanges",
     "unrolled": "unrolled into several examples, so that each answer follows the prompt that it has at inference",
+    "cut_to_unroll": "cut between exchanges though they fit, to bound the cost of unrolling them",
     "not_unrolled": "not unrolled far beyond max_length, so the count of lost tokens lacks the reasoning there",
     "example_dropped": "kept only in part: one of their examples was filtered out or had nothing to train",
     "reasoning_not_rendered": "missing reasoning that the chat template left out",

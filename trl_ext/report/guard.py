@@ -23,6 +23,7 @@ _EVENT_ADVICE = {
     "calls_in_own_turns": "The model is taught to stop before each call. Use a template that writes them together.",
     "no_stop_token": "The model is not taught to stop there.",
     "reasoning_not_rendered": "It takes a template that writes it, with assistant_only_loss and unroll_reasoning on.",
+    "cut_to_unroll": "Each part starts without the earlier exchanges. max_length=None keeps them, at quadratic cost.",
     "prompt_differs": "With unroll_reasoning on, each such answer gets an example of its own.",
 }
 

@@ -3,9 +3,10 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
@@ -19,9 +20,10 @@ from trl_ext.spans.omissions import Omissions
 from trl_ext.spans.tracers import Traced, Tracer
 from trl_ext.spans.turns import Reading, Turn
 from trl_ext.support import Row
-from trl_ext.templates import Grammar, ReasoningBlock, reasoning_of, without_reasoning
+from trl_ext.templates import Grammar, ReasoningBlock, reasoning_of, with_reasoning_apart, without_reasoning
 
 _TURNS_ALWAYS_UNROLLED = 16
+_MAX_UNROLLED_IN_AN_EXCHANGE = 128
 _ROLE, _CONTENT = itemgetter("role"), itemgetter("content")
 
 
@@ -125,6 +127,8 @@ class ChatRenderer:
         in the last example. If `reach` isn't known yet, a long chat gives that example alone.
         """
         messages, events = self._without_final_stops(messages), []
+        if self.block and self.block.is_added:
+            messages = [with_reasoning_apart(message, self.block) for message in messages]
         block = self.block if self._prompt_ends_reasoning else None
         if block and any(reasoning_of(messages[index], block) for index in trained or ()):
             messages = [without_reasoning(message, block) for message in messages]
@@ -140,7 +144,8 @@ class ChatRenderer:
         if chat.messages[0]["role"] not in SYSTEM_ROLES or len(chat.messages) == 1 or self.grammar.renders_system:
             return chat
         rest = chat.rewritten(lambda part: [message for message in part if message["role"] not in SYSTEM_ROLES])
-        rest.events = [*chat.events, self.omissions.event("system")]
+        if any(message["content"].strip() for message in chat.messages if message["role"] in SYSTEM_ROLES):
+            rest.events = [*chat.events, self.omissions.event("system")]
         return rest
 
     def _without_final_stops(self, messages: list[Message]) -> list[Message]:
@@ -175,6 +180,8 @@ class ChatRenderer:
         while True:
             reading = self._finished(messages, tools, waiting)
             near = cut = self._cut(messages, tools, reading, waiting)
+            if self.settings.is_auto and len(waiting) > _MAX_UNROLLED_IN_AN_EXCHANGE and not examples:
+                _refuse_long_exchange(messages, reading.misplaced.intersection(waiting))
             if cut and reach is None and len(waiting) > _TURNS_ALWAYS_UNROLLED:
                 return [self._example(messages, tools, reading, waiting)._replace(awaits_unrolling=True)]
             if cut and reach and not examples and not isinstance(reading.turns, BadRow):
@@ -283,6 +290,19 @@ class ChatRenderer:
             )
         chosen = set(trained)
         return [turn for turn, index in zip(turns, answers, strict=True) if index in chosen]
+
+
+def _refuse_long_exchange(messages: list[Message], unrolled: Collection[int]) -> None:
+    """A chat is cut between exchanges to bound the cost of unrolling, and one exchange can't be."""
+    exchanges = list(accumulate(message["role"] == "user" for message in messages))
+    if (
+        most := max(Counter(exchanges[index] for index in unrolled).values(), default=0)
+    ) > _MAX_UNROLLED_IN_AN_EXCHANGE:
+        raise BadRow(
+            f"one exchange has {most} answers that each need an example of their own under this template, at a cost "
+            "that grows with the square of that. Set unroll_reasoning=False to train them in one example, or "
+            "max_length=None to pay for it"
+        )
 
 
 def _misses_an_answer(marked: list[Turn], reading: Reading, trained: list[int]) -> bool:

@@ -26,8 +26,6 @@ class Omissions:
 
     def events(self, reading: Reading, tools: Tools, trained: list[int] | None) -> list[str]:
         messages, events = reading.messages, []
-        if tools and not self._shows_tools(messages[0], tools):
-            events.append(self.event("tools"))
         if messages[0]["role"] == "system" and self.grammar.template.loses_system_once_answered:
             behind_results = any(messages[index - 1]["role"] == "tool" for index in trained or ())
             events += ["system_not_rendered"] * behind_results  # as at inference
@@ -45,6 +43,8 @@ class Omissions:
             elif tracer.message in chosen:
                 is_never_written = tracer.message == len(messages) - 1 or self.missing_when_last(message, tools)
                 events.append(self.event("reasoning") if is_never_written else "reasoning_not_rendered")
+        if tools and not self._shows_tools(messages[0], tools):  # last, as going on without them mends no dropped call
+            events.append(self.event("tools"))
         return list(dict.fromkeys(events))
 
     def _shows_tools(self, first: Message, tools: list[dict[str, dict]]) -> bool:

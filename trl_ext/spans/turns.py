@@ -164,6 +164,12 @@ class TurnFinder:
             return shared_end  # the answer goes on behind a result, without the header that the prompt would add
         if role == "assistant":
             return floor  # the template joins consecutive answers
+        # The template gives this answer no header, or another one. Its prompt is put before it later.
+        message = self.messages[run.message]
+        content = "" if "tool_calls" in message else message.get("content", "").strip()
+        position = self.text.find(content, max(floor, run.first - len(content)), run.first + len(content))
+        if content and 0 <= position < run.first:
+            return position
         raise UnknownSpans(f"the text before message {run.message} is not its generation prompt")
 
     def _behind_prefill(self, start: int) -> int:

@@ -1,5 +1,6 @@
 """How a template opens and closes the assistant's turn, learned by rendering a few short conversations."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
@@ -11,6 +12,8 @@ from trl_ext.templates.lexer import Lexer
 from trl_ext.templates.template import PROBE_TOOLS, ChatTemplate, TemplateRefusal
 
 _HERE, _NEXT, _CALL_ID = "zHere", "zNext", "call00001"
+# A model may stop on tokens that its template never writes.
+_NAMED_AS_A_STOP = re.compile(r"end.?of|(?<![a-z])eo[stm](?![a-z])", re.IGNORECASE)
 _OBJECT = {"zKey": "zInside"}
 
 
@@ -214,6 +217,12 @@ class Grammar:
         chat = [_QUESTION, _say("assistant", "z")]
         return self._writes([_SYSTEM, *chat], "zSystem") or not self._writes(chat, "zQuestion")  # then nothing is known
 
+    def answered_with(self, content: str) -> str:
+        """What follows a question that has this answer."""
+        with suppress(BadRow):
+            return self._after([_say("user", _HERE), _say("assistant", content)])
+        return ""
+
     def around_reasoning(self) -> Iterator[tuple[str, str]]:
         """What stands before and behind the reasoning of an answer, then of a call, where the template writes it."""
         for message in (_say("assistant", _NEXT), self._call("zValue")):
@@ -275,7 +284,7 @@ class Grammar:
         tokens = {*named, *(stop for stops in self.known_stops for stop in stops)}
         with suppress(BadRow):
             tokens.update(self.lexer.tags(self.text_endings[1] + self.header))
-        return self.control_tokens & tokens
+        return {token for token in self.control_tokens if token in tokens or _NAMED_AS_A_STOP.search(token)}
 
     def stop_after(self, *, is_call: bool) -> str | None:
         """For a last turn that the template leaves open."""

@@ -23,13 +23,16 @@ class ReasoningBlock(NamedTuple):
     closing: str
     closing_tag: str
     is_written: bool  # by the template, around a message's reasoning. Others only open it, or cut it out.
+    is_added: bool = False  # also to content that has a block of its own
 
     @classmethod
     def of(cls, grammar: Grammar) -> Self | None:
         for before, after in grammar.around_reasoning():
             openings, closing_tag = grammar.lexer.tags(before), grammar.lexer.first_tag(after)
             if openings and closing_tag:
-                return cls(before[before.rindex(openings[-1]) :], after, closing_tag, True)
+                opening = before[before.rindex(openings[-1]) :]
+                written = grammar.answered_with(f"{opening}zThought{closing_tag}zAnswer")
+                return cls(opening, after, closing_tag, True, written.count(closing_tag) > 1)
         if tag := _TAG.search(grammar.template.source or ""):
             closing_tag = f"{tag[1]}/{tag[2]}"
             return cls(tag[1] + tag[2], f"\n{closing_tag}\n\n", closing_tag, False)
@@ -65,6 +68,15 @@ def without_reasoning(message: Message, block: ReasoningBlock) -> Message:
         return message
     rest = cast(Message, {key: value for key, value in message.items() if key not in REASONING_KEYS})
     return rest | {"content": message.get("content", "").rpartition(block.closing_tag)[2].lstrip()}
+
+
+def with_reasoning_apart(message: Message, block: ReasoningBlock) -> Message:
+    """With the block that opens its content under the key from which the template writes it."""
+    content = message.get("content", "")
+    if message["role"] != "assistant" or block.without_opening(content) == content or block.closing_tag not in content:
+        return message
+    rest = without_reasoning(message, block) | {"content": content.rpartition(block.closing_tag)[2].lstrip()}
+    return rest | {"reasoning_content": "\n".join(reasoning_of(message, block))}
 
 
 def thinking_switches(template: ChatTemplate) -> Iterator[str]:

@@ -110,6 +110,8 @@ class TextLabeller:
 
     def _unrolled(self, row: Chat | Text, text: str) -> Outcome:
         if self.settings.is_auto and (parts := self._split_turns(row)):
+            if isinstance(parts, list) and len(parts) > MAX_UNROLLED:
+                return [part.with_events("cut_to_unroll") for part in parts]
             return parts
         try:
             examples = self.renderer.render(

@@ -168,8 +168,10 @@ def check_state(checkpoint: Path, identity: Identity, prepared: Prepared | None,
     if has_older_rules and prepared:
         is_same_data = stored["data"] == identity["data"] or prepared._had_digest(stored["data"])
         follow_from_rules = [key for key in ("data", "size") if is_same_data and stored.get(key) != identity.get(key)]
+        if is_same_data:  # so a column that is ignored now wasn't read then either
+            del stored["ignore_columns"]
     if changes := differences({key: stored[key] for key in stored if key not in follow_from_rules}, identity):
-        reread = " CHANGELOG.md lists the few files that are read otherwise than when it was written." * has_older_rules
+        reread = " If the files are the same, CHANGELOG.md says how to read them as then." if has_older_rules else ""
         raise DataError(
             f"Can't resume from {checkpoint}, as the run would not see the same batches: {'; '.join(changes)}. Undo "
             f"that, or set ignore_data_skip=True to go on regardless.{reread}"

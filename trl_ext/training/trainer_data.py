@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 from weakref import WeakSet
 
+import pandas as pd
 import torch
 import trl
 from datasets import Dataset
@@ -125,6 +126,8 @@ class DataTrainer(trl.SFTTrainer):
     def _choose_rows(self) -> EvalDatasets:
         """Sets the rows to train on, and returns those to evaluate on."""
         given, settings = self._given, self._trl_arguments.settings
+        if isinstance(rows := given["train_dataset"], str | Path | list | pd.DataFrame):
+            raise TypeError(f"train_dataset must be a Dataset, not a {type(rows).__name__}. Pass load_data(...) of it.")
         self._training_rows, held_out = training_and_held_out(
             given["train_dataset"], settings, given["formatting_func"]
         )
@@ -145,6 +148,7 @@ class DataTrainer(trl.SFTTrainer):
             return
         shown.settings, self._splits = settings, {}
         self.data_reports.clear()
+        self._prepared_datasets.clear()
 
         def prepare(dataset: AnyDataset, name: str) -> AnyDataset:
             return self._prepare_dataset(
