@@ -86,8 +86,30 @@ def test_stray_quotes_that_join_rows_are_refused_with_both_readings(separator, b
         load("a.csv", stray, on_bad_rows="drop")
 
 
+@pytest.mark.parametrize("first", ["Hamlet", "Hamlet, a play"])
+@pytest.mark.parametrize("later", [[], [("Q4", "two\nlines")]])
+def test_stray_quotes_are_refused_whatever_else_the_file_holds_and_both_fixes_work(first, later):
+    def file(rows):
+        return f"question,answer\n{rows}\n" + "".join(f'{question},"{answer}"\n' for question, answer in later)
+
+    with pytest.raises(DataError, match="a.csv:2: a quote .* closes on line 4"):
+        load("a.csv", file(f'Q1,"{first}\nQ2,A2\nQ3,It is 5"'))
+    as_rows = load("a.csv", file(f'Q1,"""{first}"\nQ2,A2\nQ3,"It is 5"""'))
+    assert list(as_rows) == [chat(*pair) for pair in [("Q1", f'"{first}'), ("Q2", "A2"), ("Q3", 'It is 5"'), *later]]
+    as_one = load("a.csv", file(f'"Q1","{first}\nQ2,A2\nQ3,It is 5"'))
+    assert list(as_one) == [chat(*pair) for pair in [("Q1", f"{first}\nQ2,A2\nQ3,It is 5"), *later]]
+
+
 @pytest.mark.parametrize(
-    "answers", [["Dear all\nThanks, and bye"], ["name,age\nAl,3\nBo,4"], ["Sum:\n1,000", "Two\nlines"]]
+    "answers",
+    [
+        ["Dear all\nThanks, and bye"],
+        ["name,age\nAl,3\nBo,4"],
+        ["Sum:\n1,000", "Two\nlines"],
+        ["Roses are red,\nviolets are blue,\nand so, adieu"],
+        ["def add(a, b):\n    c = max(a,b)\n    return [c,b]"],
+        ["First, add.\nThat is $1,200.\n#### 1,200"],
+    ],
 )
 def test_cells_of_several_lines_as_csv_writers_quote_them_are_one_row(answers):
     content = pd.DataFrame({"question": "Q", "answer": answers}).to_csv(index=False)

@@ -18,6 +18,9 @@ _LONGEST_HEADER = 1 << 20
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _OPENS_WITH_A_QUOTATION = re.compile(r'"[^"]+"[^"]')
 
+# A separator within these belongs to prose or code: brackets, a number such as 1,000, a space or the line's end.
+_PUNCTUATION = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}|\b\d{1,3}(?:,\d{3})+\b|[,;|] |^[^,;|]*[,;|]\s*$")
+
 
 def read_csv(file: TextFile, known: KnownNames) -> Iterator[Record]:
     previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
@@ -123,6 +126,8 @@ class _Rows:
                 continue
             text = "".join(self._lines)
             if len(self._lines) > 1:
+                if self._is_more_like_rows(text):
+                    raise self._two_readings(line)
                 if self._may_be_rows(text):
                     doubt = doubt or self._two_readings(line)
                 else:
@@ -138,6 +143,14 @@ class _Rows:
         if doubt and (separator == "\t" or not has_cells_of_several_lines):
             raise doubt
 
+    def _is_more_like_rows(self, text: str) -> bool:
+        """Whether most of the lines that a quote takes in are whole rows, by separators that are no punctuation."""
+        lines = [line for line in self._lines if line.strip()]
+        if text.count('"') != 2 or not all(self.separator in line for line in lines):
+            return False
+        counts = [(line if self.is_padded else _PUNCTUATION.sub("", line)).count(self.separator) for line in lines]
+        return max(counts) < self.width and 2 * counts[1:].count(self.width - 1) > len(counts[1:])
+
     def _may_be_rows(self, text: str) -> bool:
         """A stray quote that a later row closes gives valid CSV."""
         separators = [line.count(self.separator) for line in self._lines if line.strip()]
@@ -149,7 +162,7 @@ class _Rows:
         return DataError(
             f"{self.file.path}:{first}: a quote opens here and closes on line {first + len(self._lines) - 1}, yet each "
             "of these lines looks like a row. If they are rows, put each cell that has a quote in quotes, and write "
-            'its own as "". If they are one row, put all its cells in quotes.'
+            'its own as "". If they are one row, put all its cells in quotes (in pandas, quoting=csv.QUOTE_ALL).'
         )
 
 
