@@ -44,6 +44,9 @@ def texts(dataset):
         (["en/train", "train/unit_test_help"], ["en/test", "test/0"], []),
         (["train-00000-of-00001-1f3a9c0de2b47a65"], ["test-00000-of-00001-c0ffee12beefcafe"], []),
         (["train_gen", "train_sft"], ["test_sft"], []),
+        (["myTrain"], ["myTest"], ["myDevSet"]),
+        (["preTrain"], ["preTrain_test"], []),
+        (["train", "train/unit_tests"], ["evals", "tests"], ["development", "validate"]),
         (["gsm8k_train"], ["svamp_test", "test_hard"], []),
     ],
 )
@@ -59,10 +62,17 @@ def test_each_file_of_a_folder_or_a_glob_is_in_one_split(train, test, validation
                     load_data(path, split=split)
 
 
-@pytest.mark.parametrize("name", ["test_drives", "unit_test_help", "dev_tools/0"])
-def test_a_name_that_may_be_a_split_or_a_subject_is_refused_with_both_readings(name):
+@pytest.mark.parametrize(
+    ("beside", "name"),
+    [
+        *(("ferries", name) for name in ("test_drives", "unit_test_help", "dev_tools/0", "myTest", "FAQTests")),
+        *(("ferries", name) for name in ("tests", "evals", "validate", "development")),
+        *(("train", name) for name in ("DevOps", "web_development")),
+    ],
+)
+def test_a_name_that_may_be_a_split_or_a_subject_is_refused_with_both_readings(beside, name):
     with pytest.raises(DataError, match=f"{name}.jsonl may be the .* split, or training data"):
-        load_data(folder("ferries", name))
+        load_data(folder(beside, name))
     assert len(load_data("set", split="all")) == 2
 
 
