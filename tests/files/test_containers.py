@@ -444,6 +444,16 @@ def test_a_document_beside_chats_is_refused_with_both_readings_unless_it_is_name
     assert [len(load_data(path)) for path in ("set/*.json", ["set/a.json", "set/notes.txt"])] == [2, 3]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8"])
+@pytest.mark.parametrize("head", ["Question\tAnswer", "Ferries\t\nQuestion\tAnswer", "question,answer"])
+def test_a_txt_file_with_a_header_is_refused_and_both_fixes_work(head, encoding):
+    text = head + ("\nQ\tA\n" if "\t" in head else "\nQ,A\n")
+    with pytest.raises(DataError, match="a.txt opens with the header .* a table, or one document.*to .tsv.*a title"):
+        load("a.txt", text.encode(encoding), on_bad_rows="drop")
+    assert list(load("a.tsv", text.encode(encoding))) == [chat("Q", "A")]
+    assert list(load("a.txt", f"Title\n{text}".encode(encoding))) == [{"text": f"Title\n{text}"}]
+
+
 def test_documents_beside_text_rows_are_data():
     files = {"a.jsonl": {"text": "A"}, "b.txt": "B", "requirements.txt": "torch", "meta.json": {"n": 2}}
     assert list(load_data(folder(**files))["text"]) == ["A", "B"]

@@ -37,6 +37,23 @@ def read_csv(file: TextFile, known: KnownNames) -> Iterator[Record]:
         csv.field_size_limit(previous_limit)
 
 
+def require_no_table(file: TextFile, known: KnownNames) -> None:
+    """Excel's exports with tabs end in .txt, as a document does. It fills a title's line with tabs too."""
+    head = [line[:_LONGEST_HEADER] for line in file.head(ROWS_SEARCHED_FOR_HEADER, keep_blank=False)]
+    for separator in _SEPARATORS:
+        for line in head:
+            required = known.required_in([cell.strip(' "\r\n') for cell in line.split(separator)])
+            # Between the commas of a sentence, "text" is a word like any other.
+            if len(required) > 1 or (required and separator == "\t" and (separator in line or line is head[0])):
+                raise DataError(
+                    f"{file.path} opens with the header {required}, so it may be a table, or one document. If it is "
+                    "a table, change the .txt in its name to .tsv. If it is a document, put a line with a title at "
+                    "its top."
+                )
+            if separator != "\t" or separator not in line:
+                break
+
+
 def _cells(lines: list[str], separator: str) -> Cells:
     return [cell.strip() for cell in next(csv.reader(lines, delimiter=separator, skipinitialspace=True), [])]
 

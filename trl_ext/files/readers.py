@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from trl_ext.errors import DataError
-from trl_ext.files.csv_files import read_csv
+from trl_ext.files.csv_files import read_csv, require_no_table
 from trl_ext.files.json_files import json_splits, read_json
 from trl_ext.files.json_layouts import Kind, Layout, layout_of
 from trl_ext.files.json_lines import LineBlock
@@ -96,6 +96,8 @@ class Readers:
             if kind == ".parquet":
                 yield from read_parquet(path, self.known)
             elif kind == ".txt":
+                if self.formats is FORMATS:  # else the user chose the format
+                    require_no_table(self._text(path, _silent), self.known)
                 yield from read_document(self._text(path, tell), self.text_field)
             elif kind in _JSON:
                 yield from read_json(self._text(path, tell), self.known, self._layout(path), members)
