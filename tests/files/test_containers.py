@@ -343,6 +343,12 @@ def test_a_workbooks_cells_are_as_they_were_typed():
         "TRUE": True,
         "2024-01-02": datetime.date(2024, 1, 2),
         "06:10": (datetime.time(6, 10), "h:mm"),
+        "6:30 AM": (datetime.time(6, 30), "h:mm AM/PM"),
+        "12:05:09 PM": (datetime.time(12, 5, 9), r"[$-409]h:mm:ss\ AM/PM;@"),
+        "01:30.5": (datetime.time(0, 1, 30, 500_000), "mm:ss.0"),
+        "26:00": (datetime.timedelta(hours=26), "[h]:mm"),
+        "6:30:00": (datetime.timedelta(hours=6.5), "[h]:mm:ss"),
+        "90:00": (datetime.timedelta(minutes=90), "[mm]:ss"),
     }
     rows = [["Ferry questions"], [], ["Question", "Answer", "Note"], *(["Q", cell] for cell in typed.values())]
     loaded, said = told(lambda: load_data(workbook("a.xlsx", About=[["Read me"]], Rows=rows)))

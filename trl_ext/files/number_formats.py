@@ -1,10 +1,14 @@
 """A number as a spreadsheet shows it. Excel stores 007 or $12.50 as a number, and its spelling as a format."""
 
 import re
+from datetime import timedelta
 from decimal import ROUND_HALF_UP, Decimal, localcontext
+from itertools import takewhile
 
 _TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|general|e[+-]0+|.', re.IGNORECASE)
+_TIME_TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|am/pm|a/p|h+|m+|s+|\.0+|.', re.IGNORECASE)
 _DIGITS = ("0", "#", "?")
+_SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
 def as_shown(value: float, number_format: str) -> str | None:
@@ -30,6 +34,33 @@ def as_shown(value: float, number_format: str) -> str | None:
         return None
     with localcontext(rounding=ROUND_HALF_UP):
         return sign + _filled(Decimal(plain), tokens).strip()
+
+
+def time_as_shown(value: timedelta, number_format: str) -> str:
+    """A duration, or a time as that since midnight.
+
+    >>> [time_as_shown(timedelta(hours=hours), shape) for hours, shape in [(26, "[h]:mm"), (18.5, "h:mm AM/PM")]]
+    ['26:00', '6:30 PM']
+    """
+    tokens = list(takewhile(lambda token: token != ";", _TIME_TOKEN.findall(number_format)))
+    places = max((len(token) - 1 for token in tokens if token.startswith(".0")), default=0)
+    seconds, fraction = divmod(int(abs(value).total_seconds() * 10**places + 0.5), 10**places)
+    has_halves = any(token.lower() in ("am/pm", "a/p") for token in tokens)
+
+    def shown(token: str) -> str:
+        if token.lower() in ("am/pm", "a/p"):
+            return token.split("/")[seconds // (12 * 3600) % 2]
+        if token.startswith(".0"):
+            return f".{fraction:0{places}}"
+        if not re.fullmatch(r"h+|m+|s+|\[(h+|m+|s+)\]", token, re.IGNORECASE):
+            return _literal(token)
+        unit = token.strip("[]").lower()
+        count = seconds // _SECONDS[unit[0]]
+        if not token.startswith("["):  # in brackets it is all that has elapsed
+            count = count % 60 if unit[0] != "h" else (count % 12 or 12) if has_halves else count % 24
+        return f"{count:0{len(unit)}}"
+
+    return ("-" if value < timedelta() else "") + "".join(map(shown, tokens)).strip()
 
 
 def _filled(number: Decimal, tokens: list[str]) -> str:

@@ -1,13 +1,14 @@
 """The cells of a sheet, as the text that they show."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import datetime, time
+from datetime import datetime, time, timedelta
 from typing import TYPE_CHECKING, NamedTuple
 from xml.etree.ElementTree import iterparse
 
 from trl_ext.errors import from_data
-from trl_ext.files.number_formats import as_shown
+from trl_ext.files.number_formats import as_shown, time_as_shown
 
 if TYPE_CHECKING:
     from openpyxl.cell.read_only import ReadOnlyCell
@@ -17,6 +18,8 @@ _NEVER_CALCULATED = (
     "holds a formula that was never calculated, so it could mean its result or its own text; open and save the "
     "workbook in a spreadsheet program, or store the cell as text"
 )
+# The formats in which ISO's hours and minutes would say something else than the cell: 6:30 PM, or 01:30 of a lap.
+_NO_24_HOUR_CLOCK = re.compile(r"am/pm|a/p|^[^h]*s", re.IGNORECASE)
 
 
 class Cell(NamedTuple):
@@ -80,6 +83,10 @@ def _cell(cell: "ReadOnlyCell") -> Cell:
         return Cell(str(value).upper())
     if isinstance(value, datetime):
         return Cell(str(value.date() if value.time() == time() else value))
+    if isinstance(value, time) and _NO_24_HOUR_CLOCK.search(cell.number_format):
+        value = datetime.combine(datetime.min, value) - datetime.min
+    if isinstance(value, timedelta):
+        return Cell(time_as_shown(value, cell.number_format))
     if isinstance(value, time):
         return Cell(value.isoformat("auto" if value.second or "s" in cell.number_format else "minutes"))
     if not isinstance(value, int | float):
