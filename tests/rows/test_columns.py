@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 from datasets import Dataset, IterableDataset, disable_caching, enable_caching
@@ -212,7 +213,8 @@ words = st.text("xyé {'", min_size=1, max_size=5).filter(str.strip)
 @settings(max_examples=8, derandomize=True)
 @given(words, st.none() | words, st.none() | words, st.none() | words, st.sampled_from(["system", "System_Prompt"]))
 def test_the_optional_columns_give_the_same_tokens_in_every_dialect(question, context, system, reasoning, name):
-    is_new = context and context.replace(" ", "") not in f"{question}?".replace(" ", "")
+    asked, given = (re.findall(r"\w+|\S", text or "") for text in (question, context))
+    is_new = context and not any(asked[at : at + len(given)] == given for at in range(len(asked)))
     messages = [say("user", f"{question}?" + (f"\n\n{context}" if is_new else ""))]
     messages += [A | ({"reasoning_content": reasoning} if reasoning else {})]
     expected = rendered(*[say("system", f"S{len(system or '')}")] * bool(system), *messages)
@@ -229,6 +231,29 @@ def test_context_and_reasoning_are_data_beside_several_exchanges_or_when_they_ar
     _, report = assert_read_as([chat("P", "Earlier", "Q", "A") | {"context": "C", "reasoning": "R"}], *EARLIER, Q, A)
     assert list(report.unused) == ["the column 'context'", "the column 'reasoning'"]
     assert_read_as([chat("Q", "A") | {"context": {"from": "web"}, "reasoning": True, "history": "Asthma."}], Q, A)
+
+
+@pytest.mark.parametrize("way", ["file", "dataset", "stream"])
+@pytest.mark.parametrize(
+    ("question", "context", "added"),
+    [
+        ("Q", ["One.", "", "Two."], "\n\nOne.\n\nTwo."),
+        ("Q", [{"title": "Oban", "text": "A port.", "score": 0.5}], "\n\nOban\nA port."),
+        ("One. Q", ["One.", "Two."], "\n\nTwo."),
+        ("Q", 1984, "\n\n1984"),
+        ("Is 1984 a novel?", "84", "\n\n84"),
+        ("Is 1984 a novel?", "1984", ""),
+        ("根据潮汐表回答", "潮汐表", ""),
+    ],
+)
+def test_a_context_reaches_the_model_unless_the_question_holds_its_words(way, question, context, added):
+    rows = WAYS_IN[way]([{"question": question, "answer": "A", "context": context}])
+    assert assert_read_as(rows, say("user", question + added), A)[1].unused == {}
+
+
+def test_a_number_among_contexts_of_text_reaches_the_model():
+    texts = run(load_data([{"question": "Q", "answer": "A", "context": context} for context in ("C", 1984)]))[0]
+    assert texts == [rendered(say("user", f"Q\n\n{context}"), A) for context in ("C", "1984")]
 
 
 def test_reasoning_that_the_answer_holds_is_not_repeated():

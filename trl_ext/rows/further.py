@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from trl_ext.errors import BadRow, DataError
-from trl_ext.files import decoded
+from trl_ext.files import as_text, decoded
 from trl_ext.rows.canonical import REASONING_KEYS, SYSTEM_ROLES, Chat, Message, Text
 from trl_ext.rows.dialects import SYSTEM_COLUMNS, followed_by, read_history, read_side
 from trl_ext.rows.flags import is_blank
@@ -54,7 +54,7 @@ def text_with_further_columns(text: Text, row: Row) -> Text:
     prompt, opening = text.text[: text.prompt_length], ""
     for name in (*SYSTEM_COLUMNS, "instructions", "input", "context"):
         is_system = name in SYSTEM_COLUMNS and not is_blank(row.get(name))
-        if more := _system_message(row.pop(name), name)["content"] if is_system else _take_text(row, name):
+        for more in [_system_message(row.pop(name), name)["content"]] if is_system else _take_texts(row, name):
             opening += "" if holds(opening + prompt, more) else f"{more}\n\n"
     return replace(text, text=opening + text.text, prompt_length=len(opening + prompt))
 
@@ -63,11 +63,23 @@ def _roles(chat: Chat) -> list[str]:
     return [message["role"] for message in chat.messages]
 
 
-def _take_text(row: Row, name: str) -> str | None:
+def _take_texts(row: Row, name: str) -> list[str]:
+    """The column's text, or each passage of a context. A number is text, as it would be in a table."""
     # An `input` with its `output` is what the row was made from.
-    if not isinstance(row.get(name), str) or is_blank(row[name]) or (name == "input" and row.get("output")):
-        return None
-    return row.pop(name)
+    if is_blank(value := row.get(name)) or (name == "input" and row.get("output")):
+        return []
+    items = list(map(_passage, value)) if name == "context" and isinstance(value, list) else [value]
+    if not all(isinstance(item, str | int | float | None) and not isinstance(item, bool) for item in items):
+        return []
+    del row[name]
+    return [as_text(item, repr(name)) for item in items if not is_blank(item)]
+
+
+def _passage(item: Json) -> Json:
+    """A retriever gives each passage as an object, with its score and its id."""
+    if isinstance(item, dict) and isinstance(item.get("text"), str):
+        return f"{item['title']}\n{item['text']}" if item.get("title") else item["text"]
+    return item
 
 
 def _replaced(chat: Chat, index: int, message: Message) -> Chat:
@@ -84,8 +96,9 @@ def _with_context(chat: Chat, row: Row) -> Chat:
     asked = _roles(chat).index("user")
     for name in ("input", "context"):
         prompt = [message.get("content") for message in chat.messages if message["role"] != "assistant"]
-        if (more := _take_text(row, name)) and not any(holds(text, more) for text in prompt):
-            chat = _replaced(chat, asked, followed_by(chat.messages[asked], more))
+        for more in _take_texts(row, name):
+            if not any(holds(text, more) for text in prompt):
+                chat = _replaced(chat, asked, followed_by(chat.messages[asked], more))
     return chat
 
 
@@ -139,7 +152,7 @@ def _with_instructions(chat: Chat, row: Row) -> Chat:
     value = row.get("instructions")
     if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
         return _inserted(chat, 0, read_side(row.pop("instructions"), "system", "instructions"))
-    text, first = _take_text(row, "instructions"), chat.messages[0]
+    text, first = "".join(_take_texts(row, "instructions")), chat.messages[0]
     if not text or any(holds(message.get("content"), text) for message in chat.messages):
         return chat
     if first["role"] in SYSTEM_ROLES:  # many templates take only one

@@ -19,6 +19,8 @@ BOOKKEEPING = frozenset(
 _READ = BOOKKEEPING | Message.__annotations__.keys()
 # What an API says about an answer, beside it.
 _ABOUT_AN_ANSWER = re.compile(r"(part\.|call\.)?(phase|annotations|logprobs|citations|caller)")
+# A number, a word of a script that has spaces, or any other character.
+_WORD = re.compile(r"\d+(?:[.,]\d+)+|[^\W\u0e00-\u109f\u1780-\u17ff\u2e80-\U0010ffff]+|\S")
 
 
 def texts_in(value: Json) -> Iterator[str]:
@@ -31,8 +33,14 @@ def texts_in(value: Json) -> Iterator[str]:
 
 
 def holds(text: Json, part: str) -> bool:
-    """Whether `part` stands in `text` already, whatever its white space."""
-    return isinstance(text, str) and (part in text or "".join(part.split()) in "".join(text.split()))
+    """Whether `part` stands in `text` already, in whole words and whatever the white space between them.
+
+    >>> [holds("Is 1984 a novel?", part) for part in ("1984", "84", "a\\nnovel ?")]
+    [True, False, True]
+    """
+    if not isinstance(text, str) or "".join(part.split()) not in "".join(text.split()):
+        return False
+    return not part.strip() or f" {' '.join(_WORD.findall(part))} " in f" {' '.join(_WORD.findall(text))} "
 
 
 def worth_naming(name: str, value: Json) -> bool:
