@@ -202,6 +202,13 @@ def test_a_preference_pair_of_texts(row):
     assert run(load_data([row] * 20))[:2] == ([f"The tide is high.{END}"] * 20, [[f" high.{END}"]] * 20)
 
 
+@pytest.mark.parametrize("opening", [" I am sorry, I", " Well.\nNote: I"])
+def test_the_words_that_both_answers_open_with_are_trained(opening):
+    prompt = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Help?\n\nAssistant:"
+    row = {"chosen": f"{prompt}{opening} can help.", "rejected": f"{prompt}{opening} won't."}
+    assert run(load_data([row]))[1] == [[f"{opening} can help.{END}"]]
+
+
 def test_a_rows_own_answer_wins_over_a_chosen_one():
     _, report = assert_read_as([chat("Q", "A") | {"chosen": "B", "rejected": "Wrong"}], Q, A)
     assert "chosen_trained" not in report.events

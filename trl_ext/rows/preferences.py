@@ -14,6 +14,8 @@ from trl_ext.support import Json, Row, take
 PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 QUESTION_COLUMNS = ("prompt", "instruction", "question", "query", "input")
 _EVENTS = ("chosen_trained",)
+# By name, since an answer's own lines open with labels too, such as "Note:".
+_SPEAKER = re.compile(r"^(#+ Response|(#+ )?(Human|User|Assistant|AI|Bot|GPT)):", re.MULTILINE | re.IGNORECASE)
 
 
 def read_pair(row: Row, pair: tuple[str, ...]) -> Chat | Text:
@@ -44,15 +46,20 @@ def _value(cell: Json) -> Json:
 def _as_text(prompt: str, chosen: str, rejected: Json) -> Text:
     """As prompt/completion text is: without the chat template."""
     rejected = as_text(rejected, "'rejected'", objects=True) if rejected is not None else ""
-    if not prompt:  # both open with it, and it ends before the word in which they part
-        shared = commonprefix([chosen, rejected])
-        last_word = re.search(r"\s\S*\Z", shared)
-        prompt = shared[: last_word.start()] if last_word else shared
-    if not prompt:
+    if not (prompt := prompt or _shared_prompt(chosen, rejected)):
         raise BadRow("it has no question: no 'prompt', and none that 'chosen' and 'rejected' both open with")
     if chosen.startswith(prompt) and rejected.startswith(prompt):
         chosen = chosen.removeprefix(prompt)
     return Text(prompt + chosen, len(prompt), events=_EVENTS)
+
+
+def _shared_prompt(chosen: str, rejected: str) -> str:
+    """What both open with: through its last speaker's label, or else up to the word in which they part."""
+    shared = commonprefix([chosen, rejected])
+    if labels := list(_SPEAKER.finditer(shared)):
+        return shared[: labels[-1].end()]
+    last_word = re.search(r"\s\S*\Z", shared)
+    return shared[: last_word.start()] if last_word else shared
 
 
 def _answered(chat: Chat, row: Row, pair: tuple[str, ...]) -> Chat:
