@@ -214,6 +214,24 @@ def test_a_rows_own_answer_wins_over_a_chosen_one():
     assert "chosen_trained" not in report.events
 
 
+@pytest.mark.parametrize(
+    "answers",
+    [{"text": ["A", "A"], "answer_start": [0, 0]}, [{"text": "A", "answer_start": 0}]],
+    ids=["hub", "original"],
+)
+def test_squad_is_read_by_the_mapping_that_the_error_suggests(answers):
+    rows = [{"id": "1", "title": "T", "context": "C", "question": "Q", "answers": answers}]
+    with pytest.raises(DataError, match='as in {"answers": "answer"}'):
+        load_data(rows)
+    assert_read_as(load_data(rows, columns={"answers": "answer"}), say("user", "Q\n\nC"), A)
+
+
+@pytest.mark.parametrize(("texts", "words"), [([], "no answer"), (["A", "B"], "several answers")])
+def test_squad_without_one_answer_is_a_bad_row(texts, words):
+    with pytest.raises(DataError, match=f"'answer' lists {words}"):
+        load_data([{"question": "Q", "answer": {"text": texts, "answer_start": [0] * len(texts)}}])
+
+
 words = st.text("xyé {'", min_size=1, max_size=5).filter(str.strip)
 
 

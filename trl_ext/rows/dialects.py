@@ -17,6 +17,7 @@ TOKEN_COLUMNS = ("labels", "assistant_masks", "completion_mask", "attention_mask
 WEIGHTS, SOURCES = "trl_ext_weights", "trl_ext_sources"  # for each token of prepared data, where it needs them
 CHAT_OPTIONS = ("tools", "functions", "chat_template_kwargs", "toolConfig")
 _OPENS_AS_MESSAGES_DO = re.compile(r"""\s*(\[\s*\{|\{\s*["']messages["'])""")
+_SPAN_KEYS = {"text", "answer_start"}
 SYSTEM_COLUMNS = ("system", "system_prompt", "systemInstruction", "system_instruction")
 
 
@@ -69,7 +70,7 @@ def read_conversation(row: Row, column: str) -> Row:
 
 def read_exchange(row: Row, asked: str, answered: str, additions: tuple[str, ...]) -> Row:
     """A question and its answer, behind any history. Each of `additions` follows the question after a blank line."""
-    question, answer = row.pop(asked, None), row.pop(answered, None)
+    question, answer = row.pop(asked, None), _span_text(row.pop(answered, None), answered)
     if type(question) is type(answer) is str and not row:
         return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
     messages = read_history(take(row, "history"))
@@ -82,6 +83,20 @@ def read_exchange(row: Row, asked: str, answered: str, additions: tuple[str, ...
             if column != "context" or not holds(messages[-1].get("content"), text):
                 messages[-1] = followed_by(messages[-1], text)
     return _as_chat(messages + read_side(answer, "assistant", answered), row)
+
+
+def _span_text(answer: Json, column: str) -> Json:
+    """The text of SQuAD's `answers`: an object of two lists, or a list of objects. Any other answer is kept."""
+    if isinstance(answer, dict) and "answer_start" in answer and isinstance(answer.get("text"), list):
+        texts = answer["text"]
+    elif isinstance(answer, list) and answer and all(type(a) is dict and a.keys() == _SPAN_KEYS for a in answer):
+        texts = [span["text"] for span in answer]
+    else:
+        return answer
+    if not texts or any(text != texts[0] for text in texts):
+        found = "several answers to choose from" if texts else "no answer"
+        raise BadRow(f"{column!r} lists {found}, in SQuAD's form; put the one text to train in its place")
+    return texts[0]
 
 
 def read_history(value: Json) -> list[Message]:
@@ -121,7 +136,7 @@ def read_side(value: Json, role: str, column: str) -> list[Message]:
 
 
 def read_prompt_completion(row: Row) -> Row:
-    prompt, completion = row.pop("prompt", None), row.pop("completion", None)
+    prompt, completion = row.pop("prompt", None), _span_text(row.pop("completion", None), "completion")
     if isinstance(completion, dict) and is_message(completion):
         completion = [completion]
     if not isinstance(prompt, list) and not isinstance(completion, list):

@@ -1,6 +1,7 @@
 """The user's column names to ours."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
@@ -12,7 +13,12 @@ from trl_ext.rows.shapes import EXPECTED_COLUMNS, Shape, matching
 from trl_ext.support import AnyDataset, Json, Row, column_names
 
 _NAMES_LISTED = 50
-_ANSWERS = ("chosen", "rejected", "answer", "response", "output", "completion")
+# For the hint at unknown columns: what a name that stands for each may look like, and names that stand for neither.
+_LOOKS_LIKE = {
+    "question": re.compile(r"^q$|quer|question|prompt|instruction|input|ask|problem", re.IGNORECASE),
+    "answer": re.compile(r"^a$|answer|respons|repl|output|completion|solution|target|chosen", re.IGNORECASE),
+}
+_NEITHER = re.compile(r"(.*[_ ])?id|context|title|system|rejected|split|label", re.IGNORECASE)
 
 
 class ColumnNames:
@@ -117,11 +123,22 @@ def listed(names: Collection[str]) -> str:
 
 
 def unknown_columns(row: Row) -> str:
-    likely = next((name for name in row if plain_name(name) not in _ANSWERS), "Query")
     return (
         f"unknown columns {listed(row)}. Expected {EXPECTED_COLUMNS}. Map yours with `dataset_columns` (`columns` in "
-        f'load_data), as in {{{json.dumps(likely, ensure_ascii=False)}: "question", ...}}.'
+        f"load_data), as in {json.dumps(_likely_mapping(row), ensure_ascii=False)}."
     )
+
+
+def _likely_mapping(names: Collection[str]) -> dict[str, str]:
+    """
+    >>> _likely_mapping(["id", "Frage", "Antwort"])
+    {'Frage': 'question', 'Antwort': 'answer'}
+    """
+    free = [name for name in names if not _NEITHER.fullmatch(name.strip())]
+    alike = {new: [name for name in free if looks.search(name)] for new, looks in _LOOKS_LIKE.items()}
+    others = iter([name for name in free if not any(name in found for found in alike.values())])
+    lacking = [new for new in alike if new not in map(plain_name, names)]
+    return {alike[new][0] if alike[new] else next(others, f"your {new}"): new for new in lacking or alike}
 
 
 def plain_name(name: str) -> str:
