@@ -119,8 +119,15 @@ def test_the_report_counts_the_rows_set_aside_and_each_side_keeps_its_lines():
     train = load_data(write_jsonl("a.jsonl", ROWS))
     report = prepare(train, chatml_tokenizer()).report
     assert report.rows_in == 3 and report.columns["split"] == "the row's split"
-    assert "The column 'split' sets 3 of 6 rows aside for evaluation." in report.notes
+    assert "The column 'split' sets 3 of 6 rows aside from training." in report.notes and not report.unused
     assert (train.origin.place(1), train.origin.held_out.origin.place(1)) == ("a.jsonl:3", "a.jsonl:4")
+
+
+def test_the_config_cant_ignore_a_split_column_that_loading_applied():
+    with pytest.raises(DataError, match=r"Pass ignore_columns=\['split'\] to load_data"):
+        prepare(load_data(ROWS), chatml_tokenizer(), ignore_columns=["split"])
+    for rows in (load_data(ROWS, ignore_columns=["split"]), Dataset.from_list(ROWS)):
+        assert prepare(rows, chatml_tokenizer(), ignore_columns=["split"]).report.rows_in == 6
 
 
 def test_any_dataset_is_divided_once_and_keeps_its_format():

@@ -11,6 +11,7 @@ from datasets import Dataset, IterableDataset
 
 from trl_ext.errors import DataError
 from trl_ext.files import HELD_OUT, mentions, origin_of, select_rows, splits_by_name, standard_split, with_origin
+from trl_ext.rows import SPLIT
 from trl_ext.support import BATCH_ROWS, AnyDataset, Json, python_rows, read_batches
 
 
@@ -98,9 +99,9 @@ def _divides(values: list[str]) -> bool:
 def _rows(dataset: Dataset, is_chosen: np.ndarray, column: str, split: str) -> Dataset:
     rows = select_rows(dataset, np.flatnonzero(is_chosen), keep_skipped=split == "train")
     origin, others = rows.origin, len(dataset) - len(rows)
-    origin.is_split, origin.columns = True, origin.columns | {column: "the row's split"}
+    origin.is_split, origin.columns = True, origin.columns | {column: SPLIT}
     if others:
-        purpose = "for evaluation" if split == "train" else "for other splits"
+        purpose = "from training" if split == "train" else "for other splits"
         note = f"The column {column!r} sets {others:,} of {len(dataset):,} rows aside {purpose}."
         origin.notes, origin.all_rows = [*origin.notes, note], origin.all_rows or partial(undivided, dataset, ())
     return rows
@@ -117,6 +118,6 @@ def _without_held_out_rows(stream: IterableDataset, column: str) -> IterableData
             f"To train on these, name {column!r} in ignore_columns. To train on the others, filter the stream."
         )
     origin, rows = origin_of(stream), stream.filter(_is_for_training, input_columns=column)
-    reading = {column: "the row's split; those held out are skipped"}
+    reading = {column: f"{SPLIT}; those held out are skipped"}
     rows.origin = replace(origin, sources=[], is_split=True, columns=origin.columns | reading)
     return rows

@@ -20,6 +20,7 @@ from trl_ext.report import Counts, Report, template_hint
 from trl_ext.rows import (
     EXPECTED_COLUMNS,
     SOURCES,
+    SPLIT,
     WEIGHTS,
     RowReader,
     count_unused,
@@ -194,7 +195,8 @@ class Pipeline:
 
     def unread(self, batch: Batch, passed_on: Collection[str]) -> Counter[str]:
         """The columns of a whole batch that no stage reads, and that should be named."""
-        read = {*self.columns, *passed_on, ENTRY_COLUMN}
+        splitting = [name for name, reading in self.origin.columns.items() if reading.startswith(SPLIT)]
+        read = {*self.columns, *passed_on, *splitting, ENTRY_COLUMN}
 
         def others(names: Iterable[str]) -> list[str]:
             return [name for name in names if name not in read and not self._reader.ignores(name)]

@@ -8,7 +8,7 @@ from trl_ext.rows.messages import normalize_messages, shown_role
 from trl_ext.rows.names import ColumnNames, listed, plain_name, unknown_columns
 from trl_ext.rows.plain import convert_plain
 from trl_ext.rows.reader import RowReader
-from trl_ext.rows.readings import IGNORED, reading_of, require_not_merged
+from trl_ext.rows.readings import IGNORED, SPLIT, reading_of, require_not_merged
 from trl_ext.rows.shapes import EXPECTED_COLUMNS, Shape, convert, is_settings, known_shapes, parse
 from trl_ext.rows.turns import join_calls, untag_results
 from trl_ext.rows.unused import count_unused, further_keys, texts_in, unused_columns, worth_naming

@@ -11,7 +11,7 @@ from trl_ext.rows.names import plain_name
 from trl_ext.rows.preferences import PAIRS
 from trl_ext.rows.shapes import Shape
 
-IGNORED = "ignored"
+IGNORED, SPLIT = "ignored", "the row's split"
 _SYSTEM, _ADDED, _HISTORY = "the system prompt", "part of the question", "earlier turns"
 _READINGS = {
     **dict.fromkeys(("messages", "conversations", "conversation", "contents"), "the conversation"),
@@ -51,7 +51,7 @@ def require_not_merged(ignored: Collection[str], loaded: Mapping[str, str], colu
     names, present = set(map(plain_name, ignored)), set(map(plain_name, columns))
     for name, reading in loaded.items():
         # One file's `context` may be merged, and another's still be a column.
-        is_merged = plain_name(name) not in present or reading in (_SYSTEM, _ADDED, _HISTORY)
+        is_merged = plain_name(name) not in present or reading in (_SYSTEM, _ADDED, _HISTORY, SPLIT)
         if plain_name(name) in names and reading != IGNORED and is_merged:
             raise DataError(
                 f"ignore_columns names {name!r}, which load_data has already read as {reading}. Pass "
