@@ -142,17 +142,17 @@ def test_ignored_images_are_no_vision_data():
 
 @every_way_in
 @pytest.mark.parametrize(("column", "off", "on"), [("weight", 0, 1), ("disable_loss", True, False)])
-def test_a_row_of_weight_0_is_not_trained(way, column, off, on):
+def test_a_row_of_weight_0_is_not_trained_and_doesnt_count_as_masked(way, column, off, on):
     rows = [chat("Q", "A") | {column: on}, chat("Q", "Wrong") | {column: off}]
-    _, runs, report = run(WAYS_IN[way](rows), max_masked_fraction=0.5)
-    assert (runs, report.dropped["switched_off"].rows) == ([[f"A{END}"]], [1])
+    _, runs, report = run(WAYS_IN[way](rows))
+    assert (runs, report.dropped["switched_off"].rows, report.rows_masked) == ([[f"A{END}"]], [1], 0)
 
 
 @pytest.mark.parametrize("way", ["file", "dataset", "stream"])
 @pytest.mark.parametrize("row", [{"input_ids": [5, 6, 7]}, {"text": "High water."}])
 def test_ids_and_plain_text_are_left_out_too(way, row):
     rows = [row | {"kto_tag": n != 1, "weight": int(n != 2), "label": n} for n in range(4)]
-    _, runs, report = run(WAYS_IN[way](rows), assistant_only_loss=False, max_masked_fraction=0.5)
+    _, runs, report = run(WAYS_IN[way](rows), assistant_only_loss=False)
     assert {cause: tally.rows for cause, tally in report.dropped.items()} == {"undesirable": [1], "switched_off": [2]}
     assert (len(runs), list(report.unused)) == (2, ["the column 'label'"])
 
