@@ -13,7 +13,7 @@ from vocabularies import chatml_tokenizer
 
 from trl_ext import DataError, load_data
 from trl_ext.pipeline import Preparation
-from trl_ext.rows import RowReader, has_images
+from trl_ext.rows import RowReader, class_columns, has_images
 from trl_ext.settings import Settings
 
 END = "<|im_end|>"
@@ -107,6 +107,31 @@ def test_a_class_or_a_topic_is_data(way):
     _, runs, report = run(WAYS_IN[way](rows))
     assert runs == [[f"A{END}"]] * 2
     assert list(report.columns) == ["prompt", "completion"]
+
+
+VERDICTS = ["false", "half-true", "true"]
+
+
+@pytest.mark.parametrize("way", ["file", "table", "dataset"])
+@pytest.mark.parametrize("column", ["Label", "tag", "train"])
+def test_false_among_other_classes_leaves_no_row_out(way, column):
+    rows = WAYS_IN[way]([PAIR | {column: verdict} for verdict in VERDICTS])
+    reader = RowReader(rows.column_names, Settings(), class_columns(rows))
+    assert [reader.read(row).left_out for row in rows] == [None] * 3
+
+
+@pytest.mark.parametrize("verdicts", [VERDICTS, VERDICTS[1:]])
+def test_a_stream_that_mixes_booleans_and_classes_is_refused_until_the_column_is_ignored(verdicts):
+    rows = WAYS_IN["stream"]([PAIR | {"label": verdict} for verdict in verdicts])
+    with pytest.raises(DataError, match=r"true or false in some rows and not in others.*ignore_columns=\['label'\]"):
+        run(rows, on_bad_rows="drop")
+    assert len(run(rows, ignore_columns=["label"])[0]) == len(verdicts)
+
+
+def test_another_files_classes_dont_get_undesirable_rows_trained():
+    files = [write_jsonl(f"{label}.jsonl", [PAIR | {"label": label}]) for label in (False, "sport")]
+    with pytest.raises(DataError, match="true or false in some rows and not in others"):
+        run(load_data(files))
 
 
 @pytest.mark.parametrize("way", ["file", "stream"])

@@ -65,10 +65,11 @@ class Pipeline:
         split: str,
         origin: Origin,
         expected_characters: int = 0,
+        classes: Collection[str] = (),
     ) -> None:
         self.settings, self.split, self.origin = settings, split, origin
         require_not_merged(settings.ignore_columns or (), origin.columns, available_columns)
-        self._reader = reader = RowReader(available_columns, settings)
+        self._reader = reader = RowReader(available_columns, settings, classes)
         self._last_late: tuple[list[str], RowReader] | None = None
         self.shapes = reader.shapes
         available_columns = [name for name in available_columns if not reader.ignores(name)]
@@ -106,7 +107,7 @@ class Pipeline:
         if self.is_tokenized:
             self.stages = [IdLabeller(self.token_bytes, settings, self.columns, renderer.stops), self._leave_out]
         else:  # each has a renderer of its own, as the first stage may run in another thread
-            second = Renderer(processing_class, settings, RowReader(available_columns, settings))
+            second = Renderer(processing_class, settings, RowReader(available_columns, settings, classes))
             self.stages = [partial(self._render, renderer), TextLabeller(second, self.engine)]
         if settings.weight_column:
             self.stages.append(partial(read_row_weights, column=settings.weight_column))

@@ -4,6 +4,7 @@ from trl_ext.rows.canonical import REASONING_KEYS, SYSTEM_ROLES, Chat, Message, 
 from trl_ext.rows.dialects import SOURCES, TOKEN_COLUMNS, WEIGHTS, with_message_cells
 from trl_ext.rows.further import FURTHER_COLUMNS
 from trl_ext.rows.images import IMAGE_COLUMNS, has_images, is_filled
+from trl_ext.rows.marks import class_columns
 from trl_ext.rows.messages import normalize_messages, shown_role
 from trl_ext.rows.names import ColumnNames, listed, plain_name, unknown_columns
 from trl_ext.rows.plain import convert_plain

@@ -1,20 +1,49 @@
 """Columns that say whether a row may be trained at all."""
 
 from contextlib import suppress
+from itertools import repeat
+
+from datasets import Dataset
 
 from trl_ext.errors import DataError
-from trl_ext.rows.flags import LOSS_FLAGS, MASK_FLAGS, WEIGHT_KEYS, as_boolean, as_flag
-from trl_ext.support import Json
+from trl_ext.files import origin_of
+from trl_ext.rows.flags import LOSS_FLAGS, MASK_FLAGS, WEIGHT_KEYS, as_boolean, as_flag, is_blank
+from trl_ext.support import AnyDataset, Json, python_rows, read_batches
 
 ROW_WEIGHTS = (*WEIGHT_KEYS, "sample_weight")
 KTO_TAGS = ("kto_tag", "tag", "label")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 MARK_COLUMNS = (*MEDIA, *KTO_TAGS, *ROW_WEIGHTS, *MASK_FLAGS, *LOSS_FLAGS)
+_VAGUE = ("tag", "label", *LOSS_FLAGS)
 
 
 def is_mark(name: str, value: Json) -> bool:
     """Under the vaguer names, whatever isn't true or false is data: a class, a topic, a measured loss."""
-    return name not in ("tag", "label", *LOSS_FLAGS) or as_boolean(value) is not None
+    return name not in _VAGUE or as_boolean(value) is not None
+
+
+def class_columns(dataset: AnyDataset) -> list[str]:
+    """Those with a mark's name that aren't boolean throughout, so that a "false" in them is a class too.
+
+    A stream can't be seen ahead, and a column may be boolean in one file of several. `RowReader` refuses such a mix.
+    """
+    if not isinstance(dataset, Dataset):
+        return []
+    return [name for name in dataset.column_names if name.strip().lower() in _VAGUE and _is_class(dataset, name)]
+
+
+def _is_class(dataset: Dataset, column: str) -> bool:
+    origin = origin_of(dataset)
+    sources = origin.source_of_row if origin.sources else origin.entry_of_row if origin.entries else repeat(0)
+    values = (row[column] for batch in read_batches(dataset, [column]) for row in python_rows(batch))
+    filled: set[int] = set()
+    with_classes: set[int] = set()
+    for source, value in zip(sources, values, strict=False):
+        if source not in with_classes and not is_blank(value):
+            filled.add(source)
+            if as_boolean(value) is None:
+                with_classes.add(source)
+    return bool(filled) and filled == with_classes
 
 
 def cause_to_leave_out(name: str, written: str, value: Json, *, is_prompt_completion: bool) -> str | None:

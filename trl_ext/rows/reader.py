@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
+from trl_ext.errors import DataError
 from trl_ext.files import ENTRY_COLUMN
 from trl_ext.rows.canonical import Chat, Text
 from trl_ext.rows.flags import is_blank
@@ -23,7 +24,8 @@ class RowReader:
     columns: set[str]  # those that are read
     readings: dict[str, str]  # for the report: how each column was read in the rows so far
 
-    def __init__(self, columns: Collection[str], settings: Settings) -> None:
+    def __init__(self, columns: Collection[str], settings: Settings, classes: Collection[str] = ()) -> None:
+        """`classes` are the columns that are known to be data, though they have a mark's name."""
         self._ignored = set(map(plain_name, settings.ignore_columns or ()))
         self._named = {settings.weight_column, settings.source_column, ENTRY_COLUMN}  # used by later stages
         self.readings = {name: IGNORED for name in columns if self.ignores(name)}
@@ -45,6 +47,8 @@ class RowReader:
 
         not_ours = self._named | {*(ROW_WEIGHTS if settings.weight_column else ())}
         self._marks = {name for name in self._not_ignored(MARK_COLUMNS) if name not in not_ours}
+        self._marks -= set(map(plain_name, classes))
+        self._was_mark: dict[str, bool] = {}  # in the first row that filled the column
         content = [name for name in CONTENT_COLUMNS if name not in not_ours]
         self.shapes = [
             shape._replace(optional=self._not_ignored([*shape.optional, *content, *sorted(self._marks)]))
@@ -111,8 +115,16 @@ class RowReader:
 
     def _take_marks(self, left: Row, shape: Shape, is_prompt_completion: bool) -> str | None:
         causes = []
-        for name in [name for name in left if name in self._marks and is_mark(name, left[name])]:
-            written = self._written.get(name, name)
+        for name in [name for name in left if name in self._marks]:
+            written, marks = self._written.get(name, name), is_mark(name, left[name])
+            if self._was_mark.setdefault(name, marks) != marks:
+                raise DataError(
+                    f"The column {written!r} is true or false in some rows and not in others, so it may say which rows "
+                    "to train, or be a class. To leave the false rows out, make it true, false or empty throughout. "
+                    f"To train every row, set ignore_columns={[written]}."
+                )
+            if not marks:
+                continue
             causes.append(cause_to_leave_out(name, written, left.pop(name), is_prompt_completion=is_prompt_completion))
             self._note([name], shape)
         return next(filter(None, causes), None)
