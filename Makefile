@@ -3,9 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 OLDEST_TRL := 1.16.0
 # What meets TRL's own code. Resuming, the table of architectures and launching rest on libraries that both passes share.
-TRAINER_TESTS := $(addprefix tests/training/test_,$(addsuffix .py,ranks trainer collator folding weights)) \
-	tests/report/test_guard.py --deselect tests/training/test_folding.py::test_two_steps_equal \
-	--deselect tests/training/test_ranks.py::test_the_command_starts
+TRAINER_TESTS := $(addprefix tests/train/test_,$(addsuffix .py,ranks trainer collator weights)) \
+	tests/fold/test_folding.py tests/report/test_guard.py --deselect tests/fold/test_folding.py::test_two_steps_equal \
+	--deselect tests/train/test_ranks.py::test_the_command_starts
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -36,7 +36,7 @@ templates: .venv/installed-dev
 # The CUDA tests, then the step benchmarks. DATA is the folder that docs/performance.md describes.
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU.')"
-	$(BIN)/pytest --quiet tests/training/test_attention.py -k on_cuda
+	$(BIN)/pytest --quiet tests/fold/test_attention.py -k on_cuda
 	$(BIN)/python -m benchmarks --data "$(DATA)" --only fold shared-prefix step whole-model
 
 # ZeRO-2 and ZeRO-3 on two CPU ranks. DeepSpeed stays out of the environment, where it would slow every import.

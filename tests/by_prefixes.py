@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from helpers import TIDE, call, say
 
-from trl_ext.rows.canonical import Chat
-from trl_ext.settings import Settings
-from trl_ext.spans.renderer import Renderer
+from trl_ext.core.settings import Settings
+from trl_ext.dialects.canonical import Chat
+from trl_ext.render.spans.renderer import Renderer
 
 MARK = re.compile(r"(?:Rules|Query|Result|Thought|Reply|Port)\d+|Tide table")
 UNIT = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|\w+|\S")

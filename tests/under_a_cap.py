@@ -12,7 +12,7 @@ from helpers import chat, prepare
 from vocabularies import chatml_tokenizer
 
 from trl_ext import DataError, load_data
-from trl_ext.files import MAX_ROW_CHARACTERS
+from trl_ext.core.values import MAX_ROW_CHARACTERS
 
 
 def inflating(name, opening, filling="x"):

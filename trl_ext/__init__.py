@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from trl_ext.config import SFTConfig
     from trl_ext.errors import DataError, MaskedDataError
-    from trl_ext.packing import pack_dataset, plan_packs
-    from trl_ext.pipeline import load_data, prepare_dataset
-    from trl_ext.tokens import count_tokens
-    from trl_ext.training import DataCollatorForCompletionOnlyLM, SFTTrainer
+    from trl_ext.load import load_data
+    from trl_ext.prepare import count_tokens, pack_dataset, plan_packs, prepare_dataset
+    from trl_ext.train import DataCollatorForCompletionOnlyLM, SFTTrainer
 
 __all__ = [
     "DataCollatorForCompletionOnlyLM",
@@ -29,9 +28,7 @@ def __getattr__(name: str) -> object:
     # Importing torch takes seconds, which `trl-ext --help` shouldn't pay. So the lightest home is tried first.
     if name not in __all__:
         raise AttributeError(f"module 'trl_ext' has no attribute {name!r}")
-    homes = (
-        import_module(f"trl_ext.{home}") for home in ("errors", "packing", "tokens", "pipeline", "config", "training")
-    )
+    homes = (import_module(f"trl_ext.{home}") for home in ("errors", "load", "prepare", "config", "train"))
     return next(getattr(home, name) for home in homes if hasattr(home, name))
 
 

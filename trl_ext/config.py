@@ -9,8 +9,8 @@ import torch
 import trl
 from transformers.utils import is_torch_xla_available
 
+from trl_ext.core import AUTO, AUTO_PACK_LENGTH, CHOICES, Settings, as_names
 from trl_ext.errors import require_choice, require_positive
-from trl_ext.settings import AUTO, AUTO_PACK_LENGTH, CHOICES, Settings, as_names
 
 _SAMPLERS = trl.SFTConfig.__dataclass_fields__["train_sampling_strategy"].metadata["choices"]
 
@@ -45,13 +45,19 @@ def _as_mapping(shares: dict[str, float] | str | None) -> dict[str, float] | str
 class SFTConfig(trl.SFTConfig):
     """Every option of `trl.SFTConfig`, and those below. Wrong or contradictory values fail here, not at step 1."""
 
-    max_length: int | None = field(
-        default=UnsetLength(AUTO_PACK_LENGTH),
-        metadata={
-            "help": "The most tokens in an example or a pack. Unset ('auto'), nothing is cut: a chat stays whole up to "
-            "the model's context, and plain documents and packs have up to 2,048 tokens. None sets no limit at all."
-        },
+    # Reading the rows
+    ignore_columns: list[str] | None = _option("ignore_columns", "Columns that are not read, whatever their names.")
+    system_prompt: str | None = _option("system_prompt", "Opens each conversation that has no system message.")
+    on_bad_rows: str = _option("on_bad_rows", "Whether a malformed row stops the run, or is skipped and counted.")
+    on_duplicates: str = _option("on_duplicates", "Whether rows with equal tokens and labels are counted or dropped.")
+    eval_fraction: float | None = _option(
+        "eval_fraction", "Hold out this fraction of the training rows for evaluation, chosen by the seed."
     )
+    hold_out_by: str | None = _option(
+        "hold_out_by", "Whether rows with the same prompt stay on one side of eval_fraction's split, as they do unset."
+    )
+
+    # Labels
     assistant_only_loss: bool | None = field(
         default=None,
         metadata={
@@ -60,22 +66,11 @@ class SFTConfig(trl.SFTConfig):
             "const": True,
         },
     )
-    packing_strategy: str = _option(
-        "packing_strategy",
-        "bfd (or binpack) fills packs best; bfd_split also splits overlong rows; sequential keeps the order of the "
-        "rows; wrapped joins all rows and cuts anywhere; shared_prefix joins rows that open alike.",
-    )
-    overlong_strategy: str = _option(
-        "overlong_strategy", "What happens to an example longer than max_length. split_turns cuts between exchanges."
-    )
-    max_masked_fraction: float = _option(
-        "max_masked_fraction", "Stop before training if more than this fraction of the rows has no token to train on."
-    )
+    train_on_turns: str = _option("train_on_turns", "Which of the assistant's turns are trained.")
     response_template: str | None = _option("response_template", "Train what follows the last occurrence of this text.")
     instruction_template: str | None = _option(
         "instruction_template", "The text that opens a user's turn. With it, every response is trained."
     )
-    train_on_turns: str = _option("train_on_turns", "Which of the assistant's turns are trained.")
     unroll_reasoning: bool = _option(
         "unroll_reasoning", "Make several examples of a chat where one can't show each answer as at inference."
     )
@@ -83,31 +78,41 @@ class SFTConfig(trl.SFTConfig):
         "sanitize_control_tokens",
         "Tokenize control tokens that a message quotes as plain text. Unset, those that would end an answer are.",
     )
-    min_tokens: int | None = _option("min_tokens", "Drop rendered examples with fewer tokens than this.")
-    max_tokens: int | None = _option("max_tokens", "Drop rendered examples with more tokens than this.")
-    on_bad_rows: str = _option("on_bad_rows", "Whether a malformed row stops the run, or is skipped and counted.")
+    on_unrendered: str | None = _option(
+        "on_unrendered", "Whether tools, reasoning or a system prompt that the template never writes stop the run."
+    )
+    max_masked_fraction: float = _option(
+        "max_masked_fraction", "Stop before training if more than this fraction of the rows has no token to train on."
+    )
     tokenizer_engine: str = _option(
         "tokenizer_engine", "auto uses fastokens where it pays and gives the same ids; tokenizers never does."
     )
-    per_document_attention: bool = field(
-        default=True,
-        metadata={"help": "Under SDPA, attend within each document of a pack instead of building a dense mask."},
+
+    # Length and packing
+    max_length: int | None = field(
+        default=UnsetLength(AUTO_PACK_LENGTH),
+        metadata={
+            "help": "The most tokens in an example or a pack. Unset ('auto'), nothing is cut: a chat stays whole up to "
+            "the model's context, and plain documents and packs have up to 2,048 tokens. None sets no limit at all."
+        },
     )
-    check_packing_isolation: bool = field(
-        default=True, metadata={"help": "Refuse to pack for a model that lets the documents of a pack see each other."}
+    overlong_strategy: str = _option(
+        "overlong_strategy", "What happens to an example longer than max_length. split_turns cuts between exchanges."
+    )
+    min_tokens: int | None = _option("min_tokens", "Drop rendered examples with fewer tokens than this.")
+    max_tokens: int | None = _option("max_tokens", "Drop rendered examples with more tokens than this.")
+    packing_strategy: str = _option(
+        "packing_strategy",
+        "bfd (or binpack) fills packs best; bfd_split also splits overlong rows; sequential keeps the order of the "
+        "rows; wrapped joins all rows and cuts anywhere; shared_prefix joins rows that share a prefix.",
     )
     # Unset by default, so that asking for "random" can be told from not asking.
     train_sampling_strategy: str | None = field(
         default=None,
         metadata={"help": "The sampler: random, unless packing_strategy is sequential.", "choices": _SAMPLERS},
     )
-    share_prefixes: bool = field(
-        default=True, metadata={"help": "Fold each batch: skip its padding, and compute a shared prefix once."}
-    )
-    train_unlearned_tokens: bool = field(
-        default=True,
-        metadata={"help": "With LoRA, also train the embedding rows of tokens that the base never learned."},
-    )
+
+    # Weights and mixtures
     weight_column: str | None = _option("weight_column", "The column that holds each row's weight in the loss.")
     prompt_loss_weight: float = _option(
         "prompt_loss_weight", "The weight of the tokens that answer-only loss would mask."
@@ -118,17 +123,21 @@ class SFTConfig(trl.SFTConfig):
         "source_shares", "Each source's share of the trained tokens: a=0.8,b=0.2, or a mapping."
     )
     on_source_end: str = _option("on_source_end", "Whether a source below its share repeats, or ends the epoch.")
-    on_duplicates: str = _option("on_duplicates", "Whether rows with equal tokens and labels are counted or dropped.")
-    system_prompt: str | None = _option("system_prompt", "Opens each conversation that has no system message.")
-    ignore_columns: list[str] | None = _option("ignore_columns", "Columns that are not read, whatever their names.")
-    on_unrendered: str | None = _option(
-        "on_unrendered", "Whether tools, reasoning or a system prompt that the template never writes stop the run."
+
+    # The step
+    share_prefixes: bool = field(
+        default=True, metadata={"help": "Fold each batch: skip its padding, and compute a shared prefix once."}
     )
-    eval_fraction: float | None = _option(
-        "eval_fraction", "Hold out this fraction of the training rows for evaluation, chosen by the seed."
+    per_document_attention: bool = field(
+        default=True,
+        metadata={"help": "Under SDPA, attend within each document of a pack instead of building a dense mask."},
     )
-    hold_out_by: str | None = _option(
-        "hold_out_by", "Whether rows with the same prompt stay on one side of eval_fraction's split, as they do unset."
+    check_packing_isolation: bool = field(
+        default=True, metadata={"help": "Refuse to pack for a model that lets the documents of a pack see each other."}
+    )
+    train_unlearned_tokens: bool = field(
+        default=True,
+        metadata={"help": "With LoRA, also train the embedding rows of tokens that the base never learned."},
     )
 
     def to_dict(self) -> dict[str, Any]:

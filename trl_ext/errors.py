@@ -4,18 +4,15 @@ import os
 import re
 import warnings
 from collections.abc import Collection
-from typing import TYPE_CHECKING, SupportsIndex
-
-if TYPE_CHECKING:
-    from trl_ext.report import Report
+from typing import Any, SupportsIndex
 
 DROP_HINT = 'Fix the row, or set on_bad_rows="drop" to skip and count such rows.'
 
 
 class DataError(ValueError):
-    """The data can't be trained on as it is. If that is the guard's verdict, `report` holds the counts."""
+    """The data can't be trained on as it is. If that is the guard's verdict, `report` is the split's `Report`."""
 
-    def __init__(self, message: str, report: "Report | None" = None) -> None:
+    def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
         self.report = report
 

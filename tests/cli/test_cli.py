@@ -321,7 +321,7 @@ def test_a_prepared_folder_refuses_another_tokenizer_template_or_length(run, mod
         status, _, err = run("train", dataset_name="prepared", **PACKED | change)
         assert status == 1 and words in err
     manifest = Path("prepared/trl_ext_manifest.json")
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 99'))
     assert "Upgrade trl_ext" in run("train", dataset_name="prepared", **PACKED)[2]
 
 

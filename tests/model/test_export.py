@@ -18,7 +18,6 @@ from vocabularies import chatml_tokenizer, small_tokenizer, template, tiny_model
 from trl_ext import SFTTrainer
 from trl_ext.cli import main
 from trl_ext.errors import DataWarning
-from trl_ext.model import merging
 
 ROWS, END = [chat(f"Question {n}", "Yes") for n in range(8)], "<|im_end|>"
 
@@ -156,7 +155,7 @@ def test_nothing_is_overwritten_and_a_faulty_export_is_not_kept(monkeypatch, cap
     assert export() == 2 and os.listdir("plain") == ["mine.txt"]
     shutil.rmtree("plain")
     assert export("absent") == 2
-    monkeypatch.setattr(merging, "_merged", lambda model: model.unload())
+    monkeypatch.setattr("trl_ext.model.export._merged", lambda model: model.unload())
     assert export() == 1 and "differ" in capsys.readouterr().err and not list(Path().glob("*plain*"))
 
 

@@ -13,16 +13,16 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 from rich.console import Console
 
+from trl_ext.cli.inputs import preparations_without_model
 from trl_ext.cli.notices import notices
 from trl_ext.cli.options import Options, parse
 from trl_ext.cli.sharing import sharing_note
-from trl_ext.cli.sources import preparations_without_model
 from trl_ext.cli.status import DATA_FAILURE, PASSED, UsageError, usage_errors
+from trl_ext.core import write_text
 from trl_ext.errors import DataError, DataWarning, warn
-from trl_ext.files import origin_of
-from trl_ext.pipeline import Preparation, PreparedStream, steps_per_epoch
+from trl_ext.load import origin_of
+from trl_ext.prepare import Preparation, PreparedStream, steps_per_epoch
 from trl_ext.report import Report, alarms, html_page, print_report, printable, report_document
-from trl_ext.support import write_text
 
 MAX_LINES = 95  # libraries may add a few
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -84,7 +84,7 @@ def _run(preparations: dict[str, Preparation], options: Options) -> dict[str, Re
         try:
             prepared = replace(preparation, training=training).run()
             report = reports[name] = prepared.report
-            if isinstance(prepared.dataset, PreparedStream) and origin_of(preparation.original).sources:
+            if isinstance(prepared.dataset, PreparedStream) and origin_of(preparation.original).files:
                 deque(prepared.dataset.stream.tables(), maxlen=0)  # a stream of local files ends, so read it all
         except DataError as error:
             reports[name] = error.report or replace(reports[name], failure=str(error))

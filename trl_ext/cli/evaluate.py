@@ -3,40 +3,38 @@
 import json
 import math
 import sys
-import warnings
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
+import torch
 import yaml
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedModel
 from trl import get_quantization_config
 
+from trl_ext.cli.inputs import load_tokenizer, loading_options, settings_of, splits_of
 from trl_ext.cli.options import Options, parse
-from trl_ext.cli.sources import load_splits, load_tokenizer, loading_options, settings_of
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
-from trl_ext.errors import DataError, DataWarning, ModelError, warn
-from trl_ext.files import origin_of, read_objects
-from trl_ext.model import (
-    Question,
+from trl_ext.config import SFTConfig
+from trl_ext.core import Row, Tokenizer, write_text
+from trl_ext.errors import ModelError, warn
+from trl_ext.evaluate import (
     answer,
     evaluation_page,
     evaluation_text,
     figures,
-    questions_in,
+    held_out_questions,
     score,
-    trained_stop_ids,
+    single_examples,
 )
-from trl_ext.pipeline import Loader, Preparation, Prepared
-from trl_ext.settings import Settings
-from trl_ext.spans import Renderer
-from trl_ext.support import Row, collect, list_array, offsets_of, write_text
-from trl_ext.tokenizer import Tokenizer
-from trl_ext.training import RECIPE_FILE, Capacity, base_of, is_adapter, load_model
+from trl_ext.fold import FoldOptions, Scorer
+from trl_ext.load import Loader, read_objects
+from trl_ext.model import RECIPE_FILE, Capacity, base_of, is_adapter, load_model, trained_stop_ids
+from trl_ext.prepare import Preparation
+from trl_ext.render import Renderer
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "--samples": {"type": int, "default": 32, "metavar": "N", "help": "How many answers to generate (default: 32)."},
@@ -82,7 +80,7 @@ def _base(name: str) -> str:
 
 
 def _held_out(options: Options) -> Dataset:
-    splits = load_splits(options, only_eval=True)
+    splits = splits_of(options, only_eval=True)
     if "eval" not in splits:
         warn("No rows are held out, so all of the data is evaluated. If the model was trained on it, that flatters it.")
     rows = splits.get("eval", splits.get("train"))
@@ -97,54 +95,25 @@ def _evaluate(options: Options, names: list[str]) -> list[Row]:
     config, asked, rows, tokenizer = options.config, options.command, _held_out(options), load_tokenizer(options)
     settings = replace(settings_of(options, tokenizer).for_evaluation(config.eval_packing), shuffle_dataset=False)
     prepared = Preparation(rows, tokenizer, settings, "eval").run()
-    examples, places = _examples(prepared, settings)
-    hardware = {name: getattr(config, name) for name in ("use_cpu", "bf16", "fp16", "share_prefixes")}
+    examples, places = single_examples(prepared, settings)
     calls = Renderer(tokenizer, settings).call_form()
     results: list[Row] = []
     for name in names:
         model = _model(name, options, tokenizer)
         stops = trained_stop_ids(name, model, tokenizer)
         if not results:
-            questions = _questions(rows, tokenizer, settings, stops, asked.samples)
-        scores = score(model, tokenizer, examples, places, config.eval_batch_size, **hardware)
+            questions = held_out_questions(rows, tokenizer, settings, stops, asked.samples)
+        scores = score(_scorer(model, tokenizer, config), examples, places, config.eval_batch_size)
         answers = answer(model, tokenizer, questions, stops, calls, config.eval_batch_size, asked.max_new_tokens)
         results.append(figures(name, scores, answers, prepared.report.sources))
         del model
     return results
 
 
-def _examples(prepared: Prepared, settings: Settings) -> tuple[Dataset, list[str]]:
-    """Each document by itself, which costs nothing once it is folded, and tells the rows' losses apart."""
-    if settings.joins_examples:
-        return prepared.dataset, [f"pack {number}" for number in range(len(prepared.dataset))]
-    tables, places = [], []
-    for table, rows in prepared._examples():
-        if "seq_lengths" in table.column_names:
-            lengths = table["seq_lengths"].combine_chunks()
-            rows = [rows[index] for index in pc.list_parent_indices(lengths).to_pylist()]
-            edges = offsets_of(lengths.flatten())
-            table = pa.table(
-                {name: list_array(table[name].combine_chunks().flatten(), edges) for name in table.column_names[:-1]}
-            )
-        tables.append(table)
-        places += rows
-    return collect(tables, tables[0].schema), places
-
-
-def _questions(rows: Dataset, tokenizer: Tokenizer, settings: Settings, stops: list[int], count: int) -> list[Question]:
-    """Chats have prompts and answers even when the loss is on every token. Plain text has none."""
-    if not origin_of(rows).prepared and not settings.response_template:
-        settings = replace(settings, assistant_only_loss=True)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DataWarning)
-            prepared = Preparation(
-                rows, tokenizer, replace(settings, max_masked_fraction=1, prompt_loss_weight=0), "eval"
-            ).run()
-    except DataError:
-        return []
-    examples, places = _examples(prepared, replace(settings, packing=False))
-    return questions_in(examples, places, stops, count, settings.seed)
+def _scorer(model: PreTrainedModel, tokenizer: Tokenizer, config: SFTConfig) -> Scorer:
+    dtype = torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else None
+    autocast = partial(torch.autocast, model.device.type, dtype, enabled=dtype is not None)
+    return Scorer(model, tokenizer, FoldOptions(share_prefixes=config.share_prefixes, autocast=autocast))
 
 
 def _model(name: str, options: Options, tokenizer: Tokenizer) -> PreTrainedModel:

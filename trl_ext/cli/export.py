@@ -4,9 +4,8 @@ import argparse
 from pathlib import Path
 
 from trl_ext.cli.status import COMMANDS, PASSED, UsageError, usage_errors
-from trl_ext.model import export
+from trl_ext.model import export_run, is_adapter
 from trl_ext.report import printable
-from trl_ext.training import is_adapter
 
 
 def run(arguments: list[str]) -> int:
@@ -24,7 +23,7 @@ def run(arguments: list[str]) -> int:
         fix = f"Its last checkpoint is {checkpoints[-1]}." if checkpoints else "Name the output_dir of a finished run."
         raise UsageError(f"{asked.run} holds neither an adapter nor a model. {fix}")
     with usage_errors():
-        lines = export(
+        lines = export_run(
             asked.run,
             Path(asked.output_dir),
             dtype=asked.dtype,

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.elastic.utils.distributed import get_free_port
 
 from trl_ext.cli.status import UsageError
-from trl_ext.support import Row
+from trl_ext.core import Row
 
 
 class Launched(Exception):

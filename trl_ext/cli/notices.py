@@ -6,9 +6,8 @@ from contextlib import suppress
 from transformers import AutoConfig
 
 from trl_ext.cli.options import Options
-from trl_ext.settings import Settings
-from trl_ext.tokenizer import context_length
-from trl_ext.training import base_of, is_adapter
+from trl_ext.core import Settings, context_length
+from trl_ext.model import base_of, is_adapter
 
 
 def notices(options: Options) -> Iterator[str]:

@@ -7,7 +7,7 @@ import difflib
 import json
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +17,11 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 
 from trl_ext.cli.status import COMMANDS, UsageError, usage_errors
 from trl_ext.config import SFTConfig
+from trl_ext.core import AUTO, FIRST_DEFAULTS, Json, Row, Settings
 from trl_ext.errors import require_positive
-from trl_ext.pipeline import is_prepared
-from trl_ext.settings import AUTO, FIRST_DEFAULTS, Settings
-from trl_ext.support import Json, Row
-from trl_ext.training import RECIPE_FILE, configured_checkpoint, is_adapter, stored_options
+from trl_ext.load import is_prepared
+from trl_ext.model import RECIPE_FILE, is_adapter
+from trl_ext.train import configured_checkpoint, stored_options
 
 # TRL's options that nearly every run sets. The short help lists these beside ours.
 _COMMON = {
@@ -131,12 +131,12 @@ def parse(
     command_flags: dict[str, dict[str, Any]] | None = None,
     before_building: Callable[[Row], None] = lambda chosen: None,
 ) -> Options:
-    """`before_building` gets the chosen values while no device has been touched."""
+    """Read the flags and the YAML file. `before_building` gets the chosen values before any device is touched."""
     config_class = {"train": SFTConfig, "evaluate": _ConfigOnOneDevice}.get(command, _ConfigWithoutHardware)
     kinds = (ScriptArguments, config_class, ModelConfig, DatasetMixtureConfig, RunArguments)
     parser = TrlParser(kinds, prog=f"trl-ext {command}", usage="%(prog)s [--config FILE] [options]", allow_abbrev=False)
     actions = {action.dest: action for action in reversed(parser._actions)}
-    defaults = vars(parser.parse_args([]))
+    defaults = {name: _parsed_default(action) for name, action in actions.items()}
     front = _front_parser(command, command_flags or {})
     if "--help-all" in arguments or "--help" in arguments or "-h" in arguments:
         (parser if "--help-all" in arguments else _with_main_options(front, command, actions)).print_help()
@@ -149,24 +149,25 @@ def parse(
     os.environ.update({name: str(value) for name, value in recipe.pop("env", {}).items()})
 
     _refuse_unknown([str(key) for key in recipe if key not in actions], actions, f"key in {asked.config}")
-    for name in _MARKERS:  # argparse sends a default through `type` too, and YAML has done its asked unescaping
+    for name in _MARKERS:  # argparse sends a default through `type` too, and YAML has done its own unescaping
         if isinstance(recipe.get(name), str):
             recipe[name] = recipe[name].replace("\\", "\\\\")
     parser.set_defaults_with_config(**recipe)
-    _refuse_unknown([flag for flag in parser.parse_known_args(flags)[1] if flag.startswith("-")], actions, "option")
-    if stray := [word for word in parser.parse_known_args(flags)[1] if not word.startswith("-")]:
+    namespace, stray = parser.parse_known_args(flags)
+    _refuse_unknown([flag for flag in stray if flag.startswith("-")], actions, "option")
+    if stray:
         flag = "--config" if stray[0].endswith((".yaml", ".yml")) else "--dataset_name"
         flag = "--model_name_or_path" if is_adapter(stray[0]) or Path(stray[0], "config.json").is_file() else flag
         raise UsageError(f"{stray[0]} stands without an option. Did you mean {flag} {stray[0]}?")
-    values = copy.deepcopy(
-        {name: value for name, value in vars(parser.parse_args(flags)).items() if value != defaults.get(name)}
-    )
-    before_building(values)
+    values = vars(namespace)
+    chosen = copy.deepcopy({name: value for name, value in values.items() if value != defaults.get(name)})
+    before_building(chosen)
     try:
         with usage_errors():
-            options = Options(*parser.parse_args_into_dataclasses(flags, look_for_args_file=False), asked, values)  # type: ignore[call-arg]
+            script, config, model, mixture, run = (_built(kind, values) for kind in kinds)
     except TypeError as error:  # YAML can put any value under any key
         raise UsageError(f"An option has a value of the wrong kind: {error}") from error
+    options = Options(script, config, model, mixture, run, asked, chosen)
     if not options.model.model_name_or_path:
         raise UsageError("Name the model with --model_name_or_path, or in the file given as --config.")
     is_evaluated = command == "evaluate" and options.run.eval_dataset_name
@@ -181,8 +182,17 @@ def parse(
     return options
 
 
+def _parsed_default(action: argparse.Action) -> object:
+    """Return the default as argparse would, which sends one that is text through the action's type."""
+    return action.type(action.default) if isinstance(action.default, str) and callable(action.type) else action.default
+
+
+def _built(kind: type, values: Row) -> Any:
+    return kind(**{spec.name: values[spec.name] for spec in fields(kind) if spec.init and spec.name in values})
+
+
 def _inherit(options: Options, command: str, saved_recipe: Row | None) -> None:
-    """Options that are unset take the values of the run that is resumed, evaluated or repeated."""
+    """Give unset options the values of the run that is resumed, evaluated or repeated."""
     if command == "evaluate":  # perhaps on other data, so only what decides how that is read and held out
         stored = stored_options(Path(options.model.model_name_or_path))
         stored = {name: value for name, value in stored.items() if name in FIRST_DEFAULTS}

@@ -6,10 +6,11 @@ from pathlib import Path
 from datasets import Dataset
 from rich.console import Console
 
+from trl_ext.cli.inputs import preparations_without_model
 from trl_ext.cli.options import parse
-from trl_ext.cli.sources import preparations_without_model
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
-from trl_ext.pipeline import require_unused, write_prepared
+from trl_ext.core import require_unused
+from trl_ext.prepare import write_prepared
 from trl_ext.report import print_report
 
 

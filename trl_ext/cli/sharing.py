@@ -4,9 +4,9 @@ import numpy as np
 from datasets import Dataset
 
 from trl_ext.config import SFTConfig
-from trl_ext.packing import distinct_tokens, documents_of, plan_by_prefixes
+from trl_ext.core import Settings
+from trl_ext.prepare import distinct_tokens, documents_of, plan_by_prefixes
 from trl_ext.report import Report
-from trl_ext.settings import Settings
 
 _BATCHES_SAMPLED, _TOKENS_PLANNED = 50, 5_000_000
 _WORTH_SUGGESTING = 1.5  # times fewer tokens than folding the run's own batches gives

@@ -10,18 +10,18 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.integrations import get_available_reporting_integrations
 from trl import get_peft_config, get_quantization_config
 
+from trl_ext.cli.inputs import loading_options, splits_of
 from trl_ext.cli.launch import Launched, launch_if_needed
-from trl_ext.cli.local import is_local
 from trl_ext.cli.notices import notices
 from trl_ext.cli.options import Options, parse
-from trl_ext.cli.sources import load_splits, loading_options
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
+from trl_ext.core import FIRST_DEFAULTS, failing_together, group_kept_alive, write_text
 from trl_ext.errors import warn
-from trl_ext.pipeline import steps_per_epoch
+from trl_ext.load import is_local
+from trl_ext.model import RECIPE_FILE, TRAINER_STATE_FILE
+from trl_ext.prepare import steps_per_epoch
 from trl_ext.report import facts, headline
-from trl_ext.settings import FIRST_DEFAULTS
-from trl_ext.support import failing_together, group_kept_alive, write_text
-from trl_ext.training import RECIPE_FILE, TRAINER_STATE_FILE, SFTTrainer, last_complete_checkpoint
+from trl_ext.train import SaveCheck, SFTTrainer, last_complete_checkpoint
 
 _NOT_REPEATED = ("hub_token", "resume_from_checkpoint", "local_rank")
 
@@ -37,7 +37,7 @@ def run(arguments: list[str]) -> int:
 
 
 class _SaveBeforeTheLastEvaluation(TrainerCallback):
-    """An evaluation that fails must not cost the run. So the command does the last one, once the model is saved."""
+    """Leaves the last evaluation to the command, which saves first: one that fails must not cost the run."""
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         picks_the_best = args.load_best_model_at_end or args.save_strategy == "best" or args.metric_for_best_model
@@ -54,7 +54,7 @@ def _train(options: Options) -> None:
         _require_reporters(config.report_to)
     for notice in notices(options):
         warn(notice)
-    splits = load_splits(options)
+    splits = splits_of(options)
     config.model_init_kwargs = loading_options(options)
     if "include_num_input_tokens_seen" not in options.chosen:
         # With this, transformers logs tokens per second. In a pack it would take a stop token for padding.
@@ -65,11 +65,11 @@ def _train(options: Options) -> None:
             config,
             train_dataset=splits["train"],
             eval_dataset=splits.get("eval"),
-            callbacks=[_SaveBeforeTheLastEvaluation()],
+            callbacks=[SaveCheck(will_save=True), _SaveBeforeTheLastEvaluation()],
             peft_config=get_peft_config(model),
             quantization_config=get_quantization_config(model),
         )
-    trainer._will_save, say = True, trainer.accelerator.print
+    say = trainer.accelerator.print
     say(*_what_will_run(trainer), sep="\n")
     for report in trainer.data_reports.values():
         say(headline(report), *(f"  {label}: {value}" for label, value in facts(report)), sep="\n")
@@ -126,7 +126,7 @@ def _what_will_run(trainer: SFTTrainer) -> list[str]:
     )
     return [
         f"{method} on {args.device.type}: {trainable:,} of {total:,} parameters are trainable",
-        f"  Precision: {weights} weights" + f", {mixed} mixed precision" * (mixed != "no"),
+        f"  Precision: {weights} weights" + ("" if mixed == "no" else f", {mixed} mixed precision"),
         f"  Global batch: {math.prod(factors)} ({{}} a device x {{}} accumulated x {{}} processes)".format(*factors),
         f"  Steps: {steps:,}",
     ]

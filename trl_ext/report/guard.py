@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from trl_ext.core import Settings
 from trl_ext.errors import DataError, MaskedDataError, warn
 from trl_ext.report.content import listed_unused
 from trl_ext.report.counts import CAUSES, EVENTS, FURTHER_UNUSED, MASKED_CAUSES, Tally
 from trl_ext.report.report import Report
-from trl_ext.settings import Settings
 
 # Asked for or lossless, so they are counted without a warning.
 _QUIET_EVENTS: tuple[str, ...] = ("split", "split_between_turns", "unrolled", "duplicate", "other_answer")

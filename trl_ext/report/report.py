@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Self
 
+from trl_ext.core import Json
 from trl_ext.report.counts import Counts, SourceCounts, Tally
-from trl_ext.support import Json
 
 REPORT_VERSION = 1
 REPORT_FILE = "data_report.json"

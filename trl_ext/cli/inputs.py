@@ -1,0 +1,70 @@
+"""Load the data and the tokenizer that the options name."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from trl_ext.cli.options import Options
+from trl_ext.cli.status import UsageError, usage_errors
+from trl_ext.core import AnyDataset, Row, Settings, Tokenizer, configured_tokenizer, failing_together
+from trl_ext.dialects import has_images
+from trl_ext.load import DataSpec, load_splits
+from trl_ext.model import base_of, context_of
+from trl_ext.prepare import Preparation
+
+
+def splits_of(options: Options, *, only_eval: bool = False) -> dict[str, AnyDataset]:
+    script, run = options.script, options.run
+    spec = DataSpec(
+        script.dataset_name,
+        script.dataset_config,
+        options.mixture,
+        eval_name=run.eval_dataset_name,
+        train_split=script.dataset_train_split,
+        test_split=script.dataset_test_split,
+        columns=run.column_mapping(),
+        encoding=run.dataset_encoding,
+        streaming=script.dataset_streaming,
+        needs_eval=options.config.eval_strategy != "no",
+    )
+    with usage_errors(), failing_together():
+        return load_splits(spec, Settings.from_args(options.config), only_eval=only_eval)
+
+
+def load_tokenizer(options: Options) -> Tokenizer:
+    """Load the tokenizer, configured as TRL's trainer would configure it."""
+    config, name = options.config, options.model.model_name_or_path
+    revision = (config.model_init_kwargs or {}).get("revision", options.model.model_revision)
+    absent = "" if Path(name).exists() else ", which is no folder here"
+    with usage_errors(f"Can't load the tokenizer of {name}{absent}: "):
+        owner = base_of(name) if not Path(name, "tokenizer_config.json").exists() else name
+        tokenizer = AutoTokenizer.from_pretrained(owner, revision=revision, trust_remote_code=config.trust_remote_code)
+        return configured_tokenizer(tokenizer, config)
+
+
+def loading_options(options: Options) -> Row:
+    model = options.model
+    loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
+    return loading | (options.config.model_init_kwargs or {})
+
+
+def settings_of(options: Options, tokenizer: Tokenizer) -> Settings:
+    """Return the settings with the model's context, as the trainer would have them."""
+    context = context_of(options.model.model_name_or_path, tokenizer, options.config, options.model.model_revision)
+    return replace(Settings.from_args(options.config), context=context)
+
+
+def preparations_without_model(options: Options, show_rows: list[int] | None = None) -> dict[str, Preparation]:
+    """Return the preparation that `train` would run, for each split."""
+    config, splits = options.config, splits_of(options)
+    tokenizer = load_tokenizer(options)
+    if has_images(splits["train"], config.ignore_columns):
+        raise UsageError("Vision data is collated batch by batch during training, so it can't be checked or prepared.")
+    if (config.dataset_kwargs or {}).get("skip_prepare_dataset"):
+        raise UsageError("With skip_prepare_dataset, there is no preparation to check or to store. Unset it.")
+    settings = settings_of(options, tokenizer)
+    by_split = {"train": settings, "eval": settings.for_evaluation(config.eval_packing)}
+    return {
+        name: Preparation(rows, tokenizer, by_split[name], name, show_rows=show_rows) for name, rows in splits.items()
+    }

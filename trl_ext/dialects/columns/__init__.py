@@ -1,0 +1,1 @@
+"""Read the columns that any dialect may have beside its conversation."""

@@ -1,0 +1,1 @@
+"""Read the messages of a conversation, with their parts, tool calls and flags."""

@@ -1,0 +1,50 @@
+"""The held-out rows as examples to score, and as questions to answer."""
+
+import warnings
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from trl_ext.core import Settings, Tokenizer, collect, list_array, offsets_of
+from trl_ext.errors import DataError, DataWarning
+from trl_ext.evaluate.answers import Question, questions_in
+from trl_ext.load import origin_of
+from trl_ext.prepare import Preparation, Prepared
+
+
+def single_examples(prepared: Prepared, settings: Settings) -> tuple[Dataset, list[str]]:
+    """Take packs apart, and name each example's row. Folded, that costs nothing, and it gives each row's loss."""
+    if settings.joins_examples:
+        return prepared.dataset, [f"pack {number}" for number in range(len(prepared.dataset))]
+    tables, places = [], []
+    for table, rows in prepared.examples():
+        if "seq_lengths" in table.column_names:
+            lengths = table["seq_lengths"].combine_chunks()
+            rows = [rows[index] for index in pc.list_parent_indices(lengths).to_pylist()]
+            edges = offsets_of(lengths.flatten())
+            table = pa.table(
+                {name: list_array(table[name].combine_chunks().flatten(), edges) for name in table.column_names[:-1]}
+            )
+        tables.append(table)
+        places += rows
+    return collect(tables, tables[0].schema), places
+
+
+def held_out_questions(
+    rows: Dataset, tokenizer: Tokenizer, settings: Settings, stops: list[int], count: int
+) -> list[Question]:
+    """Choose the questions to answer. Chats have some even when the loss is on every token; plain text has none."""
+    if not origin_of(rows).prepared and not settings.response_template:
+        settings = replace(settings, assistant_only_loss=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DataWarning)
+            prepared = Preparation(
+                rows, tokenizer, replace(settings, max_masked_fraction=1, prompt_loss_weight=0), "eval"
+            ).run()
+    except DataError:
+        return []
+    examples, places = single_examples(prepared, replace(settings, packing=False))
+    return questions_in(examples, places, stops, count, settings.seed)

@@ -1,0 +1,37 @@
+"""A model's loss on each held-out example."""
+
+from typing import NamedTuple
+
+import torch
+from datasets import Dataset
+from tqdm.auto import tqdm
+
+from trl_ext.core import SOURCES
+from trl_ext.fold import Scorer
+from trl_ext.model import Capacity
+from trl_ext.train import WithTokenColumns, target_weights
+
+
+class Score(NamedTuple):
+    row: str
+    tokens: int
+    correct: int
+    weight: float
+    loss: float  # summed over its tokens, by their weights
+    source: int | None
+
+
+@torch.no_grad()
+def score(scorer: Scorer, examples: Dataset, rows: list[str], batch_size: int) -> list[Score]:
+    """Score each example, folded as in training. `rows` names them."""
+    Capacity(scorer.model.eval()).require_fit("eval", [(examples.data.table, rows)])
+    scores: list[Score] = []
+    collate = WithTokenColumns(pad_token_id=0)
+    for start in tqdm(range(0, len(examples), batch_size), "Scoring", delay=1):
+        chosen = examples.select(range(start, min(start + batch_size, len(examples)))).to_list()
+        tokens = scorer.score(batch := collate(chosen))
+        weights = target_weights(batch).to(tokens.log_probs)
+        per_token = (tokens.has_label, tokens.is_top1, weights, -tokens.log_probs * weights)
+        sources = [row.get(SOURCES, [None])[0] for row in chosen]
+        scores += map(Score, rows[start:], *(values.sum(1).tolist() for values in per_token), sources)
+    return scores

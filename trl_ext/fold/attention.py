@@ -1,0 +1,166 @@
+"""Attention along the paths of a tree: each token sees its own document's earlier tokens, wherever they lie."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
+
+from trl_ext.core import offsets_of
+from trl_ext.fold import varlen
+from trl_ext.fold.recurrence import BOUNDARY_ARGUMENTS
+from trl_ext.fold.tree import Tree
+
+IMPLEMENTATION = "trl_ext_documents"
+_BLOCK_QUERIES = 192
+_PASSED_THROUGH = {"position_ids", "cache_position", "num_items_in_batch", "shift_labels", *BOUNDARY_ARGUMENTS}
+# cuDNN is left out, as it would build a graph for each length.
+_BACK_ENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+_stock_attention, _stock_mask = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
+
+
+@dataclass(frozen=True)
+class TreeMask:
+    """Stands in for the dense mask. A model that computes with its mask fails on this, and so isn't folded."""
+
+    tree: Tree
+    may_use_varlen: bool
+    window: int | None = None
+
+
+mask_of_this_pass: ContextVar[TreeMask | None] = ContextVar("mask_of_this_pass", default=None)
+
+
+def _mask(**arguments: Any) -> TreeMask | Tensor | None:
+    if (mask := mask_of_this_pass.get()) is None:
+        return _stock_mask(**arguments)
+    window = arguments.get("local_size")
+    if arguments.get("use_vmap") or window not in (None, getattr(arguments["config"], "sliding_window", None)):
+        raise NotImplementedError("its attention has a pattern other than a sliding window")
+    return replace(mask, window=window)
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, TreeMask):
+        if mask_of_this_pass.get():
+            raise NotImplementedError("it makes a mask of its own")
+        return _stock_attention(module, query, key, value, attention_mask, **kwargs)
+    # Such as a bias, or the keys that a sparse attention picks. These may only matter on texts longer than the probe's.
+    unknown = [
+        name for name, argument in kwargs.items() if isinstance(argument, Tensor) and name not in _PASSED_THROUGH
+    ]
+    if unknown or kwargs.get("softcap") or key.shape[2] != query.shape[2]:
+        raise NotImplementedError(f"its attention takes {', '.join(unknown) or 'a cap or further keys'}")
+    rows, heads, width, _ = query.shape
+    flat = [states.transpose(1, 2).flatten(0, 1) for states in (query, key, value)]
+    output = attend(flat[0], flat[1], flat[2], attention_mask, kwargs.get("scaling"), kwargs.get("dropout", 0.0))
+    return output.reshape(rows, width, heads, -1), None
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float | None, dropout: float) -> Tensor:
+    """Each tensor is (nodes, heads, features)."""
+    device = query.device
+    dtype = compute_dtype(value)
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if mask.may_use_varlen and not dropout and varlen.applies(query, value):
+        return varlen.attend(query, key, value, mask.tree, scale, mask.window)
+    if device.type != "cpu":  # elsewhere, grouped heads can send SDPA to its math kernel, whose memory is quadratic
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    blocks = mask.tree.once(_blocks, mask.window, device, dtype)
+    options = {"dropout_p": dropout, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+    parts = blocks.queries.of(query), blocks.keys.of(key), blocks.keys.of(value)
+    outputs = []
+    with sdpa_kernel(_BACK_ENDS) if query.is_cuda else nullcontext():
+        for bias, skipped, *states in zip(blocks.biases, blocks.skipped, *parts, strict=True):
+            states = [part.transpose(0, 1)[None] for part in states]
+            output = scaled_dot_product_attention(*states, bias, is_causal=bias is None, **options)[0].transpose(0, 1)
+            outputs.append(output[skipped:] if skipped else output)
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def compute_dtype(states: Tensor) -> torch.dtype:
+    kind = states.device.type
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else states.dtype
+
+
+class _Parts:
+    """One gather and one `split` have one gradient each, where a slice per block would each make a full-sized one."""
+
+    def __init__(self, nodes: list[np.ndarray], size: int, device: torch.device) -> None:
+        joined, self.sizes = np.concatenate(nodes), list(map(len, nodes))
+        self.index = None if np.array_equal(joined, np.arange(size)) else torch.from_numpy(joined).to(device)
+
+    def of(self, states: Tensor) -> tuple[Tensor, ...]:
+        return (states if self.index is None else states.index_select(0, self.index)).split(self.sizes)
+
+
+class _Blocks(NamedTuple):
+    queries: _Parts
+    keys: _Parts
+    skipped: list[int]  # queries that only fill up a causal square
+    biases: list[Tensor | None]
+
+
+def _blocks(tree: Tree, window: int | None, device: torch.device, dtype: torch.dtype) -> _Blocks:
+    """A run with few ancestors is its document's causal square. Other runs go in blocks under a small mask.
+
+    Depth first, all that a block can see lies in the block, or on the way to its first node.
+    """
+    positions, edges = tree.positions, offsets_of(tree.run_lengths).tolist()
+    last_to_see = np.zeros(len(positions), np.int64)
+    spans: list[tuple[int, int, np.ndarray, bool]] = []  # first node, end, ancestors, whether it is a square
+    for path, shared, (start, end) in zip(tree.paths, tree.shared, pairwise(edges), strict=True):
+        last_to_see[path] = end - 1
+        is_windowed = window is not None and len(path) > window
+        if shared <= end - start and not is_windowed:
+            spans.append((start, end, path[:shared], True))
+        elif spans and not spans[-1][3] and end - spans[-1][0] <= _BLOCK_QUERIES:
+            spans[-1] = (spans[-1][0], end, spans[-1][2], False)
+        else:
+            step = max(window, _BLOCK_QUERIES) if window and is_windowed else end - start
+            spans += [(at, min(at + step, end), path[: positions[at]], False) for at in range(start, end, step)]
+    queries, keys, skipped = [], [], []
+    biases: list[Tensor | None] = []
+    for start, end, ancestors, is_square in spans:
+        nodes = np.arange(start, end)
+        if window:
+            ancestors = ancestors[max(0, positions[nodes].min() - window + 1) :]
+        keys.append(seen := np.concatenate([ancestors, nodes]))
+        queries.append(seen if is_square else nodes)
+        skipped.append(len(ancestors) if is_square else 0)
+        if is_square:
+            biases.append(None)
+            continue
+        sees = (seen <= nodes[:, None]) & (nodes[:, None] <= last_to_see[seen])
+        if window:
+            sees &= positions[nodes, None] - positions[seen] < window
+        biases.append(torch.where(torch.from_numpy(sees).to(device), 0.0, -math.inf).to(dtype))
+    return _Blocks(_Parts(queries, len(positions), device), _Parts(keys, len(positions), device), skipped, biases)
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+
+
+@contextmanager
+def tree_attention(config: PretrainedConfig) -> Iterator[None]:
+    """Use our attention for the block alone, so that `generate` and callbacks never see it."""
+    text_config = config.get_text_config()
+    previous, text_config._attn_implementation = text_config._attn_implementation, IMPLEMENTATION
+    try:
+        yield
+    finally:
+        text_config._attn_implementation = previous

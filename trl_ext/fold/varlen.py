@@ -1,0 +1,111 @@
+"""Attention along a tree's paths on CUDA, by torch's flash kernel for sequences of any lengths.
+
+A run's queries meet the keys of its whole document. The kernel aligns its causal mask and its window to the last key,
+so no mask is built.
+"""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_ext.core import offsets_of
+from trl_ext.fold.tree import Tree
+
+# Bounds the copies of shared keys that exist at one time.
+KEYS_PER_CALL = 1 << 16
+
+
+def applies(query: Tensor, value: Tensor) -> bool:
+    """The kernel needs half precision and Ampere or later."""
+    return (
+        query.is_cuda
+        and torch.__version__ >= (2, 11)
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        and query.dtype in (torch.float16, torch.bfloat16)
+        and query.shape[-1] == value.shape[-1] <= 256
+        and query.shape[-1] % 8 == 0
+    )
+
+
+class _Call(NamedTuple):
+    key_nodes: Tensor | None  # None where the keys are the queries' own
+    query_edges: Tensor
+    key_edges: Tensor
+    longest_query: int
+    longest_key: int
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float | None, window: int | None) -> Tensor:
+    if torch.__version__ < (2, 13):  # it takes grouped heads from then on
+        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    sizes, calls = tree.once(_calls, query.device)
+    reach = window - 1 if window else -1
+    outputs = [
+        _forward(part, key, value, *call, scale, reach)[0] for part, call in zip(query.split(sizes), calls, strict=True)
+    ]
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _calls(tree: Tree, device: torch.device) -> tuple[list[int], list[_Call]]:
+    queries, keys, shares = np.array(tree.run_lengths), np.array([len(path) for path in tree.paths]), any(tree.shared)
+    cuts = (np.flatnonzero(np.diff(offsets_of(keys)[:-1] // KEYS_PER_CALL)) + 1).tolist() if shares else []
+    sizes, calls = [], []
+    for a, b in pairwise([0, *cuts, len(keys)]):
+        nodes = torch.from_numpy(np.concatenate(tree.paths[a:b])).to(device) if shares else None
+        query_edges, key_edges = (torch.from_numpy(offsets_of(n[a:b])).to(device, torch.int32) for n in (queries, keys))
+        sizes.append(int(queries[a:b].sum()))
+        calls.append(_Call(nodes, query_edges, key_edges, int(queries[a:b].max()), int(keys[a:b].max())))
+    return sizes, calls
+
+
+def _gathered(key: Tensor, value: Tensor, nodes: Tensor | None) -> tuple[Tensor, Tensor]:
+    return (key, value) if nodes is None else (key.index_select(0, nodes), value.index_select(0, nodes))
+
+
+# An operator of its own keeps no gathered key for the backward pass. And TRL's selective checkpointing saves the
+# output of operators with "flash_attn" in their name, where it would recompute torch's.
+@torch.library.custom_op("trl_ext::flash_attn_on_paths", mutates_args=())
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_nodes: Tensor | None,
+    query_edges: Tensor,
+    key_edges: Tensor,
+    longest_query: int,
+    longest_key: int,
+    scale: float | None,
+    reach: int,
+) -> tuple[Tensor, Tensor]:
+    from torch.nn.attention.varlen import AuxRequest, varlen_attn
+
+    grouping = {"enable_gqa": True} if query.shape[1] != key.shape[1] else {}
+    arguments = (query, *_gathered(key, value, key_nodes), query_edges, key_edges, longest_query, longest_key)
+    return varlen_attn(*arguments, return_aux=AuxRequest(lse=True), scale=scale, window_size=(reach, 0), **grouping)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:6], *output)
+    ctx.numbers = inputs[6:]
+
+
+def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    query, key, value, nodes, query_edges, key_edges, output, log_sum = ctx.saved_tensors
+    longest_query, longest_key, scale, reach = ctx.numbers
+    states = (gradient.contiguous(), query, *_gathered(key, value, nodes), output, log_sum)
+    no_dropout = torch.zeros(2, dtype=torch.uint64, device=query.device)
+    of_query, *of_keys = torch.ops.torch_attn._varlen_attn_backward(
+        *states, query_edges, key_edges, longest_query, longest_key, reach < 0, no_dropout, scale, [reach, 0]
+    )
+    if nodes is not None:  # summed in fp32, as a shared key may have thousands of copies
+        of_keys = [
+            key.new_zeros(key.shape, dtype=torch.float32).index_add_(0, nodes, part.float()).to(key.dtype)
+            for part in of_keys
+        ]
+    return of_query, *of_keys, *[None] * 7
+
+
+_forward.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,1 @@
+"""Read the records of each file format."""

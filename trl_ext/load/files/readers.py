@@ -1,0 +1,129 @@
+"""A file to its records, by its format, and which of the files in a folder are data."""
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyarrow as pa
+
+from trl_ext.errors import DataError
+from trl_ext.load.files.csv_files import read_csv, require_no_table
+from trl_ext.load.files.json_files import json_splits, read_json
+from trl_ext.load.files.json_layouts import Kind, Layout, layout_of
+from trl_ext.load.files.paths import FORMATS, Found, format_of, some_of
+from trl_ext.load.files.records import KnownNames, Record, Tell
+from trl_ext.load.files.split_names import NamedSplit
+from trl_ext.load.files.text_files import TextFile, find_encoding, read_document
+from trl_ext.load.files.typed_rows import read_parquet
+from trl_ext.load.files.workbooks import read_workbook, sheet_splits
+from trl_ext.report import one_line
+
+Input = tuple[str, Iterator[Record]]  # the text before a line number, such as "a.csv:", and the records there
+_JSON = (".jsonl", ".ndjson", ".json")
+_HOUSEKEEPING = re.compile(
+    r"(\w+[-_])?requirements([-_]\w+)?\.txt|(constraints|changelog|authors|citation|robots|cmakelists|\w+sums)\.txt",
+    re.IGNORECASE,
+)
+_UNREADABLE_DATA = re.compile(r".*\.(xls[bm]?|ods|arrow|feather|(jsonl?|[ct]sv)\.(bz2|lz4|xz|zip|zst))", re.IGNORECASE)
+
+
+def _silent(_: str) -> None:
+    """For a look at a file that will be read later."""
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+        raise DataError(f"{path} can't be read: {error}. It may be cut off or damaged; copy it again.") from error
+
+
+@dataclass
+class Readers:
+    known: KnownNames
+    encoding: str | None
+    text_field: str
+    formats: Sequence[str] = FORMATS  # an entry of a mixture can choose
+    # Each can take a pass over the file, and is needed both to choose a split and to read it.
+    _encodings: dict[Path, tuple[str, bool]] = field(default_factory=dict)
+    _layouts: dict[Path, Layout] = field(default_factory=dict)
+
+    def _format(self, path: Path) -> str | None:
+        return format_of(path) if format_of(path) in self.formats or self.formats is FORMATS else self.formats[0]
+
+    def _text(self, path: Path, tell: Tell) -> TextFile:
+        if path not in self._encodings:
+            self._encodings[path] = (self.encoding, False) if self.encoding else find_encoding(path)
+        encoding, is_guessed = self._encodings[path]
+        if is_guessed:
+            tell(f"not UTF-8; guessed the encoding {encoding}. `dataset_encoding` sets another.")
+        return TextFile(path, encoding, tell)
+
+    def _layout(self, path: Path) -> Layout:
+        if path not in self._layouts:
+            with _reading(path):
+                self._layouts[path] = layout_of(self._text(path, _silent), self.known)
+        return self._layouts[path]
+
+    def members(self, path: Path) -> dict[str, NamedSplit]:
+        """The keys or sheets that hold the file's rows, if it has such."""
+        if self._format(path) in _JSON:
+            return {key: NamedSplit(split) for key, split in json_splits(self._layout(path)).items()}
+        with _reading(path):
+            return sheet_splits(path, self.known) if self._format(path) == ".xlsx" else {}
+
+    def unread_keys(self, path: Path) -> tuple[str, ...]:
+        """Those beside a JSON file's rows."""
+        return self._layout(path).unread if self._format(path) in _JSON else ()
+
+    def inputs(self, path: Path, members: list[str], tell: Tell) -> Iterator[Input]:
+        if (kind := self._format(path)) is None:
+            raise DataError(f"{path}: unknown format. The name must end in {', '.join(FORMATS)}, or that and .gz.")
+        if kind == ".xlsx":
+            with _reading(path):
+                yield from read_workbook(path, self.known, members, tell)
+        else:
+            place = one_line(str(path)) + (" row " if kind == ".parquet" else ":")
+            yield place, self._records(path, kind, members, tell)
+
+    def _records(self, path: Path, kind: str, members: list[str], tell: Tell) -> Iterator[Record]:
+        with _reading(path):
+            if kind == ".parquet":
+                yield from read_parquet(path, self.known)
+            elif kind == ".txt":
+                if self.formats is FORMATS:  # else the user chose the format
+                    require_no_table(self._text(path, _silent), self.known)
+                yield from read_document(self._text(path, tell), self.text_field)
+            elif kind in _JSON:
+                yield from read_json(self._text(path, tell), self.known, self._layout(path), members)
+            else:
+                yield from read_csv(self._text(path, tell), self.known)
+
+    def strays(self, files: list[Path]) -> list[Path]:
+        """Of a folder's files, those that only lie beside the data."""
+        others = {_stem(file) for file in files if format_of(file) not in (".xlsx", ".txt")}
+        strays = [file for file in files if _HOUSEKEEPING.fullmatch(file.name) or not self._holds_rows(file, others)]
+        return strays if len(strays) < len(files) else []
+
+    def _holds_rows(self, path: Path, others: set[Path]) -> bool:
+        if format_of(path) == ".xlsx":  # beside its own export, it would give each row twice
+            return _stem(path) not in others and bool(self.members(path))
+        return format_of(path) != ".json" or self._layout(path).kind is not Kind.NO_DATA
+
+    def require_readable(self, found: Found) -> None:
+        """Rows in a format that we can't read would be lost, unless the file beside them is their export."""
+        stems = set(map(_stem, found.files))
+        lost = [file for file in found.in_other_formats if _UNREADABLE_DATA.fullmatch(file.name)]
+        if self.formats is FORMATS and (lost := [file for file in lost if _stem(file) not in stems]):
+            raise DataError(
+                f"{some_of(lost)} may hold rows, in a format that can't be read. If so, save them as one of "
+                f"{', '.join(FORMATS)}. If not, move them away, or name the other files with a glob."
+            )
+
+
+def _stem(path: Path) -> Path:
+    return path.with_name(re.sub(r"(?<=.)\.(gz|bz2|lz4|xz|zip|zst)$", "", path.name)).with_suffix("")

@@ -1,0 +1,1 @@
+"""Choose the rows to train on and the rows to hold out."""

@@ -1,0 +1,59 @@
+"""Checks on a model's weights: that they can be trained, and that they are finite."""
+
+import difflib
+from collections.abc import Iterator
+
+import torch
+from accelerate.utils import is_peft_model
+from torch import Tensor, nn
+
+from trl_ext.core import failing_together
+from trl_ext.errors import ModelError
+
+NAN_FIX = (
+    "Train in bfloat16, or keep the weights in float32 and set fp16=True; lower the learning rate; and check that the "
+    "model that you loaded has no NaN."
+)
+
+
+def require_trainable(model: nn.Module) -> None:
+    if not any(weight.requires_grad for weight in model.parameters()):
+        fix = "Unfreeze the weights to train."
+        if getattr(model, "peft_config", None):
+            fix = (
+                "A saved adapter is loaded frozen: use PeftModel.from_pretrained(base, folder, is_trainable=True), or "
+                "pass the adapter's folder as the model."
+            )
+        raise ModelError(f"The model has no trainable parameter, so the run would change nothing. {fix}")
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """Return this rank's shard, under FSDP or ZeRO-3."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else getattr(tensor, "ds_tensor", tensor)
+
+
+def require_finite(model: nn.Module, when: str) -> None:
+    """Raise if a weight that would be saved is NaN or infinite. Every rank must call this."""
+    with failing_together(), torch.no_grad():
+        for name, parameter in model.named_parameters():
+            weight, is_saved = local_shard(parameter), parameter.requires_grad or not is_peft_model(model)
+            has_values = (
+                weight.numel() and weight.is_floating_point() and weight.element_size() > 1 and not weight.is_meta
+            )
+            # The extremes need no copy of the weight, and show any NaN or infinity.
+            if is_saved and has_values and not torch.stack(weight.aminmax()).isfinite().all():
+                raise ModelError(
+                    f"{when}, {name} ({weight.dtype}) holds NaN or infinity. Nothing of it was saved. {NAN_FIX}"
+                )
+
+
+def unmatched_targets(model: nn.Module) -> Iterator[str]:
+    """Yield a message for each target of the adapter that matches nothing. PEFT objects only if none matches."""
+    names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+    for option in ("target_modules", "modules_to_save") if is_peft_model(model) else ():
+        targets = getattr(model.active_peft_config, option, None)
+        for target in () if isinstance(targets, str) else sorted(targets or ()):
+            if not any(name.endswith(target) for name in names):
+                close = difflib.get_close_matches(target, {name.rpartition(".")[2] for name in names}, 1)
+                hint = f" Did you mean {close[0]!r}?" if close else ""
+                yield f"{option} names {target!r}, which matches nothing in the model.{hint}"

@@ -1,0 +1,24 @@
+"""The files that a run leaves beside its model."""
+
+import json
+from pathlib import Path
+
+from trl_ext.core import Row, stored_json
+from trl_ext.model.loading import ADAPTER_FILE
+
+STATE_VERSION = 1
+STATE_FILE = "trl_ext_state.json"
+RECIPE_FILE = "trl_ext_config.yaml"
+TRAINER_STATE_FILE = "trainer_state.json"
+
+
+def stored_run(folder: Path) -> Row:
+    """Read the state in a run's folder or a checkpoint. An old one may hold only the data's identity."""
+    if not (folder / STATE_FILE).exists():
+        return {}
+    with stored_json(folder / STATE_FILE, STATE_VERSION) as state:
+        return state
+
+
+def stored_adapter(folder: Path) -> Row:
+    return json.loads((folder / ADAPTER_FILE).read_text(encoding="utf-8")) if (folder / ADAPTER_FILE).exists() else {}

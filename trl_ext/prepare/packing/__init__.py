@@ -1,0 +1,1 @@
+"""Plan packs from lengths, and build them as Arrow tables."""

@@ -1,0 +1,315 @@
+"""Prepare one split, from a dataset, a stream, the cache or a prepared folder, and pass it by the guard."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from typing import cast
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from datasets import Dataset
+from transformers import TrainingArguments
+
+from trl_ext.core import (
+    BATCH_ROWS,
+    SOURCE_NAME,
+    SOURCES,
+    TOKEN_COLUMNS,
+    WEIGHTS,
+    AnyDataset,
+    Batch,
+    Identity,
+    ProcessingClass,
+    RawRows,
+    Row,
+    Settings,
+    collect,
+    column_names,
+    configured_tokenizer,
+    digest,
+    from_every_rank,
+    is_distributed,
+    main_first,
+    named_by_number,
+    offsets_of,
+    read_batches,
+    stored_context_length,
+    tokenizer_of,
+)
+from trl_ext.errors import DataError, warn
+from trl_ext.load import LoadedDataset, PreparedEntry, class_columns, origin_of, training_and_held_out
+from trl_ext.prepare.cache import PipelineOutput, Sink, cached
+from trl_ext.prepare.identity import DataDigest, differences, identity_of
+from trl_ext.prepare.packing.tables import documents_of
+from trl_ext.prepare.samples import rows_to_show, samples_of
+from trl_ext.prepare.stages import Pipeline
+from trl_ext.prepare.streams import Stream
+from trl_ext.prepare.tokens.duplicates import Digests, DuplicateTracker, digests_of
+from trl_ext.prepare.tokens.examples import Examples
+from trl_ext.prepare.whole_dataset import run_on_dataset
+from trl_ext.report import Counts, Report, Sample, enforce, warn_of_losses
+
+
+@dataclass
+class Prepared:
+    dataset: AnyDataset
+    report: Report
+    identity: Callable[[], Identity] = field(repr=False)  # hashing takes time, and many runs never need it
+    # The examples before packing, each with the name of its row. A stream gives those of its first batch.
+    examples: Callable[[], Iterator[tuple[pa.Table, list[str]]]] = field(repr=False)
+    digests: Callable[[], Digests] = field(repr=False)  # of its rows; a stream's as far as they were read
+    # Whether earlier rules, which read other columns and rows of the same data, would have given this digest.
+    had_digest: Callable[[str], bool] = field(repr=False, default=lambda stored: False)
+
+
+def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: TrainingArguments) -> Prepared:
+    """Prepare a training set as the trainer would, without a model. The result has `.dataset` and `.report`.
+
+    Raises `MaskedDataError` or `DataError` where the trainer would.
+    """
+    context = stored_context_length(tokenizer_of(tokenizer).name_or_path, tokenizer_of(tokenizer))
+    settings = replace(Settings.from_args(args), context=context)
+    training, _ = training_and_held_out(dataset, settings)
+    prepared = Preparation(training, configured_tokenizer(tokenizer, args), settings, "train").run()
+    prepared.report.steps_per_epoch = steps_per_epoch(prepared.dataset, args)
+    if not settings.asks_for_sources:
+        prepared.dataset = without_sources(prepared.dataset)
+    return prepared
+
+
+def without_sources(dataset: AnyDataset) -> AnyDataset:
+    has_column = isinstance(dataset, Dataset) and SOURCES in dataset.column_names
+    return dataset.remove_columns(SOURCES) if has_column else dataset
+
+
+def steps_per_epoch(dataset: AnyDataset, args: TrainingArguments, processes: int | None = None) -> int | None:
+    if not isinstance(dataset, Dataset):
+        return None
+    size, batch = len(dataset), args.per_device_train_batch_size * (processes or args.world_size)
+    batches = size // batch if args.dataloader_drop_last else -(-size // batch)
+    return -(-batches // args.gradient_accumulation_steps)
+
+
+@dataclass
+class Preparation:
+    original: AnyDataset
+    processing_class: ProcessingClass
+    settings: Settings
+    split: str
+    formatting_func: Callable[[Row], str] | None = None
+    keeps_columns: bool = False  # the user's other columns, for a collator that wants them
+    show_rows: Sequence[int] | None = None
+    training: Prepared | None = None  # for an evaluation split, which is searched for its rows
+
+    def run_on_every_rank(self) -> Prepared:
+        prepared = main_first(self.run)
+        if is_distributed():
+            first, *others = from_every_rank(prepared.identity())
+            for rank, other in enumerate(others, start=1):
+                if changes := differences(first, other):
+                    raise DataError(
+                        f"Ranks 0 and {rank} disagree on the {self.split} dataset: {'; '.join(changes)}. Give every "
+                        "rank the whole dataset, and seed any shuffle or split; the trainer does the sharding."
+                    )
+        return prepared
+
+    def run(self) -> Prepared:
+        self.rows, self.origin, kind = self.original, origin_of(self.original), type(self.original).__name__
+        if not isinstance(self.rows, AnyDataset):
+            raise TypeError(f"The {self.split} dataset must be a Dataset or an IterableDataset, not {kind}.")
+        if isinstance(self.rows, Dataset) and self.rows.format["type"] == "custom":
+            raise DataError(
+                f"The {self.split} dataset has a transform, which preparation would run once and freeze. Apply it with "
+                "`map`, or have it return ids and set dataset_kwargs={'skip_prepare_dataset': True}."
+            )
+        if self.origin.prepared:
+            return self._reopen(self.origin.prepared)
+        self.columns = column_names(self.rows)
+        if not self.columns or (isinstance(self.rows, Dataset) and not len(self.rows)):
+            enforce(Report(split=self.split), self.settings)
+        ours = ("input_ids", *TOKEN_COLUMNS, WEIGHTS, SOURCES, SOURCE_NAME)
+        extras = [
+            name for name in self.columns if self.keeps_columns and not self.settings.packing and name not in ours
+        ]
+        for option in ("weight_column", "source_column") if self.split != "train" else ():
+            if (column := getattr(self.settings, option)) and column not in self.columns:
+                warn(f"The {self.split} dataset has no column {column!r}, so {option} doesn't apply to it.")
+                self.settings = replace(self.settings, **cast(Row, {option: None}))
+        if self.formatting_func and "input_ids" in self.columns:
+            warn(f"The {self.split} dataset has 'input_ids' already, so formatting_func is not applied to it.")
+        elif self.formatting_func:
+            self._format(self.formatting_func)
+            self.origin = replace(self.origin, is_converted=False)
+        self.classes = class_columns(self.rows)
+        return self._run_table(extras) if isinstance(self.rows, Dataset) else self._run_stream(extras)
+
+    def _format(self, formatting_func: Callable[[Row], str]) -> None:
+        name, workers = self.settings.dataset_text_field, self.settings.dataset_num_proc
+        kept = [c for c in self.columns if c in (self.settings.weight_column, self.settings.source_column, SOURCE_NAME)]
+        # The cache of `map` goes by the function's name where it can't see the code.
+        eager = {
+            "num_proc": workers,
+            "load_from_cache_file": False,
+            "remove_columns": [c for c in self.columns if c not in kept],
+        }
+        options = eager if isinstance(self.rows, Dataset) else {}
+        self.rows, self.columns = self.rows.map(lambda row: {name: formatting_func(row)}, **options), [name, *kept]
+
+    def _training_digests(self) -> Digests | None:
+        return self.training.digests() if self.training else None
+
+    def _pipeline(self, settings: Settings, expected_characters: int = 0) -> Pipeline:
+        return Pipeline(
+            self.processing_class, settings, self.columns, self.split, self.origin, expected_characters, self.classes
+        )
+
+    def _run_table(self, extras: list[str]) -> Prepared:
+        rows, settings = self.rows, self.settings
+        pipeline = self._pipeline(settings, rows.data.nbytes * len(rows) // rows.data.num_rows)
+        reference = self._pipeline(replace(settings, tokenizer_engine="tokenizers"))
+
+        entries = {"entries": digest([self.origin.sources, xxhash.xxh3_64_hexdigest(self.origin.source_of_row.data)])}
+        training = self._training_digests()
+
+        @cache
+        def identity() -> Identity:
+            data = DataDigest(read_batches(rows, pipeline.columns)).hexdigest()
+            return identity_of(self.processing_class, settings, data) | (entries if settings.source_shares else {})
+
+        def build(sink: Sink) -> PipelineOutput:
+            output = run_on_dataset(rows, pipeline, sink, training)
+            if pipeline.engine.has_doubtful_output:
+                output = run_on_dataset(rows, reference, sink, training)
+                output.report.note(pipeline.engine.note)
+            return output
+
+        is_file_backed = isinstance(self.original, LoadedDataset) or bool(self.original.cache_files)
+        if datasets.is_caching_enabled() and (is_file_backed or is_distributed()):
+            overlap = training and xxhash.xxh3_64_hexdigest(np.sort(training.as_array()).data)
+            key = identity() | entries | {"engine": settings.tokenizer_engine, "training": overlap}
+            key["context"] = settings.context if settings.is_auto else None
+            dataset, report, row_numbers, digests = cached(key, build)
+        else:
+            dataset, report, row_numbers, digests = build(collect)
+        shown_by = pipeline if pipeline.engine.name == "fastokens" else reference  # a shown row may be a whole book
+        others = [name for name in self.columns if name not in pipeline.columns]  # no part of the cache's key
+        for batch in read_batches(rows, others) if others else ():
+            report += Counts(unused=pipeline.unread(batch, extras))
+        report = self._judged(self.origin.added_to(report), rows, shown_by, report, row_numbers)
+        if extras:
+            kept = self.original.with_format(None).select_columns(extras).select(row_numbers).flatten_indices()
+            dataset = datasets.concatenate_datasets([dataset, kept], axis=1)
+        if settings.shuffle_dataset:
+            dataset = dataset.shuffle(seed=settings.seed, keep_in_memory=True)
+        return Prepared(
+            dataset,
+            report,
+            lambda: identity() | {"size": len(dataset)},
+            lambda: reference.named_examples(
+                read_batches(rows, reference.columns), weighted=WEIGHTS in dataset.column_names
+            ),
+            lambda: Digests(digests),
+            lambda stored: any(
+                DataDigest(
+                    read_batches(whole, [name for name in pipeline.columns if name in whole.column_names])
+                ).includes(stored)
+                for whole in self._before_splitting()
+            ),
+        )
+
+    def _before_splitting(self) -> Iterator[Dataset]:
+        yield self.rows
+        if self.origin.all_rows:
+            yield self.origin.all_rows()
+
+    def _run_stream(self, extras: list[str]) -> Prepared:
+        if self.settings.shuffle_dataset:  # a row's number no longer tells its line
+            self.origin = replace(self.origin, files=[])
+        stream = Stream(
+            self.rows,
+            self._pipeline(self.settings),
+            extras,
+            self._training_digests(),
+            is_formatted=self.rows is not self.original,
+        )
+        head: Batch = next(stream.batches(0), [])
+        try:
+            deque(stream.tables(only_start=True), maxlen=0)
+        finally:
+            stream.report.samples += self._samples(head, stream.pipeline, stream.report, self._kept_in(head, stream))
+        identity = cache(lambda: identity_of(self.processing_class, self.settings, DataDigest([head]).hexdigest()))
+        return Prepared(
+            stream.dataset(),
+            stream.report,
+            identity,
+            lambda: stream.pipeline.named_examples([head], weighted=stream.is_weighted),
+            lambda: stream.digests,
+            lambda stored: DataDigest([head]).includes(stored),
+        )
+
+    def _kept_in(self, head: Batch, stream: Stream) -> np.ndarray | None:
+        if "duplicate" not in stream.report.dropped:
+            return None
+        return stream.pipeline.run(RawRows(head, 0), DuplicateTracker(self.settings))[0].rows
+
+    def _reopen(self, entry: PreparedEntry) -> Prepared:
+        """Check a prepared folder against the tokenizer and the options that are set. It supplies the others."""
+        stored, defaults, options = entry.identity, asdict(Settings()), asdict(self.settings)
+        asked = identity_of(self.processing_class, self.settings, stored["data"])
+        asked = {key: value for key, value in asked.items() if value != defaults.get(key, ...)}
+        if changes := differences(stored, asked):
+            raise DataError(
+                f"{entry.folder} was prepared differently: {'; '.join(changes)}. Use the same tokenizer and "
+                "options, or run `trl-ext prepare` again."
+            )
+        taken = [f"{key}={stored[key]!r}" for key, value in options.items() if stored.get(key, value) != value]
+        report = entry.report + Counts(notes=[f"Taken from {entry.folder}: {', '.join(taken)}."] if taken else [])
+        self.columns, self.classes = self.original.column_names, []
+        # The report numbers the rows of the original file, so it can't say which of these to show.
+        pipeline = self._pipeline(Settings(max_length=None))
+        report = self._judged(report, self.original, pipeline, Counts())
+        return Prepared(
+            self.original,
+            report,
+            lambda: stored,
+            lambda: named_by_number(read_batches(self.original, self.columns)),
+            lambda: _digests_of_documents(self.original),
+        )
+
+    def _samples(
+        self, rows: Dataset | Batch, pipeline: Pipeline, problems: Counts, kept_rows: np.ndarray | None = None
+    ) -> list[Sample]:
+        numbers = rows_to_show(problems, len(rows)) if self.show_rows is None else self.show_rows
+
+        def alone(number: int) -> RawRows:
+            row = rows[number : number + 1]  # a format that picks the columns takes time quadratic in their number
+            return RawRows(row if isinstance(row, list) else row.select(pipeline.columns), number)
+
+        shown = [alone(number) for number in numbers if number < len(rows)]
+        return [
+            sample
+            for row in shown
+            for sample in samples_of(row, pipeline, is_left_out=kept_rows is not None and row.first not in kept_rows)
+        ]
+
+    def _judged(
+        self, report: Report, rows: Dataset, pipeline: Pipeline, problems: Counts, kept_rows: np.ndarray | None = None
+    ) -> Report:
+        samples = self._samples(rows.with_format("arrow"), pipeline, problems, kept_rows)
+        report = replace(report, split=self.split, samples=samples)
+        enforce(report, self.settings)
+        warn_of_losses(report, self.settings)
+        return report
+
+
+def _digests_of_documents(prepared: Dataset) -> Digests:
+    """Hash the documents of a prepared folder. It holds them as fitted, so a row that was cut isn't recognised."""
+    digests = Digests()
+    for table in prepared.with_format("arrow").iter(BATCH_ROWS):
+        ids, labels = (pc.list_flatten(table[name]).to_numpy() for name in ("input_ids", "labels"))
+        digests.add(digests_of(Examples(ids, labels, offsets_of([len(ids) for ids in documents_of(table)])))[0])
+    return digests

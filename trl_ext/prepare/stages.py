@@ -1,0 +1,220 @@
+"""The order of the stages, which datasets, streams, the collator and the shown samples all follow.
+
+RawRows -read-> ReadRows -render-> Texts -tokenize-> Labelled -fit-> Fitted
+RawRows of ids -------------------------label------^
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from trl_ext.core import (
+    IGNORE,
+    SOURCE_NAME,
+    SOURCES,
+    WEIGHTS,
+    Batch,
+    ProcessingClass,
+    RawRows,
+    Row,
+    Settings,
+    mask_columns,
+    numbered,
+    python_rows,
+    tokenizer_of,
+)
+from trl_ext.dialects import EXPECTED_COLUMNS, SPLIT, RowReader, count_unused, require_not_merged, unused_columns
+from trl_ext.errors import DROP_HINT, DataError
+from trl_ext.load import Origin, listed
+from trl_ext.prepare.packing.tables import packed_schema
+from trl_ext.prepare.tokens.duplicates import DuplicateTracker
+from trl_ext.prepare.tokens.engine import Engine
+from trl_ext.prepare.tokens.examples import SCHEMA, Labelled
+from trl_ext.prepare.tokens.fitting import Fitted, fit
+from trl_ext.prepare.tokens.from_texts import TextLabeller
+from trl_ext.prepare.tokens.pretokenized import IdLabeller
+from trl_ext.prepare.tokens.sources import count_sources
+from trl_ext.prepare.tokens.token_bytes import TokenBytes
+from trl_ext.prepare.tokens.weights import read_row_weights, weigh, with_weights
+from trl_ext.render import Renderer, Texts
+from trl_ext.report import Counts, Report, template_hint
+
+T = TypeVar("T")
+
+
+class Pipeline:
+    bad_row_hint = DROP_HINT
+
+    def __init__(
+        self,
+        processing_class: ProcessingClass,
+        settings: Settings,
+        available_columns: list[str],
+        split: str,
+        origin: Origin,
+        expected_characters: int = 0,
+        classes: Collection[str] = (),
+    ) -> None:
+        self.settings, self.split, self.origin = settings, split, origin
+        require_not_merged(settings.ignore_columns or (), origin.columns, available_columns)
+        self._reader = reader = RowReader(available_columns, settings, classes, is_converted=origin.is_converted)
+        self._last_late: tuple[list[str], RowReader] | None = None
+        self.shapes = reader.shapes
+        available_columns = [name for name in available_columns if not reader.ignores(name)]
+        if not self.shapes:
+            raise DataError(
+                f"The dataset has the unknown columns {listed(available_columns)}. Expected {EXPECTED_COLUMNS}. "
+                "Rename yours, or set dataset_text_field, or pass a formatting_func."
+            )
+        self.is_tokenized = "input_ids" in available_columns
+        self.source_column = settings.source_column or (SOURCE_NAME if SOURCE_NAME in available_columns else None)
+        for option in ("weight_column", "source_column"):
+            if (name := getattr(settings, option)) and name not in available_columns:
+                raise DataError(
+                    f"{option} is {name!r}, and the {split} dataset has only the columns {available_columns}."
+                )
+        self.has_sources = bool(self.source_column or origin.sources)
+        if settings.source_shares and not self.has_sources:
+            raise DataError(
+                "source_shares needs sources. Set source_column, or load a mixture or a list of files, and don't "
+                "shuffle, map or filter that."
+            )
+        used = reader.columns | {settings.weight_column, self.source_column}
+        self.columns = [name for name in available_columns if name in used]
+        self.is_packed_already = self.is_tokenized and "seq_lengths" in self.columns
+        self.packs = settings.packing and not self.is_packed_already
+        # Without this, a batch has weights only if one of its messages does.
+        self.is_weighted = settings.asks_for_weights or WEIGHTS in self.columns
+
+        tokenizer, renderer = tokenizer_of(processing_class), Renderer(processing_class, settings)
+        allow_fast = settings.tokenizer_engine == "auto" and not self.is_tokenized
+        self.engine = Engine(tokenizer, allow_fast=allow_fast, expected_characters=expected_characters)
+        self.token_bytes, stops = TokenBytes(tokenizer), renderer.stops
+        self._stop_ids = [id_ for stop in stops for id_ in tokenizer.encode(stop, add_special_tokens=False)[-1:]]
+        if self.is_tokenized:
+            self._label_ids = IdLabeller(self.token_bytes, settings, self.columns, stops)
+        else:  # each has a renderer of its own, as `render` may run in another thread
+            self._renderer = renderer
+            self._label_texts = TextLabeller(Renderer(processing_class, settings), self.engine)
+
+    def schema(self, *, weighted: bool) -> pa.Schema:
+        """Return the columns of the examples, before any packing of ours."""
+        further = {SOURCES: pa.int32()} if self.has_sources else {}
+        further |= {WEIGHTS: pa.float32()} if weighted else {}
+        return packed_schema(
+            pa.schema([*SCHEMA, *((name, pa.list_(kind)) for name, kind in further.items())]), self.is_packed_already
+        )
+
+    def final_schema(self, *, weighted: bool) -> pa.Schema:
+        schema = self.schema(weighted=weighted)
+        return packed_schema(schema, self.settings.strategy.isolates) if self.packs else schema
+
+    def render(self, raw: RawRows) -> tuple[Texts, Counts]:
+        """Run the stages that need no tokenizer. They may run ahead, in another thread or process."""
+        texts, counts = self._renderer(self._reader(raw))
+        return texts, replace(counts, columns=self._readings())
+
+    def run(
+        self, raw: RawRows, duplicates: DuplicateTracker | None = None, rendered: tuple[Texts, Counts] | None = None
+    ) -> tuple[Fitted, Counts]:
+        """Take a batch through all stages. `rendered` is what `render` gave for it, if that ran ahead."""
+        settings, total = self.settings, Counts()
+
+        def counted(result: tuple[T, Counts]) -> T:
+            nonlocal total
+            total += result[1]
+            return result[0]
+
+        if self.is_tokenized:
+            labelled = counted(self._leave_out(counted(self._label_ids(raw))))
+        else:
+            labelled = counted(self._label_texts(counted(rendered or self.render(raw))))
+        if settings.weight_column:
+            labelled = counted(read_row_weights(labelled, settings.weight_column))
+        if duplicates:
+            labelled = counted(duplicates(labelled))
+        fitted = counted(fit(labelled, settings, self._stop_ids))
+        if self.is_weighted or WEIGHTS in labelled.per_token:
+            fitted = counted(weigh(fitted, settings))
+        if self.has_sources:
+            fitted = counted(count_sources(fitted, self.source_column, self.origin))
+        if settings.on_bad_rows == "error" and (bad := total.dropped.get("bad_row")):
+            hint = template_hint(bad) or self.bad_row_hint
+            raise DataError(f"{self.split} {self.name_of(bad.rows[0])}: {bad.problem}. {hint}")
+        return fitted, total
+
+    def _readings(self) -> dict[str, str]:
+        """Say how each column was read, except those that loading made and reports under the user's names."""
+        made = ("messages", "tools") if self.origin.columns else ()
+        return {name: reading for name, reading in self._reader.readings.items() if name not in made}
+
+    def _leave_out(self, labelled: Labelled) -> tuple[Labelled, Counts]:
+        """Mask the pre-tokenized rows that ask not to be trained."""
+        (batch, first), names = labelled.raw, self._reader.marks
+        unused: Counter[str] = Counter()
+        if names:
+            rows = batch if isinstance(batch, list) else python_rows(batch.select(names))
+            causes = []
+            for row in labelled.rows.tolist():
+                cause, not_read = self._reader.read_marks(rows[row - first])
+                causes.append(cause)
+                unused.update(not_read)
+            is_kept = np.repeat(np.array([cause is None for cause in causes], bool), labelled.examples.lengths)
+            labelled = labelled._replace(
+                examples=replace(labelled.examples, labels=np.where(is_kept, labelled.examples.labels, IGNORE)),
+                causes=[cause or other for cause, other in zip(causes, labelled.causes, strict=True)],
+            )
+        return labelled, Counts(columns=self._readings(), unused=dict(unused))
+
+    def named_examples(self, batches: Iterable[Batch], *, weighted: bool) -> Iterator[tuple[pa.Table, list[str]]]:
+        """Yield the examples before packing, with the name of each one's row."""
+        duplicates = DuplicateTracker(self.settings)
+        for fitted, _ in (self.run(raw, duplicates) for raw in numbered(batches)):
+            yield with_weights(fitted.table()) if weighted else fitted.table(), list(map(self.name_of, fitted.rows))
+
+    def name_of(self, row: int) -> str:
+        return f"row {row} ({place})" if (place := self.origin.place(row)) else f"row {row}"
+
+    def report(self, counts: Counts, scope: str = "all") -> Report:
+        settings, report = self.settings, Report(split=self.split, scope=scope)
+        report.packing = settings.packing_strategy if self.packs else None
+        report.max_length, report.context = (None, settings.limit) if settings.is_auto else (settings.limit, None)
+        report.pack_length = settings.pack_length if self.packs else report.max_length
+        return report + counts
+
+    def unread(self, batch: Batch, passed_on: Collection[str]) -> Counter[str]:
+        """Count the columns of a batch that no stage reads, for the report."""
+        splitting = [name for name, reading in self.origin.columns.items() if reading.startswith(SPLIT)]
+        read = {*self.columns, *passed_on, *splitting, SOURCE_NAME}
+
+        def others(names: Iterable[str]) -> list[str]:
+            return [name for name in names if name not in read and not self._reader.ignores(name)]
+
+        if isinstance(batch, list):
+            return Counter(name for row in batch for name in unused_columns({key: row[key] for key in others(row)}))
+        return count_unused(batch, others(batch.column_names))
+
+    def refuse_late_columns(self, number: int, row: Row) -> None:
+        """Raise if a stream's row has a column that matters, and that its first row, which fixed the columns, lacks."""
+        if late := [name for name, value in row.items() if name not in self.columns and value is not None]:
+            names = self.columns + late
+            if self._last_late is None or self._last_late[0] != names:  # most rows have the keys of the row before
+                self._last_late = names, RowReader(names, self.settings)
+            reader = self._last_late[1]
+            is_whole = all(row.get(name) is not None for name in self.shapes[0].required)
+            deciding = reader.deciding({name: row[name] for name in late})
+            if is_whole:
+                deciding += reader.shapes[0].required
+            if self.is_tokenized:
+                deciding += [*mask_columns(names, self.settings), "seq_lengths"]
+                if "attention_mask" in late and not np.all(row["attention_mask"]):
+                    deciding.append("attention_mask")
+            if ignored := [name for name in late if name in deciding and not reader.ignores(name)]:
+                raise DataError(
+                    f"{self.split} row {number} has {ignored}, and the stream's first row doesn't, so it would be "
+                    "trained without them. Give every row the same keys."
+                )

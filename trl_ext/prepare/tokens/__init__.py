@@ -1,0 +1,1 @@
+"""Turn spans or masks into ids and labels, fitted to length."""

@@ -1,0 +1,90 @@
+"""A batch of tokenized examples, as flat arrays."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from trl_ext.core import IGNORE, RawRows, join_slices, list_array, offsets_of, ranges
+
+SCHEMA = pa.schema([("input_ids", pa.list_(pa.int32())), ("labels", pa.list_(pa.int32()))])
+
+
+@dataclass
+class Examples:
+    ids: np.ndarray
+    labels: np.ndarray
+    offsets: np.ndarray
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        ids, labels = np.concatenate([part.ids for part in parts]), np.concatenate([part.labels for part in parts])
+        return cls(ids, labels, offsets_of(np.concatenate([part.lengths for part in parts])))
+
+    def pieces(self, starts: np.ndarray, lengths: np.ndarray) -> Self:
+        """Each piece of the flat arrays as an example of its own."""
+        offsets = offsets_of(lengths)
+        if offsets[-1] == len(self.ids) and np.array_equal(starts, offsets[:-1]):
+            return type(self)(self.ids, self.labels, offsets)
+        ids, labels = (join_slices(pa.array(flat), starts, lengths).to_numpy() for flat in (self.ids, self.labels))
+        return type(self)(ids, labels, offsets)
+
+    def take(self, indices: np.ndarray) -> Self:
+        return self.pieces(self.offsets[indices], self.lengths[indices])
+
+    def table(self) -> pa.Table:
+        return pa.Table.from_arrays([list_array(flat, self.offsets) for flat in (self.ids, self.labels)], schema=SCHEMA)
+
+
+class Labelled(NamedTuple):
+    """Examples at their full length."""
+
+    raw: RawRows
+    examples: Examples
+    rows: np.ndarray  # the number of each one's row, ascending
+    causes: Sequence[str]  # why each has nothing to train, should that be so
+    seq_lengths: pa.Array | None = None  # where the examples came packed
+    per_token: Mapping[str, np.ndarray] = {}  # further columns: weights and sources
+    row_weights: np.ndarray | None = None  # of each example
+    is_document: np.ndarray | None = None  # it has no prompt, so it may be split anywhere
+    answers: np.ndarray | None = None  # its first and last token of an answer, where its labels cover prompts too
+
+    def without(self, rows: Collection[int]) -> "Labelled":
+        kept = np.flatnonzero(~np.isin(self.rows, list(rows)))
+        places = ranges(self.examples.offsets[kept], self.examples.lengths[kept])
+        return Labelled(
+            self.raw,
+            self.examples.take(kept),
+            self.rows[kept],
+            [self.causes[index] for index in kept.tolist()],
+            None if self.seq_lengths is None else self.seq_lengths.take(kept),
+            {name: values[places] for name, values in self.per_token.items()},
+            *(
+                None if values is None else values[kept]
+                for values in (self.row_weights, self.is_document, self.answers)
+            ),
+        )
+
+
+def tokens_in_spans(starts: np.ndarray, ends: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """Whether each token has a character in a span. All positions ascend.
+
+    >>> tokens_in_spans(np.array([0, 3, 5, 8]), np.array([3, 5, 8, 9]), np.array([[4, 8]])).tolist()
+    [False, True, True, False]
+    """
+    spans = spans[spans[:, 0] < spans[:, 1]]
+    edges = np.zeros(2 * len(spans) + 2, np.int64)
+    edges[1:-1:2] = np.searchsorted(ends, spans[:, 0], side="right")
+    edges[2::2] = np.searchsorted(starts, spans[:, 1], side="left")
+    edges[-1] = len(ends)
+    return np.repeat(np.arange(len(edges) - 1) % 2 == 1, np.diff(np.maximum.accumulate(edges)))
+
+
+def labels_for(ids: np.ndarray, trained: np.ndarray) -> np.ndarray:
+    return np.where(trained, ids, np.int32(IGNORE))

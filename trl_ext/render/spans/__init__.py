@@ -1,0 +1,1 @@
+"""Find the characters to train in a rendered chat."""

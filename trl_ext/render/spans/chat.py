@@ -1,0 +1,321 @@
+"""A chat to its examples: which turns are trained, and unrolling where one text can't show each as at inference."""
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple, cast
+
+from trl_ext.core import Row, Settings
+from trl_ext.dialects import SYSTEM_ROLES, Chat, Message, Tools
+from trl_ext.errors import BadRow
+from trl_ext.render.spans.conversation import Reader
+from trl_ext.render.spans.layouts import Layouts
+from trl_ext.render.spans.markers import Markers
+from trl_ext.render.spans.omissions import Omissions
+from trl_ext.render.spans.tracers import Traced, Tracer
+from trl_ext.render.spans.turns import Reading, Turn
+from trl_ext.render.templates.grammar import Grammar
+from trl_ext.render.templates.reasoning import ReasoningBlock, reasoning_of, with_reasoning_apart, without_reasoning
+
+_TURNS_ALWAYS_UNROLLED = 16
+_MAX_UNROLLED_IN_AN_EXCHANGE = 128
+
+
+class Rendered(NamedTuple):
+    """An example as text."""
+
+    text: str
+    spans: Sequence[tuple[int, int]] | None  # the characters to train, or None for all of them
+    answers: tuple[int, int] | None = None  # from the first answer through the last, where the spans hold prompts too
+    stops: Sequence[str | None] = ()  # what ends each trained turn
+    events: Sequence[str] = ()  # keys of `report.EVENTS`
+    cause: str = "empty"  # why it has nothing to train, should that be so
+    cuts: Sequence[int] = ()  # no token may cross these, which makes a quoted control token plain text
+    is_chat: bool = True  # a chat template writes its own BOS
+    weighted: Sequence[tuple[int, int, float]] = ()  # the spans of messages whose weight labels alone can't tell
+    awaits_unrolling: bool = False  # it is the last example of a long chat, whose others may not be worth making
+    is_extra: bool = False  # it would not be there without unrolling
+
+    @property
+    def is_document(self) -> bool:
+        """Plain text that has no prompt, so it may be split anywhere."""
+        return not self.is_chat and self.spans is None and self.answers is None
+
+    def may_exceed(self, tokens: float) -> bool:
+        """Whether it could have more tokens than that. No token is shorter than a byte, and few are added."""
+        return 4 * len(self.text) + 16 > tokens
+
+    def with_events(self, *events: str) -> "Rendered":
+        return self._replace(events=[*self.events, *events]) if events else self
+
+
+def answers_in(messages: list[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+
+
+class ChatRenderer:
+    """Renders with one template variant. `trained` lists the messages to train, or is None for the whole text.
+
+    `documents` go to the template with every chat. They change no turn, so `grammar` is learned without them.
+    """
+
+    def __init__(
+        self,
+        grammar: Grammar,
+        block: ReasoningBlock | None,
+        settings: Settings,
+        *,
+        is_thinking_off: bool = False,
+        documents: list[Row] | None = None,
+    ) -> None:
+        self.grammar, self.block, self.settings, self.is_thinking_off = grammar, block, settings, is_thinking_off
+        markers = [marker for marker in (settings.response_template, settings.instruction_template) if marker]
+        self.markers = Markers(markers[:1], markers[1:], grammar.final_stops) if markers else None
+        template = grammar.template.with_options({"documents": documents}) if documents else grammar.template
+        self.reader = Reader(grammar, template, block, markers)
+        self.layouts, self._has_layouts = Layouts(self.reader), not documents
+        allowed = {"tools", "reasoning", "system"} if settings.on_unrendered == "omit" else set()
+        self.omissions = Omissions(
+            grammar, allowed | {"reasoning"} if is_thinking_off else allowed, self._missing_when_last
+        )
+        self.sanitizes = settings.sanitize_control_tokens
+        if self.sanitizes is None and getattr(grammar.template.tokenizer, "sanitize_control_tokens", False):
+            self.sanitizes = True
+
+    def with_documents(self, documents: list[Row]) -> "ChatRenderer":
+        return ChatRenderer(
+            self.grammar, self.block, self.settings, is_thinking_off=self.is_thinking_off, documents=documents
+        )
+
+    def read(self, messages: list[Message], tools: Tools) -> Reading:
+        has_layout = self._has_layouts
+        if any("weight" in message for message in messages):
+            # Masking a prompt by its weight takes the tracers of the exact path.
+            has_layout &= all(m.get("weight", 1) == 1 or m["role"] == "assistant" for m in messages)
+            messages = [cast(Message, {k: v for k, v in message.items() if k != "weight"}) for message in messages]
+        return (self.layouts.read(messages, tools) if has_layout else None) or self.reader.read(messages, tools)
+
+    def render(
+        self, messages: list[Message], tools: Tools, trained: list[int] | None, reach: float | None = math.inf
+    ) -> list[Rendered]:
+        """Unrolling is quadratic. So the turns that start beyond `reach` characters, where nothing is trained, stay
+        in the last example. If `reach` isn't known yet, a long chat gives that example alone.
+        """
+        messages, events = self._without_final_stops(messages), []
+        if self.block and self.block.is_added:
+            messages = [with_reasoning_apart(message, self.block) for message in messages]
+        block = self.block if self._prompt_ends_reasoning else None
+        if block and any(reasoning_of(messages[index], block) for index in trained or ()):
+            messages = [without_reasoning(message, block) for message in messages]
+            events.append(self.omissions.event("reasoning"))
+        if trained is None or not self.settings.unroll_reasoning:
+            examples = [self._example(messages, tools, self._finished(messages, tools, trained), trained)]
+        else:
+            examples = self._unrolled(messages, tools, trained, reach)
+        return [example.with_events(*events) for example in examples]
+
+    def writable(self, chat: Chat) -> Chat:
+        """Without its system prompt, if the template takes none and the user chose to go on without it."""
+        if chat.messages[0]["role"] not in SYSTEM_ROLES or len(chat.messages) == 1 or self.grammar.renders_system:
+            return chat
+        rest = chat.rewritten(lambda part: [message for message in part if message["role"] not in SYSTEM_ROLES])
+        if any(message["content"].strip() for message in chat.messages if message["role"] in SYSTEM_ROLES):
+            rest.events = [*chat.events, self.omissions.event("system")]
+        return rest
+
+    def _without_final_stops(self, messages: list[Message]) -> list[Message]:
+        """An answer that was saved with its stop token gets it from the template, like any other."""
+        stops, trimmed = tuple(self.grammar.final_stops), list(messages)
+        for index in answers_in(messages):
+            while (text := trimmed[index].get("content", "").rstrip()).endswith(stops):
+                trimmed[index] = trimmed[index] | {"content": text.removesuffix(next(filter(text.endswith, stops)))}
+        return trimmed
+
+    @cached_property
+    def _prompt_ends_reasoning(self) -> bool:
+        with suppress(BadRow):
+            return self.block is not None and self.block.is_closed_after(self.grammar.prompt_after("user", "", None))
+        return False
+
+    def _finished(self, messages: list[Message], tools: Tools, trained: list[int] | None) -> Reading:
+        """With its last answer as at inference, if that is trained. With the loss on every token, the text stays the
+        template's own unless reasoning would be lost.
+        """
+        reading, last, prompts = self.read(messages, tools), len(messages) - 1, self.reader.prompts
+        if isinstance(reading.turns, BadRow) or (trained is not None and last not in trained[-1:]):
+            return reading
+        if (trained and last in reading.misplaced) or prompts.lacks_reasoning(reading):
+            reading = prompts.with_last_answer_prompted(reading, tools)
+        return prompts.with_last_answer_stopped(reading)
+
+    def _unrolled(
+        self, messages: list[Message], tools: Tools, waiting: list[int], reach: float | None
+    ) -> list[Rendered]:
+        examples: list[Rendered] = []
+        while True:
+            reading = self._finished(messages, tools, waiting)
+            near = cut = self._cut(messages, tools, reading, waiting)
+            if self.settings.is_auto and len(waiting) > _MAX_UNROLLED_IN_AN_EXCHANGE and not examples:
+                _refuse_long_exchange(messages, reading.misplaced.intersection(waiting))
+            if cut and reach is None and len(waiting) > _TURNS_ALWAYS_UNROLLED:
+                return [self._example(messages, tools, reading, waiting)._replace(awaits_unrolling=True)]
+            if cut and reach and not examples and not isinstance(reading.turns, BadRow):
+                near = min([cut, *(turn.message for turn in reading.turns if turn.start > reach)])
+            in_this_one = [index for index in waiting if index >= near]
+            if in_this_one or not cut:
+                examples.append(self._example(messages, tools, reading, in_this_one)._replace(is_extra=bool(examples)))
+            if near < cut and in_this_one:  # not the template but the length keeps them from their own examples
+                events = [e for e in examples[0].events if e not in ("reasoning_not_rendered", "prompt_differs")]
+                examples[0] = examples[0]._replace(events=[*events, "not_unrolled"])
+            if not (waiting := [index for index in waiting if index < near]):
+                return [example.with_events("unrolled") for example in reversed(examples)] if examples[1:] else examples
+            messages, reach = messages[: waiting[-1] + 1], math.inf
+
+    def _cut(self, messages: list[Message], tools: Tools, reading: Reading, trained: list[int]) -> int:
+        """The turns before this message need an example that ends earlier. 0 if there are none."""
+        if not reading.missing and not reading.misplaced:
+            return 0
+        missing = Counter(tracer.message for tracer in reading.missing)
+        for index in reversed(trained):
+            if index == len(messages) - 1:
+                continue
+            if missing[index] and len(self._missing_when_last(messages[index], tools)) < missing[index]:
+                # Later calls of the same exchange saw this reasoning at inference, so they go with it.
+                return next((i for i in range(index, len(messages)) if messages[i]["role"] == "user"), index + 1)
+            if index in reading.misplaced:
+                return index + 1
+        return 0
+
+    def _missing_when_last(self, message: Message, tools: Tools) -> tuple[Tracer, ...]:
+        return self._finished([{"role": "user", "content": "?"}, message], tools, [1]).missing
+
+    def _example(self, messages: list[Message], tools: Tools, reading: Reading, trained: list[int] | None) -> Rendered:
+        events = self.omissions.events(reading, tools, trained)
+        quotes = self._quoted_control_tokens(messages, reading)
+        events += ["quotes_control_token"] * bool(quotes)
+        answers = None
+        spans: list[tuple[int, int]] | None
+        if trained is None:
+            turns = [] if isinstance(reading.turns, BadRow) else reading.turns
+            turns = [turn for turn in turns if messages[turn.message].get("weight") != 0]
+            has_an_answer = any(messages[index].get("weight") != 0 for index in answers_in(messages))
+            spans = _all_but_weightless(messages, reading) if has_an_answer else []
+            answers = (turns[0].start, turns[-1].end) if turns else None
+            cause = self._why_nothing(messages, [])
+        else:
+            if self.markers:
+                turns = self._marked_turns(self.markers, messages, reading, trained)
+                events += ["answer_without_marker"] * (bool(turns) and _misses_an_answer(turns, reading, trained))
+            else:
+                turns = reading.require_turns()
+                if len(turns) != len(trained) or [turn.message for turn in turns] != trained:
+                    chosen = set(trained)
+                    turns = [turn for turn in turns if turn.message in chosen]
+            spans = [(turn.start, turn.end) for turn in turns]
+            events += ["prompt_differs"] * (not reading.misplaced.isdisjoint(trained))
+            cause = "empty" if turns else self._why_nothing(messages, trained)
+        # A turn may come in several spans, of which the last should stop it.
+        stops = list({turn.message: turn.stop for turn in turns}.values())
+        weighted = self._weighted(messages, reading, trained) if any("weight" in m for m in messages) else ()
+        cuts = sorted(position for position, is_text in quotes.items() if is_text)
+        return Rendered(reading.text, spans, answers, stops, events, cause, cuts, True, weighted)
+
+    def _weighted(
+        self, messages: list[Message], reading: Reading, trained: list[int] | None
+    ) -> list[tuple[int, int, float]]:
+        weighs_prompts = bool(self.settings.prompt_loss_weight)
+        weights = {
+            index: messages[index].get("weight", 1)
+            for index in (range(len(messages)) if trained is None or weighs_prompts else trained)
+        }
+        chosen = {index for index, weight in weights.items() if weight != 1 and (weight or weighs_prompts)}
+        return [(start, end, float(weights[index])) for start, end, index in _spans_of(chosen, messages, reading)]
+
+    def _quoted_control_tokens(self, messages: list[Message], reading: Reading) -> dict[int, bool]:
+        """A place inside each, and whether it is tokenized as text. An answer must not end its own turn."""
+        quotes, control = {}, self.grammar.control_tokens
+        for position, tracer in reading.found:
+            if tracer.kind is Traced.QUOTE and (quoted := tracer.text):
+                is_answer = tracer.message >= 0 and messages[tracer.message]["role"] == "assistant"
+                for token in [quoted] if quoted in control else [token for token in control if token in quoted]:
+                    by_default = is_answer and token in self.grammar.turn_tokens
+                    quotes[position + quoted.index(token)] = by_default if self.sanitizes is None else self.sanitizes
+        return quotes
+
+    def _why_nothing(self, messages: list[Message], trained: list[int]) -> str:
+        if not trained and any(messages[index].get("weight") == 0 for index in answers_in(messages)):
+            return "zero_weights"
+        return "marker_not_found" if self.markers and trained else "no_assistant_turn"
+
+    def _marked_turns(
+        self, markers: Markers, messages: list[Message], reading: Reading, trained: list[int]
+    ) -> list[Turn]:
+        answers = answers_in(messages)
+        quotes = [(position, tracer.message) for position, tracer in reading.found if tracer.kind is Traced.QUOTE]
+        in_prompts = [position for position, index in quotes if index < 0 or messages[index]["role"] != "assistant"]
+        turns = markers.find(reading.text, [position for position, _ in quotes], in_prompts)
+        if trained == answers or not turns:
+            return turns
+        if not self.settings.instruction_template:
+            return turns if answers[-1] in trained else []
+        if len(turns) != len(answers):
+            raise BadRow(
+                f"the markers find {len(turns)} responses in {len(answers)} assistant turns, so the turns to train "
+                "can't be told from the others"
+            )
+        chosen = set(trained)
+        return [turn for turn, index in zip(turns, answers, strict=True) if index in chosen]
+
+
+def _refuse_long_exchange(messages: list[Message], unrolled: Collection[int]) -> None:
+    """A chat is cut between exchanges to bound the cost of unrolling, and one exchange can't be."""
+    exchanges = list(accumulate(message["role"] == "user" for message in messages))
+    if (
+        most := max(Counter(exchanges[index] for index in unrolled).values(), default=0)
+    ) > _MAX_UNROLLED_IN_AN_EXCHANGE:
+        raise BadRow(
+            f"one exchange has {most} answers that each need an example of their own under this template, at a cost "
+            "that grows with the square of that. Set unroll_reasoning=False to train them in one example, or "
+            "max_length=None to pay for it"
+        )
+
+
+def _misses_an_answer(marked: list[Turn], reading: Reading, trained: list[int]) -> bool:
+    """Whether the markers reach no part of some answer, as far as the template shows where the answers are."""
+    if isinstance(reading.turns, BadRow):
+        return False
+    ends, reached = [turn.end for turn in marked], set()
+    for turn in reading.turns:
+        at = bisect_right(ends, turn.start)
+        if at < len(marked) and marked[at].start < turn.end:
+            reached.add(turn.message)
+    return not reached.issuperset(trained)
+
+
+def _spans_of(chosen: set[int], messages: list[Message], reading: Reading) -> list[tuple[int, int, int]]:
+    """Where these messages lie, in order: an answer's whole turn, or another message's content."""
+    if not chosen:
+        return []
+    spans = [(turn.start, turn.end, turn.message) for turn in reading.require_turns() if turn.message in chosen]
+    ends = {t.message: at + len((t.text or "").rstrip()) for at, t in reading.found if t.kind is Traced.TEXT}
+    for index in chosen.difference(answers_in(messages)):
+        if content := str(messages[index]["content"]).strip():
+            if not reading.text.endswith(content, 0, ends.get(index, 0)):
+                raise BadRow(
+                    f"message {index} has a weight, but the template rewrites it; set assistant_only_loss=True"
+                )
+            spans.append((ends[index] - len(content), ends[index], index))
+    return sorted(spans)
+
+
+def _all_but_weightless(messages: list[Message], reading: Reading) -> list[tuple[int, int]] | None:
+    """With the loss on the whole text, the spans around the messages of weight 0."""
+    weightless = {index for index, message in enumerate(messages) if message.get("weight") == 0}
+    if not weightless:
+        return None
+    edges = [0, *(edge for hole in _spans_of(weightless, messages, reading) for edge in hole[:2]), len(reading.text)]
+    return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]

@@ -1,0 +1,221 @@
+"""The stage that renders each row as text, with the spans to train."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from trl_ext.core import Json, ProcessingClass, RawRows, Row, Settings, as_utf8, tokenizer_of
+from trl_ext.dialects import Chat, Message, ReadRows, Text, further_keys, join_calls, texts_in, untag_results
+from trl_ext.errors import BadRow, DataError
+from trl_ext.render.spans.chat import ChatRenderer, Rendered, answers_in
+from trl_ext.render.spans.markers import Markers
+from trl_ext.render.spans.split_turns import split_turns
+from trl_ext.render.templates.calls import CallForm
+from trl_ext.render.templates.grammar import Grammar
+from trl_ext.render.templates.lexer import Lexer
+from trl_ext.render.templates.reasoning import ReasoningBlock, reasoning_of, thinking_switches
+from trl_ext.render.templates.template import ChatTemplate
+from trl_ext.report import Counts, unused_name
+
+Outcome = list[Rendered] | BadRow  # of one row
+
+
+class Texts(NamedTuple):
+    """A batch after rendering."""
+
+    raw: RawRows
+    outcomes: list[Outcome]
+    long_chats: dict[int, Chat]  # those that may have to be cut or unrolled, which only the tokenizer can tell
+
+
+class Renderer:
+    def __init__(self, processing_class: ProcessingClass, settings: Settings) -> None:
+        self.processing_class, self.settings = processing_class, settings
+        self.tokenizer = tokenizer_of(processing_class)
+        self._chat_renderer = lru_cache(256)(self._new_chat_renderer)
+        self._switches = lru_cache(256)(self._find_switches)
+        throws_ends_away = settings.overlong not in ("split", "keep") and settings.truncation_mode == "keep_start"
+        is_bounded = settings.max_length and (throws_ends_away or settings.cuts_between_turns)
+        self._reach = None if is_bounded else math.inf  # only the tokenizer can tell
+        self._cut_beyond = settings.limit if settings.limit and settings.cuts_between_turns else math.inf
+        self._eos = self.tokenizer.eos_token or ""
+
+    @cached_property
+    def _lexer(self) -> Lexer:
+        return Lexer(token.content for token in getattr(self.tokenizer, "added_tokens_decoder", {}).values())
+
+    def _new_chat_renderer(self, with_tools: bool, kwargs_as_json: str) -> ChatRenderer:
+        template = ChatTemplate(self.processing_class, with_tools, json.loads(kwargs_as_json))
+        grammar, switches = Grammar(template, self._lexer, with_tools), self._switches(template.source, with_tools)
+        # With thinking off, a template may show no sign of its block.
+        thinking = template.with_options(dict.fromkeys(switches, True))
+        block = ReasoningBlock.of(Grammar(thinking, self._lexer, with_tools))
+        is_thinking_off = any(template.kwargs.get(name) is False for name in switches)
+        return ChatRenderer(grammar, block, self.settings, is_thinking_off=is_thinking_off)
+
+    def _find_switches(self, source: str | None, with_tools: bool) -> list[str]:
+        return list(thinking_switches(ChatTemplate(self.processing_class, with_tools, {"chat_template": source})))
+
+    @cached_property
+    def stops(self) -> list[str]:
+        """The texts that end a turn: EOS, and the chat template's own if there is one."""
+        with suppress(DataError, BadRow):
+            plain = self._chat_renderer(False, "{}").grammar
+            return (self._chat_renderer(True, "{}").grammar if plain.template.needs_tools else plain).final_stops
+        return [self._eos] if self._eos else []
+
+    def call_form(self) -> CallForm | None:
+        with suppress(DataError, BadRow):
+            return CallForm(self._chat_renderer(True, "{}").grammar)
+        return None
+
+    @cached_property
+    def _markers(self) -> Markers:
+        response, instruction = self.settings.response_template, self.settings.instruction_template
+        return Markers([response or ""], [instruction] if instruction else [], self.stops)
+
+    def __call__(self, read: ReadRows) -> tuple[Texts, Counts]:
+        """Render a batch. This is pure Python, and may run in another thread or process."""
+        texts, loss_on = Texts(read.raw, [], {}), ""
+        unused: Counter[str] = Counter()
+        for index, row in enumerate(read.rows):
+            outcome = row if isinstance(row, BadRow) else self._outcome(row)
+            texts.outcomes.append(outcome)
+            if isinstance(row, BadRow) or isinstance(outcome, BadRow):
+                continue
+            loss_on = loss_on or self.loss_on(row)
+            if isinstance(row, Chat) and any(map(self._may_be_redone, outcome)):
+                texts.long_chats[index] = row
+            is_plain = isinstance(row, Text) or (row.is_plain and not row.documents)
+            if not row.left_out and (row.unused or not is_plain):
+                unused.update([*row.unused, *self._unused_keys(row, outcome)])
+        return texts, Counts(loss_on=loss_on, rows_in=len(read.rows), unused=dict(unused))
+
+    def _outcome(self, row: Chat | Text) -> Outcome:
+        if row.left_out:
+            return [Rendered("", [], cause=row.left_out)]
+        try:
+            examples = self.render(row, self._reach)
+            for example in examples:
+                if not example.text.isascii():
+                    as_utf8(example.text)
+        except BadRow as problem:
+            return problem
+        return examples
+
+    def _may_be_redone(self, example: Rendered) -> bool:
+        return example.awaits_unrolling or example.may_exceed(self._cut_beyond)
+
+    def _unused_keys(self, row: Chat | Text, examples: list[Rendered]) -> Collection[str]:
+        """A message's key is used if the template names it, and any text that it holds reached an example."""
+        if isinstance(row, Text) or not ((further := list(further_keys(row.messages))) or row.documents):
+            return ()
+        template = self._variant(row, row.template_kwargs).grammar.template
+        names, unread = template.names, ["documents"] if row.documents and not template.reads_documents else []
+
+        def is_used(key: str, value: Json) -> bool:
+            texts = list(texts_in(value)) if key in names else None
+            return texts == [] or any(text in example.text for text in texts or () for example in examples)
+
+        keys = dict.fromkeys(unused_name("message", key) for key, value in further if not is_used(key, value))
+        return [*keys, *(unused_name("column", name) for name in unread)]
+
+    def render(self, row: Chat | Text, reach: float | None = math.inf) -> list[Rendered]:
+        """`reach` is as `ChatRenderer.render` takes it."""
+        if isinstance(row, Text):
+            return [self._text(row).with_events(*row.events)]
+        renderer = self._renderer_for(row)
+        return self._as_turns(
+            row, renderer, lambda chat: renderer.render(chat.messages, chat.tools, self._trained(chat), reach)
+        )
+
+    def render_split(self, row: Chat, fits: Callable[[list[Rendered]], bool]) -> list[Rendered]:
+        renderer = self._renderer_for(row)
+
+        def render(messages: list[Message], trained: list[int] | None) -> list[Rendered]:
+            return renderer.render(messages, row.tools, trained)
+
+        return self._as_turns(row, renderer, lambda chat: split_turns(chat.messages, self._trained(chat), render, fits))
+
+    def _as_turns(self, chat: Chat, renderer: ChatRenderer, render: Callable[[Chat], list[Rendered]]) -> list[Rendered]:
+        """Render the messages as the model reads and writes them."""
+        if any(message["role"] == "developer" for message in chat.messages):
+            chat = chat.rewritten(renderer.grammar.template.with_known_roles)
+        chat = renderer.writable(chat)
+        has_calls = any("tool_calls" in message or message["role"] == "tool" for message in chat.messages)
+        examples = self._with_calls(chat, renderer, render) if has_calls else render(chat)
+        return [example.with_events(*chat.events) for example in examples]
+
+    def _with_calls(
+        self, chat: Chat, renderer: ChatRenderer, render: Callable[[Chat], list[Rendered]]
+    ) -> list[Rendered]:
+        tags = renderer.grammar.result_tags
+        chat = chat.rewritten(lambda part: renderer.reader.with_objects_as_needed(untag_results(part, tags)))
+        if len((joined := chat.rewritten(join_calls)).messages) == len(chat.messages):
+            return render(chat)
+        with suppress(BadRow):
+            return render(joined)
+        return [example.with_events("calls_in_own_turns") for example in render(chat)]
+
+    def _variant(self, chat: Chat, kwargs: Row | None) -> ChatRenderer:
+        return self._chat_renderer(bool(chat.tools), json.dumps(kwargs, default=str) if kwargs else "{}")
+
+    def _renderer_for(self, chat: Chat) -> ChatRenderer:
+        """With thinking on for a row that has reasoning, unless the row sets that switch itself."""
+        renderer, given = self._variant(chat, chat.template_kwargs), chat.template_kwargs or {}
+        switches = self._switches(renderer.grammar.template.source, bool(chat.tools))
+        is_unset = switches and all(given.get(name) is None for name in switches)
+        if is_unset and any(reasoning_of(message, renderer.block) for message in chat.messages):
+            renderer = self._variant(chat, given | dict.fromkeys(switches, True))
+        reads_documents = chat.documents and renderer.grammar.template.reads_documents
+        return renderer.with_documents(chat.documents or []) if reads_documents else renderer
+
+    def loss_on(self, row: Chat | Text) -> str:
+        if self.settings.response_template:
+            return "what follows the response marker"
+        if row.prompt_length is not None and self.settings.completion_only_loss is not False:
+            return "the completion"
+        return "the assistant's turns" if self._trains_answers_only(row) else "every token"
+
+    def _trains_answers_only(self, row: Chat | Text) -> bool:
+        """Unasked, a chat does, unless completion_only_loss=False asks for its prompt too."""
+        is_unasked = self.settings.assistant_only_loss is None and isinstance(row, Chat) and row.prompt_length is None
+        return is_unasked or self.settings.wants_answers_only
+
+    def _trained(self, chat: Chat) -> list[int] | None:
+        settings, messages = self.settings, chat.messages
+        first = chat.prompt_length if settings.completion_only_loss is not False else None
+        if first is None and not (self._trains_answers_only(chat) or settings.response_template):
+            return None
+        answers = answers_in(messages)
+        if first:
+            answers = [index for index in answers if index >= first]
+        if settings.train_on_turns == "last" or (settings.response_template and not settings.instruction_template):
+            answers = answers[-1:]
+        return [index for index in answers if messages[index].get("weight") != 0]
+
+    def _text(self, row: Text) -> Rendered:
+        settings, text = self.settings, row.text
+        if not text.rstrip().endswith(self._eos):
+            text += self._eos
+        if settings.response_template:
+            turns = self._markers.find(text)[-1 if settings.train_on_turns == "last" else 0 :]
+            first = (row.prompt_length or 0) if settings.completion_only_loss is not False else 0
+            turns = [turn for turn in turns if turn.end > first]
+            spans, stops = [(max(turn.start, first), turn.end) for turn in turns], [turn.stop for turn in turns]
+            return Rendered(text, spans, None, stops, cause="empty" if turns else "marker_not_found", is_chat=False)
+        if self.loss_on(row) == "every token":
+            answer = None if row.prompt_length is None else (row.prompt_length, len(text))
+            return Rendered(text, None, answer, [self._eos or None], is_chat=False)
+        if row.prompt_length is None:
+            raise DataError(
+                "assistant_only_loss, completion_only_loss and train_on_turns need to know where the answer is, and "
+                f"the {settings.dataset_text_field!r} column is plain text. Set response_template to the text before "
+                "each answer, or bring 'messages' or 'prompt' and 'completion' columns."
+            )
+        end = len(text.rstrip()) if self._eos else len(text)
+        return Rendered(text, [(row.prompt_length, end)], None, [self._eos or None], is_chat=False)

@@ -1,0 +1,1 @@
+"""Render a chat template, and learn what it writes."""

@@ -1,0 +1,7 @@
+"""The trainer and its parts."""
+
+from trl_ext.train.collator import DataCollatorForCompletionOnlyLM, WithTokenColumns
+from trl_ext.train.guards import SaveCheck
+from trl_ext.train.loss import target_weights
+from trl_ext.train.resume import configured_checkpoint, last_complete_checkpoint, stored_options
+from trl_ext.train.trainer import SFTTrainer

@@ -1,0 +1,118 @@
+"""The guards that watch a run, as callbacks."""
+
+from pathlib import Path
+
+from accelerate import Accelerator, DistributedType
+from datasets import Dataset
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+from trl_ext.core import ModelInputs, ProcessingClass, failing_together, on_any_rank
+from trl_ext.errors import ModelError, warn
+from trl_ext.model import NAN_FIX, Capacity, local_shard, obstacle_to_saving, require_finite, stale_files
+from trl_ext.report import refusal
+from trl_ext.train.collated_labels import trained_positions
+from trl_ext.train.data import Reports
+from trl_ext.train.data_mode import DataMode
+
+MAX_BAD_STEPS, MAX_SKIPPED_STEPS, MAX_IDLE_STEPS = 19, 100, 20
+
+
+class SaveCheck(TrainerCallback):
+    """Finds out before step 1 whether the result can be saved.
+
+    Unless the run `will_save` in `output_dir` or writes checkpoints, it only warns: the caller may save elsewhere.
+    """
+
+    def __init__(self, *, will_save: bool = False) -> None:
+        self.will_save = will_save
+
+    def on_train_begin(
+        self, args: TrainingArguments, *_: object, model: nn.Module, processing_class: ProcessingClass, **__: object
+    ) -> None:
+        with failing_together():
+            if not args.should_save:
+                return
+            obstacle = obstacle_to_saving(model, processing_class, args)
+            if problem := obstacle or stale_files(Path(args.output_dir), model, processing_class):
+                if self.will_save or (obstacle and args.save_strategy != "no"):
+                    raise ModelError(problem)
+                warn(problem)
+
+
+class BatchGuard(TrainerCallback):
+    """Checks what couldn't be checked before step 1. No callback sees batches, so the trainer calls `observe`."""
+
+    def __init__(self, mode: DataMode, reports: Reports) -> None:
+        self.mode, self.reports = mode, reports
+        self._idle_steps = 0
+        self._capacity: Capacity | None = None
+
+    def on_train_begin(self, *_: object, model: nn.Module, train_dataloader: DataLoader, **__: object) -> None:
+        is_checked = not self.mode.collator and isinstance(getattr(train_dataloader, "dataset", None), Dataset)
+        self._idle_steps, self._capacity = 0, None if is_checked or self.mode.has_images else Capacity(model)
+
+    def observe(self, batches: list[ModelInputs], step: int) -> None:
+        if self.mode.labels_come_late or self.mode.settings.strategy.isolates:
+            self._require_labels(batches, step)
+        if self._capacity:
+            with failing_together():
+                for batch in filter(lambda batch: "input_ids" in batch, batches):
+                    self._capacity.require_batch_fits(batch, step)
+
+    def _require_labels(self, batches: list[ModelInputs], step: int) -> None:
+        trains = any(targets is None or bool(targets.any()) for targets in map(trained_positions, batches))
+        self._idle_steps = 0 if on_any_rank(trains or not batches) else self._idle_steps + 1
+        if self._idle_steps >= MAX_IDLE_STEPS:
+            raise refusal(
+                self.reports.by_split["train"],
+                f"Stopped at step {step}: {self._idle_steps} train steps in a row had no token to train on. Every "
+                "label in their batches is -100. Check the collator and its markers, and that max_length leaves the "
+                "answers.",
+            )
+
+
+class StepGuard(TrainerCallback):
+    """Stops a run on NaN, and on gradients that stay zero. The trainer appends each batch's loss to `losses`."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator = accelerator
+        self.losses: list[Tensor] = []
+        self.has_unlogged_nan = self._has_gradient = False
+        self._nan_steps = self._flat_steps = self._skipped_steps = 0
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self._nan_steps = self._flat_steps = self._skipped_steps = 0
+
+    def on_pre_optimizer_step(self, args: TrainingArguments, *_: object, model: nn.Module, **__: object) -> None:
+        if self.accelerator.distributed_type == DistributedType.DEEPSPEED:
+            self._has_gradient = self.accelerator.deepspeed_engine_wrapped.engine.get_global_grad_norm() != 0
+        else:
+            gradients = (w.grad for w in model.parameters() if w.grad is not None)
+            steps_in_backward = any(word in str(args.optim).lower() for word in ("lomo", "layerwise"))
+            self._has_gradient = steps_in_backward or any(local_shard(gradient).any() for gradient in gradients)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, *_: object, model: nn.Module, **__: object
+    ) -> None:
+        losses, self.losses = self.losses, []
+        is_nan, has_gradient = on_any_rank(not all(loss.isfinite() for loss in losses)), on_any_rank(self._has_gradient)
+        self.has_unlogged_nan |= is_nan
+        self._nan_steps = self._nan_steps + 1 if is_nan else 0
+        self._flat_steps = 0 if has_gradient else self._flat_steps + 1
+        self._skipped_steps = self._skipped_steps + 1 if self.accelerator.optimizer_step_was_skipped else 0
+        stopped = f"Stopped at step {state.global_step}"
+        if is_nan:  # one such step is harmless if it left the weights alone, as a loss scaler sees to
+            require_finite(model, f"{stopped}: the loss is NaN")
+        if self._nan_steps >= MAX_BAD_STEPS or self._skipped_steps >= MAX_SKIPPED_STEPS:
+            steps = max(self._nan_steps, self._skipped_steps)
+            raise ModelError(f"{stopped}: the loss or its gradients were NaN for {steps} steps in a row. {NAN_FIX}")
+        if self._flat_steps > MAX_BAD_STEPS or 1 < self._flat_steps == state.global_step == state.max_steps:
+            raise ModelError(
+                f"{stopped}: all gradients were zero for {self._flat_steps} steps in a row, so nothing is learned. "
+                "Check that the trainable weights take part in the loss, and that any adapter is enabled."
+            )
+
+    def on_train_end(self, *_: object, model: nn.Module, **__: object) -> None:
+        require_finite(model, "After the last step")

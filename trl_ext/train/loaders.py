@@ -1,0 +1,69 @@
+"""The order in which the trainer gets its rows."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from datasets import Dataset
+from torch.utils.data import DataLoader, Sampler, SequentialSampler
+from transformers import TrainingArguments
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+from trl_ext.core import AnyDataset, Settings
+from trl_ext.prepare import Stream, StreamRows
+from trl_ext.train.collated_labels import Collate
+
+
+class SeededLengthSampler(LengthGroupedSampler):
+    """Groups by length from a seed. The stock one uses the global random state, which resuming can't restore."""
+
+    def __init__(self, stock: LengthGroupedSampler, seed: int, epochs_done: Callable[[], float | None]) -> None:
+        super().__init__(stock.batch_size, lengths=stock.lengths, generator=torch.Generator())
+        self.seed, self.epoch, self.epochs_done = seed, 0, epochs_done
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        # On several ranks, `set_epoch` doesn't reach the sampler of a resumed loader.
+        self.generator.manual_seed(self.seed + max(self.epoch, int(self.epochs_done() or 0)))
+        return super().__iter__()
+
+
+def train_sampler(
+    stock: Sampler | None, rows: Dataset, settings: Settings, seed: int, epochs_done: Callable[[], float | None]
+) -> Sampler | None:
+    if stock is not None and settings.keeps_order:
+        return SequentialSampler(rows)
+    return SeededLengthSampler(stock, seed, epochs_done) if type(stock) is LengthGroupedSampler else stock
+
+
+def stream_loader(
+    stream: Stream, collate: Collate, batch_size: int, args: TrainingArguments, *, is_training: bool
+) -> DataLoader:
+    """Load without workers: each would hold its own open packs and its own count for the guard."""
+    multiple = batch_size * args.world_size if args.world_size > 1 else 1
+    rows = StreamRows(stream, endless=is_training, multiple=multiple)
+    return DataLoader(rows, batch_size, collate_fn=collate, pin_memory=args.dataloader_pin_memory)
+
+
+def filled_batch_note(dataset: AnyDataset, batch_size: int, args: TrainingArguments, *, packed: bool) -> str | None:
+    """Say how many rows accelerate repeats so that the last batch is full on every rank."""
+    if args.world_size == 1 or args.dataloader_drop_last or not isinstance(dataset, Dataset):
+        return None
+    if not (repeated := -len(dataset) % (batch_size * args.world_size)) or not args.accelerator_config.even_batches:
+        return None
+    return (
+        f"The last batch of each epoch is filled by repeating {repeated} of the {len(dataset):,} "
+        f"{'packs' if packed else 'examples'}. dataloader_drop_last=True skips that batch instead."
+    )
+
+
+@contextmanager
+def keeping_the_last_batch(args: TrainingArguments) -> Iterator[None]:
+    """Turn `dataloader_drop_last` off for the block, as every held-out row counts."""
+    drops_last, args.dataloader_drop_last = args.dataloader_drop_last, False
+    try:
+        yield
+    finally:
+        args.dataloader_drop_last = drops_last

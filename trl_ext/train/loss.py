@@ -1,0 +1,128 @@
+"""The weighted loss, and the loss by source. Both start from the per-token scores of TRL's output layer."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+import trl
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from trl_ext.core import IGNORE, SOURCES, WEIGHTS, ModelInputs, from_every_rank, without_token_columns
+from trl_ext.fold import is_prompt_tuned
+from trl_ext.prepare import source_id
+from trl_ext.train.collator import WithTokenColumns
+
+
+def weighted_loss(log_probs: Tensor, weights: Tensor, total_weight: float | None = None) -> Tensor:
+    """Return `sum(weight * nll) / total_weight`. That is the whole update's weight, or if None the batch's own.
+
+    >>> float(weighted_loss(torch.tensor([-1.0, -4.0]), torch.tensor([2.0, 1.0])))
+    2.0
+    """
+    total = float(weights.sum()) if total_weight is None else total_weight
+    return -(log_probs * (weights.to(log_probs.device) / (total or 1))).sum()
+
+
+def target_weights(batch: ModelInputs) -> Tensor:
+    """Return for each position the weight of the token that it predicts."""
+    is_trained = batch["labels"][:, 1:] != IGNORE
+    return batch[WEIGHTS][:, 1:].float() * is_trained if WEIGHTS in batch else is_trained.float()
+
+
+def weigh_update(batches: list[ModelInputs]) -> float | None:
+    """Return the mean of the ranks' total weights, or None if no batch has weights. All ranks must call it.
+
+    If any batch has weights, the others get the weight 1, so that the whole update has one loss.
+    """
+    own = sum(float(target_weights(batch).double().sum()) for batch in batches)
+    found = from_every_rank((any(WEIGHTS in batch for batch in batches), own))
+    if not any(is_weighted for is_weighted, _ in found):
+        return None
+    for batch in batches:
+        batch.setdefault(WEIGHTS, torch.ones_like(batch["labels"], dtype=torch.float32))
+    return sum(total for _, total in found) / len(found)
+
+
+def require_weights_usable(trainer: trl.SFTTrainer) -> None:
+    parallelism = trainer.accelerator.parallelism_config
+    obstacles = {
+        "a custom collator": not isinstance(trainer.data_collator, WithTokenColumns),
+        "compute_loss_func": trainer.compute_loss_func,
+        "label_smoothing_factor": trainer.args.label_smoothing_factor,
+        f"loss_type={trainer.args.loss_type!r}": trainer.args.loss_type == "dft",
+        "prompt tuning": is_prompt_tuned(trainer.model),
+        "sequence parallelism": parallelism and (parallelism.cp_enabled or parallelism.sp_enabled),
+    }
+    if found := next((name for name, is_there in obstacles.items() if is_there), None):
+        raise ValueError(f"The data has loss weights, which {found} would ignore. Remove one or the other.")
+
+
+@contextmanager
+def recorded_scores(model: nn.Module, batch: ModelInputs) -> Iterator[list[ModelOutput]]:
+    """Collect the scores of the block's passes, if the batch has weights or sources, and keep those from the model."""
+    outputs: list[ModelOutput] = []
+
+    def before(_: nn.Module, args: tuple[object, ...], kwargs: ModelInputs) -> tuple[object, ModelInputs]:
+        return args, without_token_columns(kwargs)
+
+    def after(_: nn.Module, args: object, output: ModelOutput) -> None:
+        if getattr(output, "log_probs", None) is not None:
+            outputs.append(output)
+
+    with ExitStack() as hooks:
+        if WEIGHTS in batch or SOURCES in batch:
+            hooks.enter_context(model.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+            hooks.enter_context(model.register_forward_hook(after))
+        yield outputs
+
+
+class WeightedLoss:
+    """Applies a batch's weights, and notices a step in which a subclass's `compute_loss` kept it from that."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+
+    def __call__(self, output: ModelOutput, batch: ModelInputs, total_weight: float | None) -> Tensor:
+        self._calls += 1
+        return weighted_loss(output.log_probs, target_weights(batch), total_weight)
+
+    @contextmanager
+    def required_for(self, batch: ModelInputs) -> Iterator[None]:
+        before = self._calls
+        yield
+        if WEIGHTS in batch and self._calls == before:
+            raise ValueError(
+                "The data has loss weights, and this trainer's compute_loss doesn't apply them. Have it call "
+                f"super().compute_loss with the batch's {WEIGHTS!r}, or remove the weights."
+            )
+
+
+class SourceLosses:
+    """Sums the weighted loss of each source until it is logged."""
+
+    def __init__(self) -> None:
+        self._sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
+
+    def add(self, batch: ModelInputs, outputs: list[ModelOutput]) -> None:
+        """Count the first of `outputs` that covers the whole batch."""
+        if SOURCES not in batch:
+            return
+        weights = target_weights(batch).cpu().double()
+        # Prompt tuning puts tokens in front.
+        scores = (output.log_probs.detach()[:, -weights.shape[1] :] for output in outputs)
+        if (log_probs := next((found for found in scores if found.shape == weights.shape), None)) is None:
+            return
+        ids, slots = batch[SOURCES][:, 1:].cpu().unique(return_inverse=True)
+        sums = [slots.flatten().bincount(each.flatten()).tolist() for each in (-log_probs.cpu() * weights, weights)]
+        for id_, *pair in zip(ids.tolist(), *sums, strict=True):
+            self._sums[id_] += pair
+
+    def pop_means(self, prefix: str, names: Iterable[str]) -> dict[str, float]:
+        """Return each source's mean since the last call. All ranks must call it."""
+        parts = from_every_rank(dict(self._sums))
+        self._sums.clear()
+        totals = {name: np.sum([part.get(source_id(name), np.zeros(2)) for part in parts], axis=0) for name in names}
+        return {f"{prefix}/{name}": float(loss / weight) for name, (loss, weight) in totals.items() if weight}

@@ -1,0 +1,360 @@
+"""`SFTTrainer`: TRL's trainer, with our parts hooked in. Only this module calls or overrides TRL's private methods."""
+
+import inspect
+import math
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import wraps
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Sampler
+from transformers.trainer_utils import EvalLoopOutput
+from transformers.utils import ModelOutput
+
+from trl_ext.core import (
+    SOURCES,
+    WEIGHTS,
+    AnyDataset,
+    ModelInputs,
+    ProcessingClass,
+    Row,
+    failing_together,
+    from_every_rank,
+    tokenizer_of,
+)
+from trl_ext.errors import ModelError, warn
+from trl_ext.fold import Scorer
+from trl_ext.model import (
+    can_take_rows,
+    ignored_stops,
+    name_the_models_in_card,
+    repair_generation_config,
+    require_finite,
+    require_trainable,
+    stale_files,
+    stop_ids_of,
+)
+from trl_ext.train.collated_labels import Collate
+from trl_ext.train.collator import collator_for, marker_collator
+from trl_ext.train.data import EvalDatasets, Reports, TrainingData, eval_splits, has_weights, stream_in
+from trl_ext.train.data_mode import data_mode
+from trl_ext.train.eval_loss import EvalLoss
+from trl_ext.train.guards import BatchGuard, SaveCheck, StepGuard
+from trl_ext.train.loaders import filled_batch_note, keeping_the_last_batch, stream_loader, train_sampler
+from trl_ext.train.loss import SourceLosses, WeightedLoss, recorded_scores, require_weights_usable, weigh_update
+from trl_ext.train.resume import (
+    check_state,
+    data_seed,
+    last_complete_checkpoint,
+    match_token_rows,
+    other_changes,
+    save_state,
+)
+from trl_ext.train.setup import complete_adapter, fold_options, is_sharded, must_isolate
+from trl_ext.train.trl_constructor import TrlConstructor, as_sft_config, check_seams, incompatible_trl
+
+
+class SFTTrainer(trl.SFTTrainer):
+    """`trl.SFTTrainer` with the same arguments. `data_reports` maps each split's name to its report."""
+
+    data_collator: Collate
+    train_dataset: AnyDataset
+    eval_dataset: EvalDatasets
+    _signature_columns: list[str]
+
+    @wraps(trl.SFTTrainer.__init__, assigned=())  # type: ignore[misc]  # for its signature
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_seams(trl.SFTTrainer)
+        given = inspect.signature(trl.SFTTrainer).bind(*args, **kwargs).arguments
+        config = given["args"] = as_sft_config(given.get("args"), given["model"])
+        self._reports = Reports(config)
+        self.data_reports = self._reports.by_split
+        with self._reports.saving():
+            mode = data_mode(config, given.get("train_dataset"), given.get("data_collator"))
+            constructor = TrlConstructor(given, mode)
+            self._data = data = TrainingData(constructor.arguments, mode, self._reports)
+            stops_before = stop_ids_of(constructor.arguments["model"])
+            with constructor.call(data.train_rows, data.eval_rows) as arguments:
+                super().__init__(**arguments)
+            if mode.skips_preparation:
+                self.data_collator = marker_collator(data.settings, config, self.processing_class) or self.data_collator
+            elif prepared := data.prepared_as(self.train_dataset):
+                tokenizer = tokenizer_of(self.processing_class)
+                self._reports.warn(*ignored_stops(self.model, tokenizer, prepared.report.stop_tokens, stops_before))
+            else:
+                raise incompatible_trl("it no longer takes its training data from _prepare_dataset")
+            self._check_collation(self._splits)
+            self._chooses_token_rows = can_take_rows(self.model)
+            self._reports.warn(
+                *complete_adapter(self, given["model"], data.splits.get("train"), constructor.new_tokens)
+            )
+
+        self._weighted_loss, self._source_losses = WeightedLoss(), SourceLosses()
+        self._eval_loss: EvalLoss | None = None  # during an evaluation
+        self._batch_guard, self._step_guard = BatchGuard(mode, self._reports), StepGuard(self.accelerator)
+        for callback in (self.pop_callback(SaveCheck) or SaveCheck(), self._batch_guard, self._step_guard):
+            self.add_callback(callback)
+        self._scorer = self._new_scorer()
+        # A sharded model only runs once it is wrapped, and one for `bf16_full_eval` is moved later. Those wait.
+        if not is_sharded(self) and self.model.device.type == config.device.type:
+            packed = "seq_lengths" in (getattr(self.train_dataset, "column_names", None) or ())
+            self._scorer.probe(packed=packed, must_isolate=must_isolate(self))
+
+    # The data
+
+    @property
+    def _splits(self) -> dict[str, AnyDataset]:
+        return {"train": self.train_dataset, **eval_splits(self.eval_dataset)}
+
+    def _prepare_dataset(
+        self,
+        dataset: AnyDataset,
+        processing_class: ProcessingClass,
+        args: trl.SFTConfig,
+        packing: bool,
+        formatting_func: Callable[[Row], str] | None,
+        dataset_name: str,
+    ) -> AnyDataset:
+        # A subclass with its own list of columns drops the others later.
+        has_own_list = (
+            type(self)._set_signature_columns_if_needed is not trl.SFTTrainer._set_signature_columns_if_needed
+        )
+        keeps_columns = has_own_list or not args.remove_unused_columns
+        return self._data.prepare(dataset, dataset_name, processing_class, keeps_columns=keeps_columns)
+
+    def _adapt_collation(self, dataset: AnyDataset) -> None:
+        """Let the columns that our collators read reach them. The user may have replaced the collator since."""
+        self.data_collator = collator_for(dataset, self.data_collator)
+        self._set_signature_columns_if_needed()
+        columns = [name for name in self._signature_columns if name not in (WEIGHTS, SOURCES)]
+        self._signature_columns = list(dict.fromkeys([*columns, *getattr(self.data_collator, "further_columns", ())]))
+        if has_weights(dataset):
+            require_weights_usable(self)
+
+    def _check_collation(self, splits: dict[str, AnyDataset]) -> None:
+        for name, dataset in splits.items():
+            self._adapt_collation(dataset)
+            if self._data.mode.labels_come_late and isinstance(dataset, Dataset):
+                self._data.check_collated(name, self._remove_unused_columns(dataset), self.data_collator)
+            elif self._data.mode.labels_come_late:
+                self._data.check_collated(name, dataset, self._get_collator_with_removed_columns(self.data_collator))
+
+    def _get_train_sampler(self, train_dataset: AnyDataset | None = None) -> Sampler | None:
+        rows = self.train_dataset if train_dataset is None else train_dataset
+        stock = super()._get_train_sampler(train_dataset)
+        return train_sampler(stock, rows, self._data.settings, data_seed(self.args), lambda: self.state.epoch)
+
+    def _get_dataloader(
+        self,
+        dataset: AnyDataset,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[AnyDataset], Sampler] | None = None,
+        is_training: bool = False,
+        **kwargs: Any,
+    ) -> DataLoader:
+        self._adapt_collation(dataset)
+        if stream := stream_in(dataset):
+            collate = self._get_collator_with_removed_columns(self.data_collator)
+            self.accelerator.dataloader_config.dispatch_batches = False
+            return self.accelerator.prepare(
+                stream_loader(stream, collate, batch_size, self.args, is_training=is_training)
+            )
+        if is_training:
+            self._reports.warn(filled_batch_note(dataset, batch_size, self.args, packed=self._data.settings.packing))
+        with nullcontext() if is_training else keeping_the_last_batch(self.args):
+            return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, **kwargs)
+
+    # The step
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[ModelInputs], num_batches: int, device: torch.device
+    ) -> tuple[list[ModelInputs], Tensor | None]:
+        """Return an update's batches, and what divides their losses: their trained tokens, or their weight."""
+        # A stream may fail on one rank alone, and the others would wait for it in the next collective.
+        with failing_together():
+            batches = list(islice(epoch_iterator, num_batches))
+        self._batch_guard.observe(batches, self.state.global_step + 1)
+        batches, tokens = super().get_batch_samples(iter(batches), num_batches, device)
+        if not batches or not has_weights(self.train_dataset):
+            return batches, tokens
+        require_weights_usable(self)
+        if (weight := weigh_update(batches)) is not None:
+            # Where transformers counts no tokens, it divides each batch's loss by the number of batches.
+            return batches, torch.tensor(weight / (len(batches) if tokens is None else 1), device=device)
+        if not stream_in(self.train_dataset):  # whose first rows may have none
+            raise ValueError(
+                f"The data has loss weights, and its column {WEIGHTS!r} doesn't reach the batches. Keep it in your "
+                "signature columns, and collate with the trainer's data_collator."
+            )
+        return batches, tokens
+
+    def training_step(self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any) -> Tensor:
+        with self._scoring(model, inputs) as scores, self._weighted_loss.required_for(inputs):
+            loss = super().training_step(model, inputs, *args, **kwargs)
+        self._source_losses.add(inputs, scores)
+        self._step_guard.losses.append(loss)
+        return loss
+
+    def prediction_step(
+        self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor | None, ...]:
+        inputs = self._eval_loss.without_repeats(inputs) if self._eval_loss else inputs
+        with self._scoring(model, inputs) as scores, self._weighted_loss.required_for(inputs):
+            result = super().prediction_step(model, inputs, *args, **kwargs)
+        if self._eval_loss and result[0] is not None:
+            self._eval_loss.add(result[0], inputs)
+            self._eval_loss.sources.add(inputs, scores)
+        return result
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: ModelInputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, ModelOutput]:
+        """Return TRL's loss, or the weighted one in its place. TRL's call also gathers the metrics."""
+        with self._scoring(model, inputs) as scores:
+            result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        loss = result[0] if return_outputs else result
+        if WEIGHTS in inputs:
+            total = float(num_items_in_batch) if self.is_in_train and num_items_in_batch is not None else None
+            loss = self._weighted_loss(scores[0], inputs, total)
+            if self.aux_loss_enabled:
+                is_summed = total is not None and self.model_accepts_loss_kwargs
+                batches = self.current_gradient_accumulation_steps if is_summed else 1
+                loss = loss + self.router_aux_loss_coef * scores[0].aux_loss / batches
+        self._scorer.fold_backward_too(loss)  # in a loop of the user's, that comes later
+        return (loss, result[1]) if return_outputs else loss
+
+    @contextmanager
+    def _scoring(self, model: nn.Module, inputs: ModelInputs) -> Iterator[list[ModelOutput]]:
+        if self._scorer.model is not self.accelerator.unwrap_model(self.model, keep_torch_compile=False):
+            self._scorer = self._new_scorer()
+        wrapper = model if is_sharded(self) else None
+        with (
+            self._scorer.folding(inputs, wrapper=wrapper, must_isolate=must_isolate(self)),
+            recorded_scores(self._scorer.model, inputs) as scores,
+        ):
+            yield scores
+
+    def _new_scorer(self) -> Scorer:
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return Scorer(model, tokenizer_of(self.processing_class), fold_options(self, self._data.settings))
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        # transformers puts the other steps' mean, or 0, in the place of a NaN.
+        if "loss" in logs and self._step_guard.has_unlogged_nan:
+            logs["loss"], self._step_guard.has_unlogged_nan = math.nan, False
+        if "loss" in logs and (names := self._reports.source_names):
+            logs.update(self._source_losses.pop_means("loss", names))
+        super().log(logs, *args, **kwargs)
+
+    # Evaluating
+
+    def evaluate(self, eval_dataset: EvalDatasets = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        with self._reports.saving():
+            if self._data.mode.skips_preparation:
+                self._check_collation(eval_splits(eval_dataset))
+            return super().evaluate(eval_dataset, *args, **kwargs)
+
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        if not self.is_in_train:
+            self._data.require_fit(self.model, eval_splits(getattr(dataloader, "dataset", None)))
+        self._eval_loss = eval_loss = EvalLoss(dataloader, self.accelerator, self.args.eval_batch_size)
+        try:
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        finally:
+            self._eval_loss = None
+        if (key := f"{metric_key_prefix}_loss") in output.metrics:
+            output.metrics[key] = eval_loss.mean()
+            output.metrics.update(eval_loss.sources.pop_means(key, self._reports.source_names))
+        return output
+
+    # Starting, resuming and saving
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        with failing_together():
+            if resume_from_checkpoint is True:
+                resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
+        if resume_from_checkpoint:
+            self._match_checkpoint(Path(resume_from_checkpoint))
+        self._data.require_fit(self.model, self._splits)
+        require_trainable(self.model)
+        require_finite(self.model, "Before step 1")
+        repair_generation_config(self.model)
+        try:
+            with self._reports.saving():
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._reports.save()  # a stream's report grows as it is read
+
+    def _match_checkpoint(self, checkpoint: Path) -> None:
+        """Prepare again what the checkpoint's options change, and check that the run is the same."""
+        data = self._data
+
+        def prepare(rows: AnyDataset, name: str) -> AnyDataset:
+            return self._prepare_dataset(rows, self.processing_class, self.args, False, data.formatting_func, name)
+
+        if data.prepared_as(self.train_dataset) and data.restart_for(checkpoint):
+            with self._reports.saving():
+                self.train_dataset = prepare(data.train_rows, "train")
+                if isinstance(data.eval_rows, dict):
+                    self.eval_dataset = {name: prepare(rows, name) for name, rows in data.eval_rows.items()}
+                elif data.eval_rows is not None:
+                    self.eval_dataset = prepare(data.eval_rows, "eval")
+                self._check_collation(self._splits)
+        with failing_together():
+            if not self.args.ignore_data_skip:
+                rows = self.train_dataset
+                check_state(checkpoint, data.identity(rows), data.prepared_as(rows), stream_in(rows))
+            for change in other_changes(checkpoint, self.model, self.args):
+                warn(change)
+            if self._chooses_token_rows:
+                match_token_rows(self.model, checkpoint)
+
+    def _save_run_state(self, folder: Path) -> None:
+        if self.args.should_save:
+            rows, report = self.train_dataset, self.data_reports["train"]
+            save_state(folder, self._data.identity(rows), stream_in(rows), self.model, self.args, report)
+
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
+        require_finite(self.model, f"At step {self.state.global_step}")
+        # First, so that no complete checkpoint lacks it.
+        self._save_run_state(Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}")
+        self._reports.save()
+        super()._save_checkpoint(model, trial)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not _internal_call:
+            folder = Path(output_dir or self.args.output_dir)
+            require_finite(self.model, "When saving")
+            if stale := from_every_rank(stale_files(folder, self.model, self.processing_class))[0]:
+                beside = from_every_rank(f"{folder.resolve()}-{uuid.uuid4().hex[:6]}")[0]
+                self.save_model(beside)
+                raise ModelError(f"{stale} So that the run isn't lost, the model was saved in {beside}.")
+            self._save_run_state(folder)
+        super().save_model(output_dir, _internal_call)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            folder = self.args.output_dir
+            name_the_models_in_card(Path(folder, "README.md"), self.model.config.name_or_path, Path(folder).name)
