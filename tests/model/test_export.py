@@ -12,7 +12,13 @@ import trl
 from helpers import chat, config, dataset, say, trainer
 from peft import AutoPeftModelForCausalLM, LoraConfig, PromptTuningConfig
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from vocabularies import chatml_tokenizer, small_tokenizer, template, tiny_model
 
 from trl_ext import SFTTrainer
@@ -157,6 +163,28 @@ def test_nothing_is_overwritten_and_a_faulty_export_is_not_kept(monkeypatch, cap
     assert export("absent") == 2
     monkeypatch.setattr("trl_ext.model.export._merged", lambda model: model.unload())
     assert export() == 1 and "differ" in capsys.readouterr().err and not list(Path().glob("*plain*"))
+
+
+def test_an_export_whose_weights_or_template_change_on_the_way_is_not_kept(monkeypatch, capsys):
+    save_base()
+    tune(None, max_steps=1)
+    save_model, save_tokenizer = PreTrainedModel.save_pretrained, PreTrainedTokenizerBase.save_pretrained
+
+    def with_other_weights(model, folder):
+        model.model.norm.weight.data *= 1.01
+        save_model(model, folder)
+
+    def with_another_template(tok, folder):
+        save_tokenizer(tok, folder)
+        Path(folder, "chat_template.jinja").write_text("{{ messages[0].content }}")
+
+    for kind, save, words in [
+        (PreTrainedModel, with_other_weights, "logits differ from the run's by 0.01"),
+        (PreTrainedTokenizerBase, with_another_template, "tokenizer or template differs"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(kind, "save_pretrained", save)
+            assert export() == 1 and words in capsys.readouterr().err and not list(Path().glob("*plain*"))
 
 
 def test_a_base_that_has_moved_is_named_and_a_prompt_is_refused(capsys):

@@ -46,9 +46,10 @@ def test_adam_in_float16_is_stopped_and_nothing_of_it_saved(steps, options):
     assert built.state.global_step <= 2 and 0 not in logged(built) and not list(Path("out").rglob("*.safetensors"))
 
 
-def test_a_nan_that_no_loss_shows_is_found_before_step_one():
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_a_weight_that_isnt_finite_is_found_before_step_one_though_no_loss_shows_it(value):
     model = tiny_model(chatml_tokenizer(), tie_word_embeddings=False)
-    model.model.embed_tokens.weight.data[3, 0] = math.nan
+    model.model.embed_tokens.weight.data[3, 0] = value
     with pytest.raises(ModelError, match="Before step 1, model.embed_tokens.weight"):
         trainer(ROWS, model=model).train()
 
@@ -97,6 +98,14 @@ def test_a_loss_scalers_skipped_steps_are_fine():
     built.train()
     losses = logged(built)
     assert losses[0] == pytest.approx(losses[1]) and losses[-1] < losses[0] - 0.5
+
+
+def test_a_loss_scaler_that_skips_every_step_stops_the_run():
+    built = trainer(ROWS, max_steps=120)
+    built.accelerator.scaler, built.accelerator.native_amp = torch.amp.GradScaler("cpu", backoff_factor=0.99), True
+    built.model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
+    with pytest.raises(ModelError, match="Stopped at step 100: .* NaN for 100 steps"):
+        built.train()
 
 
 @pytest.fixture

@@ -91,6 +91,13 @@ def test_rows_beyond_a_share_are_counted_and_the_seed_chooses_them():
     assert one.report.sources["long"].rows_kept == len(one.dataset) - 30
 
 
+def test_unnamed_sources_divide_the_rest_as_their_tokens_do():
+    rows = source("a", 10, [4] * 100) + source("b", 11, [3] * 100) + source("c", 12, [1] * 100)
+    found = documents(mixed(rows, {"a": 0.2}))
+    shares = [tokens_of(found, token) / sum(len(ids) - 1 for ids in found) for token in (10, 11, 12)]
+    assert shares == pytest.approx([0.2, 0.6, 0.2], abs=0.01)
+
+
 def test_many_passes_are_warned_of_and_the_report_shows_each_source():
     with pytest.warns(DataWarning, match="'short' makes 31.1 passes"):
         report = mixed().report

@@ -8,7 +8,7 @@ import transformers
 import trl
 from helpers import chat, config, dataset, numbered_chats, prepare, say, trainer, write_jsonl
 from recording import sharded_stream
-from vocabularies import chatml_tokenizer
+from vocabularies import chatml_tokenizer, tiny_model
 from weights import KINDS, first_step, formula, new_model, weighted_chats
 
 from trl_ext import DataError, MaskedDataError, SFTTrainer, load_data
@@ -159,6 +159,19 @@ def test_a_subclass_gets_the_weights_through_super_and_is_refused_without():
     assert through_super.training_loss == pytest.approx(formula(weighted_chats()), abs=2e-4)
     with pytest.raises(ValueError, match="compute_loss doesn't apply them"):
         train(lambda self, model, inputs, **_: model(**inputs).loss)
+
+
+@pytest.mark.parametrize("counts_tokens", [True, False])
+def test_with_equal_weights_a_routers_loss_is_added_as_without_them(counts_tokens):
+    def loss(**options):
+        model = tiny_model(chatml_tokenizer(), "qwen3_moe", router_aux_loss_coef=0.5)
+        model.accepts_loss_kwargs = counts_tokens
+        rows = [chat(f"Q{n}", f"A{n}") | {"w": 3} for n in range(4)]
+        steps = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 1}
+        return trainer(rows, model=model, **steps, **options).train().training_loss
+
+    assert loss(weight_column="w") == pytest.approx(loss(), abs=1e-5)
+    assert loss() > loss(router_aux_loss_coef=0) + 0.4
 
 
 def test_the_samples_show_weights():

@@ -3,7 +3,8 @@
 import codecs
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -104,7 +105,7 @@ class Loader:
         guesses: dict[str, list[tuple[Path, str]]] = defaultdict(list)
         owners: list[Part] = []  # of each input
 
-        def inputs() -> Iterator[Input]:
+        def inputs() -> Generator[Input, None, None]:
             for (file, _), group in groupby(parts, lambda part: (part.file, part.location)):
 
                 def tell(what: str, file: Path = file) -> None:
@@ -116,7 +117,9 @@ class Loader:
                     yield found
 
         try:
-            dataset = self.build(inputs())
+            # Closed here, or after an error a workbook would stay open and later put back old warning filters.
+            with closing(inputs()) as opened:
+                dataset = self.build(opened)
         finally:  # a guess may be what an error comes from
             told = [*(f"{some_of([*dict(alike)], 3)}: {alike[0][1]}" for alike in guesses.values()), *left_out]
             for note in told:
