@@ -78,6 +78,7 @@ def test_an_interrupt_leaves_nothing_for_the_next_batch(architecture, where):
     register = layer.register_forward_pre_hook if where == "forward" else embedding.weight.register_hook
     with register(interrupt), pytest.raises(KeyboardInterrupt):
         scorer.score(BATCH).log_probs.sum().backward()
+    assert embedding.neftune_noise_alpha == 5 and (hooks_on(model) == hooks or where == "backward")
     ids = torch.arange(10, 110).view(2, 50)  # nothing to fold, so the hooks leave this one alone
     whole = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     for batch in (whole, BATCH):

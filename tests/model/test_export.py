@@ -174,8 +174,8 @@ def test_an_export_whose_weights_or_template_change_on_the_way_is_not_kept(monke
         model.model.norm.weight.data *= 1.01
         save_model(model, folder)
 
-    def with_another_template(tok, folder):
-        save_tokenizer(tok, folder)
+    def with_another_template(tok, folder, **options):
+        save_tokenizer(tok, folder, **options)
         Path(folder, "chat_template.jinja").write_text("{{ messages[0].content }}")
 
     for kind, save, words in [

@@ -100,8 +100,9 @@ def test_a_loss_scalers_skipped_steps_are_fine():
     assert losses[0] == pytest.approx(losses[1]) and losses[-1] < losses[0] - 0.5
 
 
-def test_a_loss_scaler_that_skips_every_step_stops_the_run():
-    built = trainer(ROWS, max_steps=120)
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+def test_a_loss_scaler_that_skips_every_step_stops_the_run(optim):
+    built = trainer(ROWS, max_steps=120, optim=optim)
     built.accelerator.scaler, built.accelerator.native_amp = torch.amp.GradScaler("cpu", backoff_factor=0.99), True
     built.model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
     with pytest.raises(ModelError, match="Stopped at step 100: .* NaN for 100 steps"):

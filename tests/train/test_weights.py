@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 import trl
 from helpers import chat, config, dataset, numbered_chats, prepare, say, trainer, write_jsonl
@@ -13,6 +14,7 @@ from weights import KINDS, first_step, formula, new_model, weighted_chats
 
 from trl_ext import DataError, MaskedDataError, SFTTrainer, load_data
 from trl_ext.cli import main
+from trl_ext.train.loss import weigh_update
 
 MODES = {
     "one batch": {"share_prefixes": False},
@@ -90,6 +92,13 @@ def test_a_weight_that_first_appears_late_counts(streams, packing):
     expected = (2 * formula(rows[:1]) + formula([late])) / 3
     assert built.evaluate(built.train_dataset)["eval_loss"] == pytest.approx(expected, abs=2e-4)
     assert abs(expected - formula(rows[:1])) > 0.01
+
+
+def test_in_an_update_with_weights_the_batches_without_any_get_1():
+    labels = torch.tensor([[-100, 5, 6]])
+    batches = [{"labels": labels}, {"labels": labels, "trl_ext_weights": torch.tensor([[9, 0.5, 3]])}]
+    assert weigh_update(batches[:1]) is None and list(batches[0]) == ["labels"]
+    assert weigh_update(batches) == 5.5 and batches[0]["trl_ext_weights"].tolist() == [[1, 1, 1]]
 
 
 def test_data_without_weights_gets_no_column():

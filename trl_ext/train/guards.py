@@ -79,6 +79,7 @@ class StepGuard(TrainerCallback):
     def __init__(self, accelerator: Accelerator) -> None:
         self.accelerator = accelerator
         self.losses: list[Tensor] = []
+        self._scale_before = 1.0
         self.has_unlogged_nan = self._has_gradient = False
         self._nan_steps = self._flat_steps = self._skipped_steps = 0
 
@@ -86,6 +87,7 @@ class StepGuard(TrainerCallback):
         self._nan_steps = self._flat_steps = self._skipped_steps = 0
 
     def on_pre_optimizer_step(self, args: TrainingArguments, *_: object, model: nn.Module, **__: object) -> None:
+        self._scale_before = self._loss_scale()
         if self.accelerator.distributed_type == DistributedType.DEEPSPEED:
             self._has_gradient = self.accelerator.deepspeed_engine_wrapped.engine.get_global_grad_norm() != 0
         else:
@@ -101,7 +103,9 @@ class StepGuard(TrainerCallback):
         self.has_unlogged_nan |= is_nan
         self._nan_steps = self._nan_steps + 1 if is_nan else 0
         self._flat_steps = 0 if has_gradient else self._flat_steps + 1
-        self._skipped_steps = self._skipped_steps + 1 if self.accelerator.optimizer_step_was_skipped else 0
+        # A fused optimizer skips a step without accelerate's knowing. The falling loss scale still shows it.
+        is_skipped = self.accelerator.optimizer_step_was_skipped or self._loss_scale() < self._scale_before
+        self._skipped_steps = self._skipped_steps + 1 if is_skipped else 0
         stopped = f"Stopped at step {state.global_step}"
         if is_nan:  # one such step is harmless if it left the weights alone, as a loss scaler sees to
             require_finite(model, f"{stopped}: the loss is NaN")
@@ -113,6 +117,9 @@ class StepGuard(TrainerCallback):
                 f"{stopped}: all gradients were zero for {self._flat_steps} steps in a row, so nothing is learned. "
                 "Check that the trainable weights take part in the loss, and that any adapter is enabled."
             )
+
+    def _loss_scale(self) -> float:
+        return self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1.0
 
     def on_train_end(self, *_: object, model: nn.Module, **__: object) -> None:
         require_finite(model, "After the last step")
