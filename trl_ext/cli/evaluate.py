@@ -21,7 +21,7 @@ from trl_ext.cli.status import PASSED, UsageError, usage_errors
 from trl_ext.config import SFTConfig
 from trl_ext.core import Row, Tokenizer, write_text
 from trl_ext.errors import ModelError, warn
-from trl_ext.evaluate import (
+from trl_ext.evaluation import (
     answer,
     evaluation_page,
     evaluation_text,

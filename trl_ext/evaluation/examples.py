@@ -9,7 +9,7 @@ from datasets import Dataset
 
 from trl_ext.core import Settings, Tokenizer, collect, list_array, offsets_of
 from trl_ext.errors import DataError, DataWarning
-from trl_ext.evaluate.answers import Question, questions_in
+from trl_ext.evaluation.answers import Question, questions_in
 from trl_ext.load import origin_of
 from trl_ext.prepare import Preparation, Prepared
 

@@ -7,8 +7,8 @@ from itertools import islice
 import jinja2
 
 from trl_ext.core import Row
-from trl_ext.evaluate.answers import Answer
-from trl_ext.evaluate.scores import Score
+from trl_ext.evaluation.answers import Answer
+from trl_ext.evaluation.scores import Score
 from trl_ext.prepare import source_id
 from trl_ext.report import printable
 
@@ -95,7 +95,7 @@ def evaluation_text(results: list[Row]) -> str:
 
 def evaluation_page(results: list[Row]) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("trl_ext", "evaluate"),
+        loader=jinja2.PackageLoader("trl_ext", "evaluation"),
         autoescape=True,
         finalize=lambda value: printable(str(value)),
     )
