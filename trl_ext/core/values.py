@@ -117,8 +117,8 @@ def decoded(value: Json, what: str) -> Json:
             with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError), warnings.catch_warnings():
                 warnings.simplefilter("error")
                 # NumPy leaves the commas out, and Python would join two strings without a word.
-                literal = ast.literal_eval(_PYTHON_ITEM.sub(lambda item: item[1] + "," * bool(item[2]), value.strip()))
-                return parse_json(json.dumps(literal), what)
+                with_commas = _PYTHON_ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], value.strip())
+                return parse_json(json.dumps(ast.literal_eval(with_commas)), what)
         raise
 
 

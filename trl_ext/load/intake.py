@@ -156,7 +156,8 @@ class Intake:
             elif name not in shape.columns and plain_name(name) != "split":
                 further[name] = None
             if name not in self._kept_columns:
-                self._room -= not is_first and name not in shape.columns
+                if not is_first and name not in shape.columns:
+                    self._room -= 1
                 if is_first or self._room >= 0:
                     self._kept_columns.add(name)
         is_renamed = list(renames) != list(raw) or list(renames.values()) != list(raw)

@@ -117,8 +117,8 @@ class ColumnNames:
 
 
 def listed(names: Collection[str]) -> str:
-    more = len(names) - _NAMES_LISTED
-    return str([name[:200] for name in islice(names, _NAMES_LISTED)]) + f" and {more:,} more" * (more > 0)
+    shown = str([name[:200] for name in islice(names, _NAMES_LISTED)])
+    return f"{shown} and {len(names) - _NAMES_LISTED:,} more" if len(names) > _NAMES_LISTED else shown
 
 
 def unknown_columns(row: Row) -> str:

@@ -25,7 +25,7 @@ class Bar(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.low:,}" + f"-{self.high:,}" * (self.high > self.low)
+        return f"{self.low:,}-{self.high:,}" if self.high > self.low else f"{self.low:,}"
 
 
 def printable(text: str) -> str:
@@ -68,9 +68,8 @@ def visible_runs(sample: Sample, *, whole: bool) -> list[tuple[str, str]]:
 
 
 def sample_title(sample: Sample) -> str:
-    return one_line(
-        f"row {sample.row}" + f" ({sample.place})" * bool(sample.place) + f": {sample.remark}" * bool(sample.remark)
-    )
+    title = f"row {sample.row} ({sample.place})" if sample.place else f"row {sample.row}"
+    return one_line(f"{title}: {sample.remark}" if sample.remark else title)
 
 
 def headline(report: Report) -> str:
@@ -79,7 +78,7 @@ def headline(report: Report) -> str:
 
 
 def listed_unused(unused: Mapping[str, int]) -> str:
-    return ", ".join(f"{name} ({count:,} row{'s' * (count > 1)})" for name, count in unused.items())
+    return ", ".join(f"{name} ({count:,} {'rows' if count > 1 else 'row'})" for name, count in unused.items())
 
 
 def facts(report: Report) -> list[tuple[str, str]]:
@@ -87,7 +86,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
     for label, tallies, words in (("  dropped", report.dropped, CAUSES), ("  noted", report.events, EVENTS)):
         for key, tally in tallies.items():
             lines.append((label, f"{tally.count:,}  {words[key]}: {tally.where()}"))
-            lines += [("", f"the first: {tally.detail}")] * bool(tally.detail)
+            if tally.detail:
+                lines.append(("", f"the first: {tally.detail}"))
     if report.columns:
         lines.append(("Columns", ", ".join(f"{name!r}: {reading}" for name, reading in report.columns.items())))
     if report.unused:
@@ -95,7 +95,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
     for name, source in islice(report.sources.items(), _SOURCES_LISTED):
         tokens = f"{source.trained_tokens:,} trained tokens ({report.share_of(name):.1%}), {source.passes:.3g} passes"
         lines.append(("Source", f"{name}: {source.rows_kept:,} of {source.rows_in:,} rows, {tokens}"))
-    lines += [("", f"and {len(report.sources) - _SOURCES_LISTED:,} more")] * (len(report.sources) > _SOURCES_LISTED)
+    if len(report.sources) > _SOURCES_LISTED:
+        lines.append(("", f"and {len(report.sources) - _SOURCES_LISTED:,} more"))
     if report.loss_on:
         lines.append(("Loss on", report.loss_on))
     if report.tokens:

@@ -81,7 +81,7 @@ class Tally:
         if not self.rows:
             return places
         rows = ", ".join(map(str, self.rows[:5])) + (", ..." if self.count > len(self.rows[:5]) else "")
-        return f"row{'s' * (self.count > 1)} {rows}" + (f" ({places})" if places else "")
+        return f"{'rows' if self.count > 1 else 'row'} {rows}" + (f" ({places})" if places else "")
 
 
 @dataclass

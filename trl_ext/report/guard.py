@@ -191,7 +191,7 @@ def _length_for_most(report: Report) -> str:
             enough = -(-length // 64) * 64
             kept = report.rows_kept + sum(n for needed, n in report.lengths_to_reach.items() if needed <= enough)
             is_far_less = 2 * enough <= report.length_to_reach_answers
-            return f"max_length={enough} keeps {kept:,} of {report.rows_in:,} rows. " * is_far_less
+            return f"max_length={enough} keeps {kept:,} of {report.rows_in:,} rows. " if is_far_less else ""
     return ""
 
 

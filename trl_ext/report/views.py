@@ -38,7 +38,7 @@ def _styled(report: Report, whole: bool, histogram: bool = True) -> Text:
         for bar in bars:
             blocks = "█" * -(-bar.examples * _BAR_WIDTH // most)
             text.append(f"  {bar.label:>15} ").append(blocks, "red" if bar.is_overlong else "blue")
-            text.append(f" {bar.examples:,}{'  over max_length' * bool(bar.is_overlong and bar.examples)}\n")
+            text.append(f" {bar.examples:,}{'  over max_length' if bar.is_overlong and bar.examples else ''}\n")
     if report.samples:
         text.append("\nExamples: ⟦trained⟧ ⟪beyond max_length⟫ ↵ newline · space\n", "bold")
     for sample in report.samples:
@@ -64,7 +64,7 @@ def _ever_shorter(report: Report, whole: bool) -> Iterator[Text]:
         report.notes if len(report.notes) <= 8 else [*report.notes[:4], "… --json lists all notes.", *report.notes[-3:]]
     )
     for count in range(len(samples), -1, -1):
-        for histogram in (True, False)[: 1 + (count <= 1)]:
+        for histogram in (True, False) if count <= 1 else (True,):
             yield _styled(replace(report, samples=samples[:count], notes=notes), whole, histogram)
 
 

@@ -83,8 +83,10 @@ def count_unused(table: pa.Table, columns: Iterable[str]) -> Counter[str]:
             count = pc.sum(pc.match_substring_regex(column, r"\S")).as_py()
         elif _may_hold_text(column.type):
             count = sum(worth_naming(name, row[name]) for row in python_rows(table.select([name])))
+        elif _FLAG.search(name):
+            count = len(column) - pc.sum(pc.is_null(column, nan_is_null=True)).as_py()
         else:
-            count = bool(_FLAG.search(name)) * (len(column) - pc.sum(pc.is_null(column, nan_is_null=True)).as_py())
+            continue
         if count:
             counts[unused_name("column", name)] = count
     return counts

@@ -97,7 +97,8 @@ class JsonCursor:
                 yield key
             index += 1
             self._expect(f",{closer}", f"',' or {closer!r}")
-            self._at += self.peek() == ","
+            if self.peek() == ",":
+                self._at += 1
         self._at += 1
 
     def skip(self) -> None:

@@ -71,9 +71,8 @@ def _refuse(error: OSError) -> None:
 
 
 def some_of(files: Sequence[Location], count: int = 10) -> str:
-    return ", ".join(one_line(str(file)) for file in files[:count]) + f" and {len(files) - count:,} more" * (
-        len(files) > count
-    )
+    shown = ", ".join(one_line(str(file)) for file in files[:count])
+    return f"{shown} and {len(files) - count:,} more" if len(files) > count else shown
 
 
 def not_read(files: Sequence[Path], reason: str) -> str:

@@ -86,7 +86,8 @@ class TextFile:
         """The first lines, as far as they are within the size limit together."""
         lines, size = [], 0
         for line in self.lines(progress=False):
-            lines += [line] * (keep_blank or bool(line.strip()))
+            if keep_blank or line.strip():
+                lines.append(line)
             if len(lines) == count or (size := size + len(line)) > MAX_ROW_CHARACTERS:
                 break
         return lines

@@ -32,7 +32,7 @@ def plan_by_prefixes(rows: Sequence[np.ndarray], capacity: int) -> PackPlan:
     order, shared = shared_prefixes(rows)
     branches: list[tuple[int, list[_Group]]] = [(0, [])]  # those on the way to the latest row, each with its depth
     for row, with_next in zip(order, [*shared[1:], 0], strict=False):
-        groups = [(len(rows[row]), [row])] * bool(len(rows[row]))
+        groups = [(len(rows[row]), [row])] if len(rows[row]) else []
         while branches[-1][0] > with_next:
             depth, earlier = branches.pop()
             groups = _joined(earlier + groups, depth, capacity)
@@ -53,7 +53,7 @@ def _joined(groups: list[_Group], depth: int, capacity: int) -> list[_Group]:
     """As few groups as fit, of those that share their first `depth` tokens."""
     beyond = [size - depth for size, _ in groups]
     if sum(beyond) <= capacity - depth:
-        packs = [list(range(len(groups)))] * bool(groups)
+        packs = [list(range(len(groups)))] if groups else []
     else:
         packs = plan_packs(beyond, capacity - depth).tolist()
         packs[0] += [index for index, size in enumerate(beyond) if not size]  # rows that end at the branch

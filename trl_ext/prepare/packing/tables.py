@@ -84,7 +84,9 @@ def plan_table(
 
 def packed_schema(schema: pa.Schema, with_seq_lengths: bool) -> pa.Schema:
     columns = [(column.name, pa.list_(column.type.value_type)) for column in schema]
-    return pa.schema(columns + [("seq_lengths", pa.list_(pa.int32()))] * with_seq_lengths)
+    if with_seq_lengths:
+        columns.append(("seq_lengths", pa.list_(pa.int32())))
+    return pa.schema(columns)
 
 
 def gather(table: pa.Table, plan: PackPlan, with_seq_lengths: bool) -> Iterator[pa.Table]:

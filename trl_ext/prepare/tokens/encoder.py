@@ -138,7 +138,8 @@ class Encoder:
         for start, end in spans[spans[:, 0] < spans[:, 1]]:
             before, through = self._ids(text[:start]), self._ids(text[:end])
             agreed = len(commonprefix([through, ids]))
-            trained[len(commonprefix([before, ids])) : agreed + (agreed < len(through))] = True
+            stop = agreed + 1 if agreed < len(through) else agreed
+            trained[len(commonprefix([before, ids])) : stop] = True
         return np.array(ids, np.int32), trained
 
     def _ids(self, text: str) -> list[int]:
@@ -162,8 +163,8 @@ class Encoder:
         is_whole = np.array([example.spans is None for example in rendered])
         for added, at_end in zip(self._special_ids, (False, True), strict=True):
             if added:
-                edge = examples.offsets[plain + at_end]
-                lacks = examples.ids[edge - at_end] != added[-at_end]
+                edge = examples.offsets[plain + 1 if at_end else plain]
+                lacks = examples.ids[edge - 1] != added[-1] if at_end else examples.ids[edge] != added[0]
                 where, ids = np.repeat(edge[lacks], len(added)), np.tile(added, lacks.sum())
                 labels = np.where(np.repeat(is_whole[plain[lacks]], len(added)), ids, IGNORE)
                 lengths = examples.lengths

@@ -46,9 +46,8 @@ def targets_of(labelled: Labelled) -> np.ndarray:
     targets = np.flatnonzero(labelled.examples.labels != IGNORE)
     if labelled.seq_lengths is None:
         return targets
-    return np.setdiff1d(
-        targets, offsets_of(labelled.seq_lengths.flatten())
-    )  # nothing predicts a document's first token
+    # Nothing predicts a document's first token.
+    return np.setdiff1d(targets, offsets_of(labelled.seq_lengths.flatten()))
 
 
 def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fitted, Counts]:
@@ -143,7 +142,9 @@ def _pieces(
     if settings.is_auto:  # a last token on its own would have nothing to be predicted from, and be lost
         lone = np.flatnonzero((sizes == 1) & (skipped > 0))
         skipped[lone], sizes[lone], sizes[lone - 1] = skipped[lone] - 1, 2, sizes[lone - 1] - 1
-    return owners, skipped + (lengths - kept)[owners] * (settings.truncation_mode == "keep_end"), sizes
+    if settings.truncation_mode == "keep_end":
+        skipped += (lengths - kept)[owners]
+    return owners, skipped, sizes
 
 
 def _reach(labelled: Labelled, targets: np.ndarray, settings: Settings) -> np.ndarray:

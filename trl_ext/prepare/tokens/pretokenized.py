@@ -57,7 +57,7 @@ class IdLabeller:
             )
         problems = _find_problems(table, [*masks, "attention_mask", WEIGHTS])
         kept = np.setdiff1d(np.arange(len(table)), list(problems)).astype(np.int64)
-        deciding = " and ".join(masks + ["the response marker"] * bool(self.markers))
+        deciding = " and ".join([*masks, "the response marker"] if self.markers else masks)
         counts = Counts(
             loss_on=f"the tokens given by {deciding}" if deciding else "every token",
             engine="none (pre-tokenized)",

@@ -74,8 +74,9 @@ def weigh(fitted: Fitted, settings: Settings) -> tuple[Fitted, Counts]:
     if whole.row_weights is not None:
         weights = weights * np.repeat(whole.row_weights, examples.lengths)
     weighed = weighed._replace(whole=whole._replace(per_token={**whole.per_token, WEIGHTS: weights}))
-    is_counted = not settings.joins_examples or whole.seq_lengths is not None
-    return weighed, Counts(trained_tokens=int(weighed.trained.sum() - fitted.trained.sum()) * is_counted)
+    if settings.joins_examples and whole.seq_lengths is None:  # `count_packs` counts these
+        return weighed, Counts()
+    return weighed, Counts(trained_tokens=int(weighed.trained.sum() - fitted.trained.sum()))
 
 
 def with_weights(examples: pa.Table) -> pa.Table:

@@ -196,7 +196,8 @@ class ChatRenderer:
     def _example(self, messages: list[Message], tools: Tools, reading: Reading, trained: list[int] | None) -> Rendered:
         events = self.omissions.events(reading, tools, trained)
         quotes = self._quoted_control_tokens(messages, reading)
-        events += ["quotes_control_token"] * bool(quotes)
+        if quotes:
+            events.append("quotes_control_token")
         answers = None
         spans: list[tuple[int, int]] | None
         if trained is None:
@@ -209,14 +210,16 @@ class ChatRenderer:
         else:
             if self.markers:
                 turns = self._marked_turns(self.markers, messages, reading, trained)
-                events += ["answer_without_marker"] * (bool(turns) and _misses_an_answer(turns, reading, trained))
+                if turns and _misses_an_answer(turns, reading, trained):
+                    events.append("answer_without_marker")
             else:
                 turns = reading.require_turns()
                 if len(turns) != len(trained) or [turn.message for turn in turns] != trained:
                     chosen = set(trained)
                     turns = [turn for turn in turns if turn.message in chosen]
             spans = [(turn.start, turn.end) for turn in turns]
-            events += ["prompt_differs"] * (not reading.misplaced.isdisjoint(trained))
+            if not reading.misplaced.isdisjoint(trained):
+                events.append("prompt_differs")
             cause = "empty" if turns else self._why_nothing(messages, trained)
         # A turn may come in several spans, of which the last should stop it.
         stops = list({turn.message: turn.stop for turn in turns}.values())
@@ -274,9 +277,8 @@ class ChatRenderer:
 def _refuse_long_exchange(messages: list[Message], unrolled: Collection[int]) -> None:
     """A chat is cut between exchanges to bound the cost of unrolling, and one exchange can't be."""
     exchanges = list(accumulate(message["role"] == "user" for message in messages))
-    if (
-        most := max(Counter(exchanges[index] for index in unrolled).values(), default=0)
-    ) > _MAX_UNROLLED_IN_AN_EXCHANGE:
+    most = max(Counter(exchanges[index] for index in unrolled).values(), default=0)
+    if most > _MAX_UNROLLED_IN_AN_EXCHANGE:
         raise BadRow(
             f"one exchange has {most} answers that each need an example of their own under this template, at a cost "
             "that grows with the square of that. Set unroll_reasoning=False to train them in one example, or "

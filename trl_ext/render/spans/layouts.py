@@ -91,7 +91,7 @@ class Layouts:
         """The pieces before the first question, with these tools."""
         if STEM in tools_as_json or self.reader.markup.occurs_in(tools_as_json):
             return []
-        pattern: Pattern = ("system", "user")[not has_system :]
+        pattern: Pattern = ("system", "user") if has_system else ("user",)
         with suppress(BadRow):
             pieces, slots = _split(self.template.render(placeholders(pattern), json.loads(tools_as_json)))
             return pieces[: _head_size(slots, has_system)]
@@ -109,9 +109,8 @@ class Layouts:
             return None
         pieces, slots = _split(reading.text)
         head = _head_size(slots, has_system)
-        if self.grammar.tools and (
-            pattern[has_system : has_system + 1] != ("user",) or "zTool" in "".join(pieces[head:])
-        ):
+        dialogue = pattern[1:] if has_system else pattern
+        if self.grammar.tools and (dialogue[:1] != ("user",) or "zTool" in "".join(pieces[head:])):
             return None
         literal_starts = [0, *accumulate(map(len, pieces))][::2]
 
@@ -130,4 +129,5 @@ def _split(text: str) -> tuple[list[str], list[int]]:
 
 
 def _head_size(slots: list[int], has_system: bool) -> int:
-    return 2 * slots.index(has_system) + 1 if has_system in slots else -1
+    question = 1 if has_system else 0
+    return 2 * slots.index(question) + 1 if question in slots else -1

@@ -26,9 +26,9 @@ class Omissions:
 
     def events(self, reading: Reading, tools: Tools, trained: list[int] | None) -> list[str]:
         messages, events = reading.messages, []
-        if messages[0]["role"] == "system" and self.grammar.template.loses_system_once_answered:
-            behind_results = any(messages[index - 1]["role"] == "tool" for index in trained or ())
-            events += ["system_not_rendered"] * behind_results  # as at inference
+        loses_system = messages[0]["role"] == "system" and self.grammar.template.loses_system_once_answered
+        if loses_system and any(messages[index - 1]["role"] == "tool" for index in trained or ()):
+            events.append("system_not_rendered")  # as at inference
         chosen = set(range(len(messages)) if trained is None else trained) if reading.missing else set()
         for tracer in reading.missing:
             message = messages[tracer.message]

@@ -68,7 +68,7 @@ class Prompts:
         asked, before, exchange, triggers = 0, None, frozenset[Hashable](), tuple[str, ...]()
         for index, message in enumerate(messages):
             text = str(message.get("content", ""))
-            spacing = text[:1] * text[:1].isspace(), text[-1:].isspace()
+            spacing = text[:1] if text[:1].isspace() else "", text[-1:].isspace()
             keys = tuple(key for key, value in message.items() if value)
             kind = message["role"], keys, spacing, tuple(self.template.triggers_in(text))
             if message["role"] == "user":

@@ -49,7 +49,7 @@ class _Run:
 
 def is_quoted(quotes: Sequence[int], start: int, end: int) -> bool:
     at = bisect_right(quotes, start)
-    return at < len(quotes) and quotes[at] <= end - (end - start > 1)
+    return at < len(quotes) and quotes[at] <= (end - 1 if end - start > 1 else end)
 
 
 def _runs(messages: list[Message], found: list[tuple[int, Tracer]]) -> list[_Run]:
@@ -106,7 +106,7 @@ def tagged_turns(grammar: Grammar, messages: list[Message], text: str, found: li
 
 def _ending_at_its_stop(turn: Turn, grammar: Grammar, text: str, floor: int, limit: int, is_call: bool) -> Turn:
     """Tags may close before the stop token, or behind it. Between `floor` and `limit` stands no message's text."""
-    known = reversed(grammar.known_stops[: 1 + is_call])
+    known = reversed(grammar.known_stops if is_call else grammar.known_stops[:1])
     for stop in (stop for stops in known for stop in stops if stop):
         position = text.find(stop, floor, limit)
         if not grammar.lexer.first_tag(stop) and 0 <= position < turn.end:

@@ -295,7 +295,7 @@ class Grammar:
 
     def _renders_tools(self, has_system: bool) -> bool:
         try:
-            chat = [*[_SYSTEM] * has_system, _QUESTION, _say("assistant", "zAnswer")]
-            return "zTool" in self.template.render(chat, PROBE_TOOLS)
+            chat = [_QUESTION, _say("assistant", "zAnswer")]
+            return "zTool" in self.template.render([_SYSTEM, *chat] if has_system else chat, PROBE_TOOLS)
         except TemplateRefusal:
             return True  # no evidence either way

@@ -117,7 +117,9 @@ class ChatTemplate:
                 raise TemplateRefusal(
                     "the chat template fails on it, as it needs `tools` and the row has none"
                 ) from error
-            roles = ", ".join(shown_role(message["role"]) for message in messages[:12]) + ", ..." * (len(messages) > 12)
+            roles = ", ".join(shown_role(message["role"]) for message in messages[:12])
+            if len(messages) > 12:
+                roles += ", ..."
             raise TemplateRefusal(f"the chat template fails on it (roles: {roles}): {from_data(str(error))}") from error
 
     def with_known_roles(self, messages: list[Message]) -> list[Message]:
