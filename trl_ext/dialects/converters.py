@@ -20,8 +20,6 @@ SYSTEM_COLUMNS = ("system", "system_prompt", "systemInstruction", "system_instru
 
 def chat_options(row: Row, *, wrap_tools: bool) -> Row:
     options: Row = {}
-    if not row:
-        return options
     tools = normalize_tools(take(row, "tools"), wrap=wrap_tools) or normalize_tools(take(row, "functions"), wrap=True)
     config = row.get("toolConfig")
     if isinstance(config, str) and config.lstrip().startswith("{"):
@@ -40,7 +38,7 @@ def chat_options(row: Row, *, wrap_tools: bool) -> Row:
 
 def _with_system(messages: Json, row: Row) -> Json:
     """A system column opens a conversation that has no system message. Beside another, it is left over."""
-    for column in SYSTEM_COLUMNS if row else ():
+    for column in SYSTEM_COLUMNS:
         if (system := row.get(column)) and system == system:  # pandas writes NaN for none
             opening = normalize_messages([{"role": "system", "content": system}], column)
             messages = normalize_messages(messages, "messages")
@@ -68,8 +66,6 @@ def read_conversation(row: Row, column: str) -> Row:
 def read_exchange(row: Row, asked: str, answered: str, additions: tuple[str, ...]) -> Row:
     """A question and its answer, behind any history. Each of `additions` follows the question after a blank line."""
     question, answer = row.pop(asked, None), _span_text(row.pop(answered, None), answered)
-    if type(question) is type(answer) is str and not row:
-        return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
     messages = read_history(take(row, "history"))
     if answered == "answer" and isinstance(answer, list) and all(isinstance(item, str) for item in answer):
         raise BadRow("'answer' must be text, not a list: it may be one answer, or several to choose from")

@@ -128,10 +128,8 @@ def is_settings(row: Row, shape: Shape) -> bool:
 
 def convert(row: Row, shape: Shape) -> tuple[Row, Row]:
     """The row in one of TRL's shapes, and the columns that didn't go into it."""
-    if len(row) == len(shape.required) == 1 and shape.required[0] in row:
-        return shape.convert(row.copy()), {}
     offered = {name: value for name, value in row.items() if name in shape.columns or name in shape.looks_at}
-    others = {name: value for name, value in row.items() if name not in offered} if len(offered) < len(row) else {}
+    others = {name: value for name, value in row.items() if name not in offered}
     return shape.convert(offered), others | offered
 
 

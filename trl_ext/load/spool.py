@@ -61,11 +61,8 @@ class Spool:
         rows, self._rows, self._size = self._rows, [], 0
         # A column's place is that of its first value, and one without any is left out.
         names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
-        if rows:
-            self._hold(len(rows), {name: _column([row.get(name) for row in rows]) for name in names})
-
-    def _hold(self, size: int, columns: Columns) -> None:
-        self._held.append((size, columns))
+        columns = {name: _column([row.get(name) for row in rows]) for name in names}
+        self._held.append((len(rows), columns))
         for name, (kind, array) in columns.items():
             self._kinds[name].add(kind)
             self._held_bytes += array.nbytes
@@ -88,7 +85,8 @@ class Spool:
             yield self._held.pop(0)
 
     def dataset(self) -> Dataset:
-        self._flush()
+        if self._rows:
+            self._flush()
         kinds = {name: _common_kind(seen) for name, seen in self._kinds.items()}
         features = Features({name: _FEATURES[kind] for name, kind in kinds.items()})
         schema = features.arrow_schema
