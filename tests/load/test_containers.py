@@ -172,7 +172,7 @@ def test_an_answer_may_be_the_source_code_of_a_conversation():
     [
         ("a.csv", "question,answer,note\nQ,A,N\nQ,Half an ans", "a.csv:3: the row is cut off"),
         ("a.csv", 'question,answer\nQ,"He said "hi" to me"\n', "a.csv:2: text follows a closing quote"),
-        ("a.csv", "text\n\"[{'role': 'user', 'content': 'Q'}]\"\n", "a.csv:2: 'text' holds a list"),
+        ("a.csv", "text\n\"[{'role': 'user', 'content': 'Q'}]\"\n", "a.csv:2: 'text' contains a list"),
         ("a.jsonl", '{"text": "T"}\n{"text": "A", "text": "B"}\n', "a.jsonl:2: an object has the key 'text' twice"),
         (
             "a.json",
@@ -365,7 +365,7 @@ def test_a_workbooks_sheets_are_read_together_or_as_splits():
     for names in (("Train", "Test"), ("Training data", "Test set"), ("FAQ", "FAQ test")):
         workbook("a.xlsx", **dict(zip(names, (first, second), strict=True)))
         assert [list(load_data("a.xlsx")), list(load_data("a.xlsx", split="test"))] == [EXPECTED[:1], EXPECTED[1:]]
-    with pytest.raises(DataError, match="a.xlsx sheet 'S' row 3: 'answer' holds the error of a formula"):
+    with pytest.raises(DataError, match="a.xlsx sheet 'S' row 3: 'answer' contains the error of a formula"):
         load_data(workbook("a.xlsx", S=[*first, ["Q", "#N/A"]]))
 
 
@@ -390,7 +390,7 @@ SHOWN = {
 def test_a_number_keeps_its_format_or_is_refused():
     rows = [["question", "answer", "note"], *(["Q", cell, (0.5, "# ?/?")] for cell in SHOWN.values())]
     assert chats(load_data(workbook("a.xlsx", S=rows))) == [chat("Q", text) for text in SHOWN]
-    with pytest.raises(DataError, match="row 2: 'answer' holds a number in the format '# ./.'.*store it as text"):
+    with pytest.raises(DataError, match="row 2: 'answer' contains a number in the format '# ./.'.*store it as text"):
         load_data(workbook("a.xlsx", S=[rows[0], ["Q", (0.5, "# ?/?")]]))
 
 
@@ -414,7 +414,7 @@ def test_a_formula_gives_its_result_and_is_refused_without_one():
     name = workbook("a.xlsx", S=[["instruction", "input", "output", "length"], ["Q", "=1+1", "A", "=LEN(A2)"]])
     as_xlsxwriter_does = with_stored_formula(name, b'<c r="B2"><f>1+1</f><v>0</v></c>')
     for path in (name, as_xlsxwriter_does, workbook("b.xlsx", S=[["text"], ["=1+1"]])):
-        with pytest.raises(DataError, match="row 2: '.*' holds a formula that was never calculated.*result or its own"):
+        with pytest.raises(DataError, match="row 2: '.*' contains a formula that was never calculated.*result or its own"):
             load_data(path)
     assert list(load_data(with_stored_formula(name, b'<c r="B2"><f>1+1</f><v>2</v></c>'))) == [chat("Q\n\n2", "A")]
     assert list(load_data(with_stored_formula(name, b'<c r="B2" t="str"><f>""</f><v></v></c>'))) == [chat("Q", "A")]
@@ -454,7 +454,7 @@ def test_a_document_beside_chats_is_refused_with_both_readings_unless_it_is_name
 @pytest.mark.parametrize("head", ["Question\tAnswer", "Ferries\t\nQuestion\tAnswer", "question,answer"])
 def test_a_txt_file_with_a_header_is_refused_and_both_fixes_work(head, encoding):
     text = head + ("\nQ\tA\n" if "\t" in head else "\nQ,A\n")
-    with pytest.raises(DataError, match="a.txt opens with the header .* a table, or one document.*to .tsv.*a title"):
+    with pytest.raises(DataError, match="a.txt starts with the header .* a table, or one document.*to .tsv.*a title"):
         load("a.txt", text.encode(encoding), on_bad_rows="drop")
     assert list(load("a.tsv", text.encode(encoding))) == [chat("Q", "A")]
     assert list(load("a.txt", f"Title\n{text}".encode(encoding))) == [{"text": f"Title\n{text}"}]

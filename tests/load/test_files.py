@@ -386,7 +386,7 @@ def test_a_folders_other_files_are_named_and_those_that_may_hold_rows_are_refuse
         Path("set", name).write_text("PK")
     with pytest.warns(DataWarning, match="Not read.*a.xls, set/b.pdf"):
         assert "b.pdf" in prepare(load_data("set"), chatml_tokenizer()).report.notes[-1]
-    for name, words in (("c.xlsx", "c.xlsx can't be read"), ("d.jsonl.zst", "d.jsonl.zst may hold rows")):
+    for name, words in (("c.xlsx", "c.xlsx can't be read"), ("d.jsonl.zst", "d.jsonl.zst may contain rows")):
         Path("set", name).write_text("PK")
         with pytest.raises(DataError, match=words):
             load_data("set")

@@ -27,7 +27,7 @@ def test_memory_is_bounded(monkeypatch):
     digests = duplicates.Digests()
     for start in range(0, 5000, 10):
         digests.add(np.arange(start, start + 10, dtype=np.uint64))
-    assert len(digests.as_array()) <= 800 and digests.holds(np.arange(4500, 5000, dtype=np.uint64)).all()
+    assert len(digests.as_array()) <= 800 and digests.contains(np.arange(4500, 5000, dtype=np.uint64)).all()
 
 
 @pytest.mark.parametrize("make", [dataset, sharded_stream])

@@ -96,7 +96,7 @@ def test_dicts_and_formats_come_back_as_they_went_in():
     ("columns", "words"),
     [
         ({"input_ids": [[1], [2, 3]], "labels": [[1], [2]]}, "Row 1 has 2 values in 'input_ids' and 1 in 'labels'"),
-        ({"input_ids": [[1]], "source": ["web"]}, "'source' holds string"),
+        ({"input_ids": [[1]], "source": ["web"]}, "'source' contains string"),
         ({"input_ids": [[1], None]}, "Row 1 is null"),
         ({"input_ids": [[1]], "seq_lengths": [[1]]}, "packed already"),
     ],

@@ -8,7 +8,7 @@ from trl_ext.errors import require_choice, require_positive
 
 Identity = dict[str, Any]  # what a checkpoint or a prepared folder stores of its data and options
 
-AUTO: Final = "auto"  # `max_length` left unset. None is taken: it says that nothing is ever cut.
+AUTO: Final = "auto"  # `max_length` left unset. None already means that nothing is ever cut.
 AUTO_PACK_LENGTH = 2048
 
 
@@ -40,7 +40,7 @@ CHOICES = {
     "on_unrendered": ("error", "omit"),
     "hold_out_by": ("prompt", "row"),
 }
-# These change how the work is done or judged, never its result.
+# These change how the work is done or checked, never its result.
 NOT_IN_RESULT = ("max_masked_fraction", "tokenizer_engine", "dataset_num_proc")
 # What unset options meant up to version 0.1.0. What that version stored keeps these values.
 FIRST_DEFAULTS = {"max_length": 1024, "assistant_only_loss": False, "on_unrendered": "omit", "hold_out_by": "row"}

@@ -41,7 +41,7 @@ def _object(pairs: list[tuple[str, Json]]) -> Row:
 
 DECODER = json.JSONDecoder(parse_float=_TypedFloat, object_pairs_hook=_object)
 as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
-# A string, or the start of an object or a list, with only white space behind the value before it.
+# A string, or the start of an object or a list, with only white space after the value before it.
 _PYTHON_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\]])(\s+(?=['"{\[]))?""")
 
 
@@ -132,7 +132,7 @@ def as_utf8(text: str) -> bytes:
     except UnicodeEncodeError as error:
         around = text[max(0, error.start - 20) : error.start]
         raise BadRow(
-            f"the text after {from_data(repr(around))} holds a byte or an escape that is not valid Unicode"
+            f"the text after {from_data(repr(around))} contains a byte or an escape that is not valid Unicode"
         ) from None
 
 

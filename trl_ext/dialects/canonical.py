@@ -33,7 +33,7 @@ class Chat:
     tools: Tools = None
     template_kwargs: Row | None = None
     prompt_length: int | None = None  # how many messages are the prompt, in prompt/completion data
-    unused: Sequence[str] = ()  # the row's columns that should be named, as they didn't go into it
+    unused: Sequence[str] = ()  # the row's columns that were not used, for the report
     is_plain: bool = False  # known to have only the usual three roles, and no key but the content
     documents: list[Row] | None = None  # for a template that reads `documents`
     left_out: str | None = None  # the key of `report.CAUSES` for which the row itself asks not to be trained

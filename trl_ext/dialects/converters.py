@@ -6,14 +6,14 @@ from typing import cast
 
 from trl_ext.core import TOKEN_COLUMNS, WEIGHTS, Json, Row, as_text, decoded, is_python_literal, take
 from trl_ext.dialects.canonical import SYSTEM_ROLES, Message
-from trl_ext.dialects.columns.unused import holds
+from trl_ext.dialects.columns.unused import contains
 from trl_ext.dialects.messages.normalize import are_messages, is_message, normalize_messages
 from trl_ext.dialects.messages.parts import is_responses_item, is_text_part
 from trl_ext.dialects.messages.tools import normalize_tools
 from trl_ext.errors import BadRow
 
 CHAT_OPTIONS = ("tools", "functions", "chat_template_kwargs", "toolConfig")
-_OPENS_AS_MESSAGES_DO = re.compile(r"""\s*(\[\s*\{|\{\s*["']messages["'])""")
+_STARTS_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*\{|\{\s*["']messages["'])""")
 _SPAN_KEYS = {"text", "answer_start"}
 SYSTEM_COLUMNS = ("system", "system_prompt", "systemInstruction", "system_instruction")
 
@@ -40,11 +40,11 @@ def _with_system(messages: Json, row: Row) -> Json:
     """A system column opens a conversation that has no system message. Beside another, it is left over."""
     for column in SYSTEM_COLUMNS:
         if (system := row.get(column)) and system == system:  # pandas writes NaN for none
-            opening = normalize_messages([{"role": "system", "content": system}], column)
+            system_turn = normalize_messages([{"role": "system", "content": system}], column)
             messages = normalize_messages(messages, "messages")
             if messages[0]["role"] not in SYSTEM_ROLES:
-                messages = opening + messages
-            if messages[0].get("content") == opening[0]["content"]:
+                messages = system_turn + messages
+            if messages[0].get("content") == system_turn[0]["content"]:
                 del row[column]
     return messages
 
@@ -73,7 +73,7 @@ def read_exchange(row: Row, asked: str, answered: str, additions: tuple[str, ...
     for column in additions:
         if (more := take(row, column)) not in (None, "", [], {}):
             text = as_text(more, repr(column), objects=True)
-            if column != "context" or not holds(messages[-1].get("content"), text):
+            if column != "context" or not contains(messages[-1].get("content"), text):
                 messages[-1] = followed_by(messages[-1], text)
     return _as_chat(messages + read_side(answer, "assistant", answered), row)
 
@@ -141,20 +141,20 @@ def read_prompt_completion(row: Row) -> Row:
     return {"prompt": prompt, "completion": completion, **chat_options(row, wrap_tools=False)}
 
 
-def with_message_cells(row: Row, columns: tuple[str, ...], *, is_of_a_table: bool) -> Row:
+def with_message_cells(row: Row, columns: tuple[str, ...], *, is_table_row: bool) -> Row:
     """A table holds a conversation as text. In the answer alone, or as JSON in one column, that is text about one."""
-    if not is_of_a_table and columns != ("prompt", "completion"):
+    if not is_table_row and columns != ("prompt", "completion"):
         return row
     spelled = {column: spelled_messages(row.get(column)) for column in columns}
     lists = {name: items for name, items in spelled.items() if items and (type(items) is list or name == "input")}
-    is_from_pandas = is_of_a_table and columns[0] in lists and is_python_literal(row[columns[0]])
+    is_from_pandas = is_table_row and columns[0] in lists and is_python_literal(row[columns[0]])
     is_response = columns == ("input", "output") and any(map(is_responses_item, lists.get("output", ())))
     return row | lists if len(lists) == 2 or is_from_pandas or is_response else row
 
 
 def spelled_messages(cell: Json) -> Json:
     """The list of messages, or the request with such a list, that a text spells. Otherwise None."""
-    if type(cell) is str and _OPENS_AS_MESSAGES_DO.match(cell):
+    if type(cell) is str and _STARTS_LIKE_MESSAGES.match(cell):
         with suppress(BadRow):
             if _is_request(items := decoded(cell, "the cell")):
                 return items
@@ -169,7 +169,7 @@ def read_as_written(row: Row) -> Row:
 
 def read_text(row: Row, column: str) -> Row:
     if isinstance(value := row.pop(column, None), list):
-        raise BadRow(f"{column!r} holds a list; a conversation belongs in a column named 'messages'")
+        raise BadRow(f"{column!r} contains a list; a conversation belongs in a column named 'messages'")
     return {column: as_text(value, repr(column))}
 
 

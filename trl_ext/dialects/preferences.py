@@ -13,7 +13,7 @@ from trl_ext.errors import BadRow
 PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 QUESTION_COLUMNS = ("prompt", "instruction", "question", "query", "input")
 _EVENTS = ("chosen_trained",)
-# By name, since an answer's own lines open with labels too, such as "Note:".
+# By name, since an answer's own lines start with labels too, such as "Note:".
 _SPEAKER = re.compile(r"^(#+ Response|(#+ )?(Human|User|Assistant|AI|Bot|GPT)):", re.MULTILINE | re.IGNORECASE)
 
 
@@ -46,7 +46,7 @@ def _as_text(prompt: str, chosen: str, rejected: Json) -> Text:
     """As prompt/completion text is: without the chat template."""
     rejected = as_text(rejected, "'rejected'", objects=True) if rejected is not None else ""
     if not (prompt := prompt or _shared_prompt(chosen, rejected)):
-        raise BadRow("it has no question: no 'prompt', and none that 'chosen' and 'rejected' both open with")
+        raise BadRow("it has no question: no 'prompt', and none that 'chosen' and 'rejected' both start with")
     if chosen.startswith(prompt) and rejected.startswith(prompt):
         chosen = chosen.removeprefix(prompt)
     return Text(prompt + chosen, len(prompt), events=_EVENTS)
@@ -67,9 +67,9 @@ def _answered(chat: Chat, row: Row, pair: tuple[str, ...]) -> Chat:
     prompt, answer = chat.messages, read_side(chosen, "assistant", pair[0])
     if answer[0]["role"] != "assistant":  # it is the whole conversation
         shared = _shared_turns(answer, read_side(rejected, "assistant", pair[1]) if rejected else [])
-        opening = [] if answer[0]["role"] in SYSTEM_ROLES else [m for m in prompt[:1] if m["role"] in SYSTEM_ROLES]
+        system_turn = [] if answer[0]["role"] in SYSTEM_ROLES else [m for m in prompt[:1] if m["role"] in SYSTEM_ROLES]
         is_continued = bool(prompt) and prompt[-1]["role"] == "assistant" and answer[: len(prompt)] != prompt
-        prompt, answer = (prompt if is_continued else opening) + answer[:shared], answer[shared:]
+        prompt, answer = (prompt if is_continued else system_turn) + answer[:shared], answer[shared:]
     if not prompt:
         raise BadRow(f"it has no question: none of {list(QUESTION_COLUMNS)}, and none in {pair[0]!r}")
     return replace(chat, messages=prompt + answer, prompt_length=len(prompt), is_plain=False, events=_EVENTS)

@@ -105,7 +105,7 @@ class RowReader:
         return row
 
     def read(self, row: Row) -> Chat | Text:
-        if len(row) == 1 and type(row.get("messages")) is list:  # the commonest row, spared the rest
+        if len(row) == 1 and type(row.get("messages")) is list:  # fast path for the commonest row
             parsed = parse(row)
             return parsed if isinstance(parsed, Text) or parsed.is_plain else read_message_keys(parsed, self._ignored)
         row = self._renamed(row)

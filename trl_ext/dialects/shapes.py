@@ -54,7 +54,7 @@ def _conversation(name: str, column: str, *optional: str) -> Shape:
     return Shape(name, (column,), (*optional, *CHAT_OPTIONS), partial(read_conversation, column=column))
 
 
-# A shape's optional columns are those that loading merges. A checkpoint holds a digest of the result, so a column
+# A shape's optional columns are those that loading merges. A checkpoint stores a digest of the result, so a column
 # that every dialect should read belongs in `columns/optional.py`.
 _DIALECTS = [
     _exchange("Alpaca", "instruction", "output", ("input", "context"), "system", "history"),
@@ -112,7 +112,7 @@ def shape_of(row: Row, shapes: list[Shape]) -> Shape:
     if len(begun) > 1 and begun[0].name == "prompt/completion" and row.get("completion") is None:
         del begun[0]
     begun = [shape for shape in begun if not is_settings(row, shape)] or begun
-    # Dialects share columns. But a row that lacks its answer is no plain text for that.
+    # Dialects share columns. A row that lacks its answer must still not be read as plain text.
     whole = (shape for shape in begun if all(row.get(name) is not None for name in shape.required))
     return next((shape for shape in whole if shape.name != "text" or shape is begun[0]), begun[0])
 

@@ -60,7 +60,7 @@ def load_data(
         rows = [items] if loader.names.is_message(items[0]) else items
         splits = loader.in_memory("the list", read_objects(rows, loader.names))
     elif odd := [item for item in items if not _is_location(item)]:
-        raise TypeError(f"The list opens with a path, and also holds a {type(odd[0]).__name__}. Load the two apart.")
+        raise TypeError(f"The list starts with a path, but contains a {type(odd[0]).__name__}. Load them separately.")
     else:
         splits = loader.open(cast(list[Location], items))
     dataset = splits.rows(split)

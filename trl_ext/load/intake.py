@@ -116,7 +116,7 @@ class Intake:
             raise raw
         if size > MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LARGE)
-        is_of_a_table = isinstance(raw, TableRow)
+        is_table_row = isinstance(raw, TableRow)
         if self.only_columns is not None:
             self._absent_columns.difference_update(raw)
             raw = {name: raw[name] for name in self.only_columns if name in raw}
@@ -133,7 +133,7 @@ class Intake:
         row = {new: raw[old] for new, old in form.renames.items()} if form.renames else raw
         if form.has_rivals:
             self._require_shape(row, shape)
-        return self._converted(with_message_cells(row, shape.required, is_of_a_table=is_of_a_table), shape)
+        return self._converted(with_message_cells(row, shape.required, is_table_row=is_table_row), shape)
 
     def _shape_of_first(self, row: Row) -> Shape | None:
         shape = self.names.best_shape(row)

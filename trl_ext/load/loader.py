@@ -91,7 +91,7 @@ class Loader:
                 not_read(found.in_other_formats, f"their names don't end in {', '.join(self.readers.formats)}")
             )
         if found.is_search and (strays := self.readers.strays(found.files)):
-            notes.append(f"{not_read(strays, 'they seem only to lie beside the data')} Name a file to have it read.")
+            notes.append(f"{not_read(strays, 'they do not seem to be data files')} Name a file to have it read.")
             found = found._replace(files=sorted(set(found.files).difference(strays)))
         return found, notes
 

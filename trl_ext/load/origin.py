@@ -23,7 +23,7 @@ class PreparedEntry(NamedTuple):
 
 @dataclass
 class Origin:
-    files: list[str] = field(default_factory=list)  # each as it stands before a line number, such as "a.csv:"
+    files: list[str] = field(default_factory=list)  # each as written before a line number, such as "a.csv:"
     file_of_row: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     line_of_row: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     sources: list[str] = field(default_factory=list)  # the entries of a mixture or a list, if there are several

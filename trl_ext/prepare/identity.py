@@ -28,7 +28,7 @@ from trl_ext.core import (
     tokenizer_of,
 )
 
-# Raised when a release makes other examples of the same rows and options. What is stored without it has 1.
+# Increment when the same rows and options give different examples. An identity stored without it has 1.
 RULES = 2
 
 _DIGESTS = {
@@ -39,7 +39,7 @@ _DIGESTS = {
 }
 # What these unset options do, wherever the value that says so is allowed.
 _WHEN_UNSET = {"assistant_only_loss": True, "on_unrendered": "error", "hold_out_by": "prompt"}
-# TRL adds these when it clones a template, to match the model's embedding size. No text holds them.
+# TRL adds these when it clones a template, to match the model's embedding size. No text contains them.
 _FILLER_TOKEN = re.compile(r"<extra_id_\d+>")
 
 

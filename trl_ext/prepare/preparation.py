@@ -199,7 +199,7 @@ class Preparation:
         others = [name for name in self.columns if name not in pipeline.columns]  # no part of the cache's key
         for batch in read_batches(rows, others) if others else ():
             report += Counts(unused=pipeline.unread(batch, extras))
-        report = self._judged(self.origin.added_to(report), rows, shown_by, report, row_numbers)
+        report = self._checked(self.origin.added_to(report), rows, shown_by, report, row_numbers)
         if extras:
             kept = self.original.with_format(None).select_columns(extras).select(row_numbers).flatten_indices()
             dataset = datasets.concatenate_datasets([dataset, kept], axis=1)
@@ -271,7 +271,7 @@ class Preparation:
         self.columns, self.classes = self.original.column_names, []
         # The report numbers the rows of the original file, so it can't say which of these to show.
         pipeline = self._pipeline(Settings(max_length=None))
-        report = self._judged(report, self.original, pipeline, Counts())
+        report = self._checked(report, self.original, pipeline, Counts())
         return Prepared(
             self.original,
             report,
@@ -296,7 +296,7 @@ class Preparation:
             for sample in samples_of(row, pipeline, is_left_out=kept_rows is not None and row.first not in kept_rows)
         ]
 
-    def _judged(
+    def _checked(
         self, report: Report, rows: Dataset, pipeline: Pipeline, problems: Counts, kept_rows: np.ndarray | None = None
     ) -> Report:
         samples = self._samples(rows.with_format("arrow"), pipeline, problems, kept_rows)

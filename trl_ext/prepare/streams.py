@@ -47,7 +47,7 @@ class Stream:
         self.extra_columns = extra_columns
         self.is_weighted = pipeline.is_weighted  # also from the first message with a weight on
         self._is_formatted = is_formatted  # such a row keeps its old keys, and only its text counts
-        self.report = Report(split=pipeline.split, scope="stream")  # users hold it, so it is updated in place
+        self.report = Report(split=pipeline.split, scope="stream")  # updated in place, as users keep it
         self.position = (0, "")  # the rows that training has read, and their digest
         self.position_to_verify: tuple[int, str] | None = None
         self.training, self.digests = training, Digests()  # of the training rows, and of our own as far as read
@@ -98,13 +98,13 @@ class Stream:
         read, mixed, has_ended, settings = Counts(), Counts(), False, self.settings
         mixes = bool(settings.source_shares) and not only_start
 
-        def judge(dropped_in_a_row: int = 0, scope: str = "stream") -> None:
+        def check(dropped_in_a_row: int = 0, scope: str = "stream") -> None:
             counts = as_mixed(read, mixed, settings) if mixes else read
             if mixes and scope == "all":
                 counts += missed_shares(counts, all_shares(asked, read.sources, settings))
                 if settings.on_source_end == "stop" and (unused := read.rows_kept - mixed.rows_kept):
                     counts += Counts(rows_kept=-unused, dropped={"over_share": Tally(unused)})
-            self._judge(counts, scope, dropped_in_a_row)
+            self._check(counts, scope, dropped_in_a_row)
 
         def examples() -> Iterator[tuple[pa.Table, Fitted]]:
             nonlocal read, has_ended
@@ -117,7 +117,7 @@ class Stream:
                 if rows.first >= read.rows_in:  # else another source's reader has counted it
                     read, self.digests = read + counts, duplicates.rows
                 dropped_in_a_row = 0 if counts.rows_kept else dropped_in_a_row + counts.rows_in
-                judge(dropped_in_a_row)
+                check(dropped_in_a_row)
                 table, batch = fitted.table(), rows.batch
                 self.is_weighted |= WEIGHTS in table.column_names
                 table = with_weights(table) if self.is_weighted else table
@@ -134,7 +134,7 @@ class Stream:
                 if unnamed := [name for name in read.sources if name not in asked]:
                     raise DataError(
                         f"The stream has the source {unnamed[0]!r}, and source_shares has {list(asked)}. Give each "
-                        "rows of a stream a share, or 0."
+                        "source of a stream a share, or 0."
                     )
                 yield table, MixableRows.of(table, fitted.rows, fitted.trained)
             all_shares(asked, read.sources, settings)  # only now is it known what the stream lacks
@@ -157,10 +157,10 @@ class Stream:
                 else tables
             ):
                 read += count_packs(table, settings)
-                judge()
+                check()
                 yield table
         if has_ended:
-            judge(scope="all")
+            check(scope="all")
 
     def endless_rows(self) -> Iterator[Row]:
         """Yield pass after pass as one sequence, so that a step's number alone says where in it a run is."""
@@ -192,7 +192,7 @@ class Stream:
                     "or set ignore_data_skip=True to go on regardless."
                 )
 
-    def _judge(self, total: Counts, scope: str, dropped_in_a_row: int = 0) -> None:
+    def _check(self, total: Counts, scope: str, dropped_in_a_row: int = 0) -> None:
         """Apply the guard. `report` follows the pass that has got furthest, so a row read twice is counted once."""
         report = replace(self.pipeline.origin.added_to(self.pipeline.report(total, scope)), samples=self.report.samples)
         try:

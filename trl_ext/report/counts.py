@@ -23,12 +23,12 @@ MASKED_CAUSES = {
 CAUSES = MASKED_CAUSES | {
     "bad_row": "the row is malformed",
     "undesirable": "it is marked as an undesirable answer",
-    "switched_off": "a column of its own says not to train it",
+    "switched_off": "one of its columns says not to train on it",
     "below_min_tokens": "shorter than min_tokens",
     "above_max_tokens": "longer than max_tokens",
     "overlong": "longer than max_length",
     "duplicate": "it repeats an earlier row",
-    "over_share": "its source has its share without it",
+    "over_share": "its source had reached its share",
 }
 # What happened to rows that were not dropped for it.
 EVENTS = {
@@ -49,7 +49,7 @@ EVENTS = {
     "answer_without_marker": "kept with an answer untrained, as no response marker comes before it",
     "no_stop_token": "trained on a turn that ends without a stop token",
     "chosen_trained": "trained on the chosen answer of a preference pair",
-    "reasoning_redacted": "trained without reasoning that its maker had redacted",
+    "reasoning_redacted": "trained without reasoning that the provider had redacted",
     "duplicate": "repeating an earlier row's tokens and labels",
     "other_answer": "giving an earlier row's prompt another answer",
     "also_in_train": "also in the training data",
@@ -143,7 +143,7 @@ class Counts:
     lengths: dict[int, int] = field(default_factory=dict)  # before fitting to max_length
     length_to_reach_answers: int = field(default=0, metadata={"add": max})
     length_to_keep_answers: int = field(default=0, metadata={"add": max})
-    lengths_to_reach: dict[int, int] = field(default_factory=dict)  # the rows that each would save
+    lengths_to_reach: dict[int, int] = field(default_factory=dict)  # how many dropped rows each length would keep
     sources: dict[str, SourceCounts] = field(default_factory=dict)
     # How each column was read. Loading, which comes later in the sum, knows the names that the user gave them.
     columns: dict[str, str] = field(default_factory=dict, metadata={"add": operator.or_})

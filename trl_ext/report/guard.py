@@ -48,7 +48,7 @@ def _many_bad_rows(report: Report) -> str | None:
         return None
     fix = "Set chat_template_path to a template that renders them." if template_hint(bad) else "Look at the first."
     share = f"{bad.count:,} of {report.rows_in:,} {report.split} rows ({_percent(bad.count, report.rows_in)})"
-    return f"{share} are DROPPED as bad, which points to one cause and not to the odd row. {fix}"
+    return f"{share} are DROPPED as bad, which points to a common cause. {fix}"
 
 
 def refusal(report: Report, message: str, kind: type[DataError] = MaskedDataError) -> DataError:

@@ -31,14 +31,14 @@ class Report(Counts):
     split: str = "train"
     scope: str = "all"  # or "stream" (the rows read so far), or "sample"
     max_length: int | None = None  # if the user set one
-    context: int | None = None  # the model's, which holds in its place
+    context: int | None = None  # the model's, which is the limit otherwise
     pack_length: int | None = None
     packing: str | None = None
     packs: int | None = None
     distinct_tokens: int | None = None  # in packs that share prefixes, which `pack_length` then bounds
     steps_per_epoch: int | None = None
     failure: str | None = None
-    # Never saved: `output_dir` may be pushed to the Hub, and samples hold the dataset's text.
+    # Never saved: `output_dir` may be pushed to the Hub, and samples contain the dataset's text.
     samples: list[Sample] = field(default_factory=list, compare=False, repr=False)
 
     def note(self, text: str) -> None:

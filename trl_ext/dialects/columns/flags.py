@@ -4,7 +4,7 @@ from trl_ext.core import Json
 
 WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
 LOSS_FLAGS = ("loss", "train", "trainable", "training")
-# These names can mean nothing else. Each has the value with which it leaves something untrained.
+# These names can mean nothing else. Each maps to the value that turns training off.
 MASK_FLAGS = {"loss_mask": False, "disable_loss": True}
 
 _BOOLEANS = {"true": True, "false": False}

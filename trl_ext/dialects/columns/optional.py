@@ -11,7 +11,7 @@ from trl_ext.core import Json, Row, as_text, decoded
 from trl_ext.dialects.canonical import REASONING_KEYS, SYSTEM_ROLES, Chat, Message, Text
 from trl_ext.dialects.columns.flags import is_blank
 from trl_ext.dialects.columns.marks import MARK_COLUMNS
-from trl_ext.dialects.columns.unused import holds
+from trl_ext.dialects.columns.unused import contains
 from trl_ext.dialects.converters import SYSTEM_COLUMNS, followed_by, read_history, read_side
 from trl_ext.dialects.messages.normalize import normalize_messages
 from trl_ext.dialects.preferences import PAIRS
@@ -44,18 +44,18 @@ def text_with_optional_columns(text: Text, row: Row) -> Text:
     if text.prompt_length is None:
         return text
     for name, reasoning in _reasoning_in(row):
-        if not holds(text.text, reasoning):
+        if not contains(text.text, reasoning):
             raise DataError(
                 f"The column {name!r} has no place in a prompt and completion that are plain text. To have the chat "
                 "template write it, rename the two to 'question' and 'answer' (`dataset_columns`, or `columns` in "
                 f"load_data). To train without it, set ignore_columns={[name]}."
             )
-    prompt, opening = text.text[: text.prompt_length], ""
+    prompt, prefix = text.text[: text.prompt_length], ""
     for name in (*SYSTEM_COLUMNS, "instructions", "input", "context"):
         is_system = name in SYSTEM_COLUMNS and not is_blank(row.get(name))
         for more in [_system_message(row.pop(name), name)["content"]] if is_system else _take_texts(row, name):
-            opening += "" if holds(opening + prompt, more) else f"{more}\n\n"
-    return replace(text, text=opening + text.text, prompt_length=len(opening + prompt))
+            prefix += "" if contains(prefix + prompt, more) else f"{more}\n\n"
+    return replace(text, text=prefix + text.text, prompt_length=len(prefix + prompt))
 
 
 def _roles(chat: Chat) -> list[str]:
@@ -96,7 +96,7 @@ def _with_context(chat: Chat, row: Row) -> Chat:
     for name in ("input", "context"):
         prompt = [message.get("content") for message in chat.messages if message["role"] != "assistant"]
         for more in _take_texts(row, name):
-            if not any(holds(text, more) for text in prompt):
+            if not any(contains(text, more) for text in prompt):
                 chat = _replaced(chat, asked, followed_by(chat.messages[asked], more))
     return chat
 
@@ -123,7 +123,7 @@ def _with_reasoning(chat: Chat, row: Row) -> Chat:
     for name, reasoning in _reasoning_in(row):
         answer = chat.messages[index]
         content, own = answer.get("content", ""), [answer[key] for key in REASONING_KEYS if answer.get(key)]
-        if any(holds(text, reasoning) for text in (content, *own)):
+        if any(contains(text, reasoning) for text in (content, *own)):
             del row[name]
         elif not own and "</think>" not in content:
             chat = _replaced(chat, index, answer | {"reasoning_content": row.pop(name)})
@@ -152,7 +152,7 @@ def _with_instructions(chat: Chat, row: Row) -> Chat:
     if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
         return _inserted(chat, 0, read_side(row.pop("instructions"), "system", "instructions"))
     text, first = "".join(_take_texts(row, "instructions")), chat.messages[0]
-    if not text or any(holds(message.get("content"), text) for message in chat.messages):
+    if not text or any(contains(message.get("content"), text) for message in chat.messages):
         return chat
     if first["role"] in SYSTEM_ROLES:  # many templates take only one
         return _replaced(chat, 0, first | {"content": f"{text}\n\n{first['content']}"})

@@ -17,7 +17,7 @@ BOOKKEEPING = frozenset(
     ("type", "id", "index", "call_id", "tool_call_id", "tool_use_id", "toolUseId", "cache_control", "signature")
 ) | {"thoughtSignature", "thought_signature"}
 _READ = BOOKKEEPING | Message.__annotations__.keys()
-# What an API says about an answer, beside it.
+# Metadata that an API adds to an answer.
 _ABOUT_AN_ANSWER = re.compile(r"(part\.|call\.)?(phase|annotations|logprobs|citations|caller)")
 # A number, a word of a script that has spaces, or any other character.
 _WORD = re.compile(r"\d+(?:[.,]\d+)+|[^\W\u0e00-\u109f\u1780-\u17ff\u2e80-\U0010ffff]+|\S")
@@ -32,10 +32,10 @@ def texts_in(value: Json) -> Iterator[str]:
             yield from texts_in(item)
 
 
-def holds(text: Json, part: str) -> bool:
+def contains(text: Json, part: str) -> bool:
     """Whether `part` stands in `text` already, in whole words and whatever the white space between them.
 
-    >>> [holds("Is 1984 a novel?", part) for part in ("1984", "84", "a\\nnovel ?")]
+    >>> [contains("Is 1984 a novel?", part) for part in ("1984", "84", "a\\nnovel ?")]
     [True, False, True]
     """
     if not isinstance(text, str) or "".join(part.split()) not in "".join(text.split()):

@@ -8,7 +8,7 @@ from typing import cast
 from trl_ext.core import Json, Row, plain_name
 from trl_ext.dialects.canonical import REASONING_KEYS, REDACTED, Chat, Message
 from trl_ext.dialects.columns.flags import LOSS_FLAGS, MASK_FLAGS, as_boolean, as_flag, is_blank
-from trl_ext.dialects.columns.unused import holds
+from trl_ext.dialects.columns.unused import contains
 from trl_ext.dialects.messages.normalize import with_reasoning_of
 from trl_ext.errors import BadRow, from_data
 
@@ -51,7 +51,7 @@ def _read_thought(message: Row) -> bool:
     if isinstance(thought, bool):
         return True
     others = [message[key] for key in REASONING_KEYS if message.get(key)]
-    if not any(holds(text, thought) for text in (message.get("content"), *others)):
+    if not any(contains(text, thought) for text in (message.get("content"), *others)):
         if others:
             raise _unreadable("thought", "beside other reasoning")
         message["thought"] = message["reasoning_content"] = thought  # a template may read either
@@ -71,13 +71,13 @@ def _read_flags(message: Row) -> None:
         name, value = plain_name(_bare(key)), message[key]
         if name not in _UNTRAINED_IF:
             if _is_unknown_flag(name, value):
-                raise _unreadable(key, "which looks like a loss flag, and is none that we know")
+                raise _unreadable(key, "which looks like a loss flag, but is not a known one")
         elif is_blank(value):
             del message[key]
         elif (flag := as_flag(value)) is None:
             raise _unreadable(key, "which is neither true nor false")
         elif flag != _UNTRAINED_IF[name]:
-            if message["role"] == "assistant" or not flag:  # no flag makes a prompt an answer, so there it is named
+            if message["role"] == "assistant" or not flag:  # a flag can't train a prompt, so it is reported there
                 del message[key]
         elif key != _bare(key):
             raise _unreadable(key, "on one of its parts or calls, and only a whole message can be left untrained")

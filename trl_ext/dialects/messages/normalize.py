@@ -6,7 +6,14 @@ from typing import cast
 from trl_ext.core import Json, Row, as_text, decoded, is_weight, take
 from trl_ext.dialects.canonical import REASONING_KEYS, REDACTED, Message
 from trl_ext.dialects.columns.flags import LOSS_FLAGS, WEIGHT_KEYS, as_flag
-from trl_ext.dialects.messages.parts import holds_parts, is_responses_item, is_text_part, parted, read_parts, speaker_of
+from trl_ext.dialects.messages.parts import (
+    contains_parts,
+    is_responses_item,
+    is_text_part,
+    parted,
+    read_parts,
+    speaker_of,
+)
 from trl_ext.dialects.messages.tools import calls_of_message, is_canonical_call, listed_calls, normalize_call
 from trl_ext.errors import BadRow, from_data
 
@@ -41,7 +48,7 @@ def normalize_messages(value: Json, column: str) -> list[Message]:
     if _are_plain(items):
         return items
     messages: list[Message] = []
-    thoughts = []  # the places of those that are only the reasoning of the next
+    thoughts = []  # the indices of messages that contain only the next message's reasoning
     for index, item in enumerate(items):
         if _is_canonical(item):
             messages.append(item)
@@ -131,15 +138,15 @@ def _spelled_out(item: Json, index: int) -> list[Row]:
     if role := speaker_of(rest):
         flags = {key: rest.pop(key) for key in (*WEIGHT_KEYS, *LOSS_FLAGS, "loss_mask", "disable_loss") if key in rest}
         return [{"role": role, "content": [rest], **flags}]
-    if isinstance(parts := rest.get("parts"), list) and (index == 0 or holds_parts(parts)):  # Gemini's default
+    if isinstance(parts := rest.get("parts"), list) and (index == 0 or contains_parts(parts)):  # Gemini's default
         return [{"role": "user", **rest}]
     if str(kind := rest.get("type")).endswith(("_call", "_call_output")):
         raise BadRow(f"item {index} is a {from_data(repr(kind))}; a chat template can write only a function's calls")
     if rest.keys().isdisjoint(_QUESTION_KEYS + _ANSWER_KEYS):
         raise BadRow(f"message {index} has no role")
-    opening = [{"role": "system", "content": system}] if (system := take(rest, "system")) else []
+    system_turn = [{"role": "system", "content": system}] if (system := take(rest, "system")) else []
     question, answer = take(rest, *_QUESTION_KEYS), take(rest, *_ANSWER_KEYS)
-    return [*opening, {"role": "user", "content": question}, {**rest, "role": "assistant", "content": answer}]
+    return [*system_turn, {"role": "user", "content": question}, {**rest, "role": "assistant", "content": answer}]
 
 
 def _normalize(rest: Row, index: int, earlier: list[Message]) -> list[Message]:
@@ -166,7 +173,7 @@ def _normalize(rest: Row, index: int, earlier: list[Message]) -> list[Message]:
     if isinstance(content, dict) and role != "tool":
         is_gemini = content.keys() - {"role"} == {"parts"}
         content = [content] if is_text_part(content) else content["parts"] if is_gemini else content
-    if isinstance(content, list) and (role != "tool" or has_parts or holds_parts(content)):
+    if isinstance(content, list) and (role != "tool" or has_parts or contains_parts(content)):
         parts = read_parts(content, name)
         content, calls, rest = parts.text, calls + parts.calls, rest | parts.rest
         if parts.reasoning:
@@ -174,9 +181,9 @@ def _normalize(rest: Row, index: int, earlier: list[Message]) -> list[Message]:
         results = [_as_result(result, name, earlier) for result in parts.results]
     has_reasoning = any(map(rest.get, _REASONING_TEXTS))
     if (calls or has_reasoning) and role != "assistant":
-        raise BadRow(f"{name} holds tool calls or reasoning, which only the assistant's messages can")
+        raise BadRow(f"{name} contains tool calls or reasoning, which only the assistant's messages can")
     if results and (calls or has_reasoning or (content and role == "assistant")):
-        raise BadRow(f"{name} holds a tool's result within an answer; give the result a message of its own")
+        raise BadRow(f"{name} contains a tool's result within an answer; give the result a message of its own")
     if results and not content:
         return [cast(Message, result | rest) for result in results]
 
@@ -213,6 +220,6 @@ def _read_weight(rest: Row, role: str, name: str) -> None:
         trains = as_flag(rest.get(key))
         if trains is False:
             rest["weight"] = 0
-        # No flag makes a prompt an answer, so there it stays, to be named.
+        # No flag makes a prompt an answer, so there it stays, to be reported as unused.
         if trains is False or (trains and role == "assistant"):
             del rest[key]

@@ -132,7 +132,7 @@ def is_text_part(item: Json) -> bool:
     )
 
 
-def holds_parts(result: list[Json]) -> bool:
+def contains_parts(result: list[Json]) -> bool:
     """A tool's result may also be a list of its own."""
     return bool(result) and (
         all(map(is_text_part, result))

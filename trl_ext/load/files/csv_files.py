@@ -16,7 +16,7 @@ _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are text
 _LONGEST_HEADER = 1 << 20
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
-_OPENS_WITH_A_QUOTATION = re.compile(r'"[^"]+"[^"]')
+_STARTS_WITH_A_QUOTATION = re.compile(r'"[^"]+"[^"]')
 
 # A separator within these belongs to prose or code: brackets, a number such as 1,000, a space or the line's end.
 _PUNCTUATION = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}|\b\d{1,3}(?:,\d{3})+\b|[,;|] |^[^,;|]*[,;|]\s*$")
@@ -46,7 +46,7 @@ def require_no_table(file: TextFile, known: KnownNames) -> None:
             # Between the commas of a sentence, "text" is a word like any other.
             if len(required) > 1 or (required and separator == "\t" and (separator in line or line is head[0])):
                 raise DataError(
-                    f"{file.path} opens with the header {required}, so it may be a table, or one document. If it is "
+                    f"{file.path} starts with the header {required}, so it may be a table, or one document. If it is "
                     "a table, change the .txt in its name to .tsv. If it is a document, put a line with a title at "
                     "its top."
                 )
@@ -82,7 +82,7 @@ def _find_header(file: TextFile, head: list[str], known: KnownNames) -> tuple[in
 
 
 def _quotes_are_text(lines: Iterable[str], separator: str, width: int) -> bool:
-    """Whether a cell opens with a quotation, as `"Hamlet" is by?` does, and none is quoted as CSV writers do it."""
+    """Whether a cell starts with a quotation, as `"Hamlet" is by?` does, and none is quoted as CSV writers do it."""
     found, size = False, 0
     for line in lines:
         if (size := size + len(line)) > MAX_ROW_CHARACTERS:
@@ -92,7 +92,7 @@ def _quotes_are_text(lines: Iterable[str], separator: str, width: int) -> bool:
             quoted = [cell for cell in cells if _QUOTED.fullmatch(cell)]
             if len(cells) != width or any(separator != "\t" or '""' in cell[1:-1] for cell in quoted):
                 return False
-            quotations = [cell for cell in cells if _OPENS_WITH_A_QUOTATION.match(cell)]
+            quotations = [cell for cell in cells if _STARTS_WITH_A_QUOTATION.match(cell)]
             if separator != "\t" and any(cell.endswith('"') for cell in quotations):
                 return False  # more likely a quoted cell whose own quotes aren't doubled
             found |= bool(quotations)
@@ -123,7 +123,7 @@ class _Rows:
         file, separator = self.file, self.separator
         is_raw = _quotes_are_text(islice(file.lines(progress=False), self.start, None), separator, self.width)
         if is_raw:
-            file.tell("a cell opens with a quotation, so all quotes were read as text.")
+            file.tell("a cell starts with a quotation, so all quotes were read as text.")
         quoting: Literal[0, 3] = csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL
         reader = csv.reader(
             self._fed_lines(), delimiter=separator, strict=True, skipinitialspace=self.is_padded, quoting=quoting
@@ -144,9 +144,9 @@ class _Rows:
             text = "".join(self._lines)
             if len(self._lines) > 1:
                 if self._is_more_like_rows(text):
-                    raise self._two_readings(line)
+                    raise self._ambiguous_quote_error(line)
                 if self._may_be_rows(text):
-                    doubt = doubt or self._two_readings(line)
+                    doubt = doubt or self._ambiguous_quote_error(line)
                 else:
                     has_cells_of_several_lines = True
                 cells = [cell.replace(self.ending, "\n") for cell in cells]
@@ -175,7 +175,7 @@ class _Rows:
         look_like_rows = all(0 < count < self.width for count in separators) and separators.count(self.width - 1) > 1
         return look_like_rows and not is_prose and text.replace('""', "").count('"') == 2
 
-    def _two_readings(self, first: int) -> DataError:
+    def _ambiguous_quote_error(self, first: int) -> DataError:
         return DataError(
             f"{self.file.path}:{first}: a quote opens here and closes on line {first + len(self._lines) - 1}, yet each "
             "of these lines looks like a row. If they are rows, put each cell that has a quote in quotes, and write "

@@ -12,7 +12,7 @@ from trl_ext.errors import BadRow, DataError
 from trl_ext.load.files.text_files import TextFile
 
 _NO_SPACE = re.compile(r"[^\s\ufeff]")
-_LONGEST_WORD = 40  # a number or a word this close to the end of what was read may go on behind it
+_LONGEST_WORD = 40  # a number or a word this close to the end of what was read may continue after it
 _CLOSERS = {"[": "]", "{": "}"}
 
 
@@ -116,7 +116,7 @@ class JsonCursor:
     def _broken(self, error: json.JSONDecodeError) -> DataError:
         line = self._count_lines() + self._text.count("\n", self._at, error.pos)
         around = self._text[max(0, error.pos - 20) : error.pos]
-        cause = "the file is cut off" if is_cut_off(error) else f"{error.msg} behind {around!r}"
+        cause = "the file is cut off" if is_cut_off(error) else f"{error.msg} after {around!r}"
         return DataError(
             f"{self.path}:{line}: not valid JSON: {cause}. Fix the file; only JSON Lines can be read past a broken row."
         )

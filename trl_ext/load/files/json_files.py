@@ -65,8 +65,8 @@ def _shared_columns(cursor: JsonCursor, names: tuple[str, ...]) -> tuple[Row, in
             continue
         value, size = cursor.value()
         if isinstance(value, BadRow) or key in shared:
-            cause = value if isinstance(value, BadRow) else "it stands twice"
-            raise DataError(f"{cursor.path}:{cursor.line}: {key!r} holds for all rows, and {cause}. Fix it.")
+            cause = value if isinstance(value, BadRow) else "it appears twice"
+            raise DataError(f"{cursor.path}:{cursor.line}: {key!r} applies to all rows, and {cause}. Fix it.")
         shared[str(key)], total = value, total + size
     return shared, total
 
@@ -130,7 +130,7 @@ def _read_columns(cursor: JsonCursor) -> Iterator[Record]:
         for index in cursor.entries():
             lines.setdefault(index, cursor.line)
             if name in rows[index]:
-                raise cursor.refusal(f"the column {name!r} stands twice, or has the row {index!r} twice")
+                raise cursor.refusal(f"the column {name!r} appears twice, or has the row {index!r} twice")
             rows[index][name], size = cursor.value()
             sizes[index] += size
             if (total := total + size + 3 * _BYTES_PER_CELL) > MAX_COLUMNS_BYTES:

@@ -27,9 +27,9 @@ class Kind(Enum):
 
 class Layout(NamedTuple):
     kind: Kind
-    members: tuple[str, ...] = ()  # those that hold rows
+    members: tuple[str, ...] = ()  # the keys that contain rows
     header: list[str] | None = None  # where rows are lists of cells
-    beside: tuple[str, ...] = ()  # keys whose values hold for every row, such as a system prompt
+    beside: tuple[str, ...] = ()  # keys whose values apply to every row, such as a system prompt
     unread: tuple[str, ...] = ()  # the other keys
 
 
@@ -55,11 +55,11 @@ def _has_a_row_per_line(file: TextFile, known: KnownNames) -> bool:
     if not head or head[0] in ("{", "[") or (len(head) == 1 and (not is_named_so or head[0].startswith("["))):
         return False
     if head[0].startswith("["):
-        opens_an_array = head[0].endswith(",") or head[1].startswith("]")
-        return not opens_an_array and any(_is_row(_parsed(line), known) for line in head[:2] if line.startswith("["))
+        starts_an_array = head[0].endswith(",") or head[1].startswith("]")
+        return not starts_an_array and any(_is_row(_parsed(line), known) for line in head[:2] if line.startswith("["))
     if not isinstance(_parsed(head[0]), BadRow):
         return len(head) > 1
-    # The first line is broken, or opens a value that runs over several lines.
+    # The first line is broken, or starts a value that runs over several lines.
     return not head[0].endswith(("[", ",")) and (is_named_so or any(line.startswith("{") for line in head[1:]))
 
 

@@ -69,7 +69,7 @@ def _filled(number: Decimal, tokens: list[str]) -> str:
     point = tokens.index(".") if "." in tokens else len(tokens)
     whole, decimals = [at for at in places if at < point], [at for at in places if at > point]
     commas = [at for at, token in enumerate(tokens) if token == "," and at > places[0]]
-    # A comma among the digits groups them. One behind them divides by a thousand.
+    # A comma among the digits groups them. One after them divides by a thousand.
     number = number.scaleb(2 * tokens.count("%") - 3 * sum(at > places[-1] for at in commas))
     shown = ["" if at in places or at in commas else _literal(token) for at, token in enumerate(tokens)]
     for at, token in enumerate(tokens):

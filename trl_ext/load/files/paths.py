@@ -45,7 +45,7 @@ def find_files(location: Location, formats: Sequence[str] = FORMATS) -> Found:
     for file in sorted(file for file in names if not file.is_dir() and not _ABOUT_THE_DATA.fullmatch(file.name)):
         (found.files if format_of(file) in formats else found.in_other_formats).append(file)
     if not found.files:
-        cause = f"holds no {', '.join(formats)} file" if names or path.is_dir() else "does not exist"
+        cause = f"contains no {', '.join(formats)} file" if names or path.is_dir() else "does not exist"
         raise DataError(f"{location} {cause}. Check the path; the working directory is {Path.cwd()}.")
     return found
 

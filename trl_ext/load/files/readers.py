@@ -106,10 +106,10 @@ class Readers:
     def strays(self, files: list[Path]) -> list[Path]:
         """Of a folder's files, those that only lie beside the data."""
         others = {_stem(file) for file in files if format_of(file) not in (".xlsx", ".txt")}
-        strays = [file for file in files if _HOUSEKEEPING.fullmatch(file.name) or not self._holds_rows(file, others)]
+        strays = [file for file in files if _HOUSEKEEPING.fullmatch(file.name) or not self._contains_rows(file, others)]
         return strays if len(strays) < len(files) else []
 
-    def _holds_rows(self, path: Path, others: set[Path]) -> bool:
+    def _contains_rows(self, path: Path, others: set[Path]) -> bool:
         if format_of(path) == ".xlsx":  # beside its own export, it would give each row twice
             return _stem(path) not in others and bool(self.members(path))
         return format_of(path) != ".json" or self._layout(path).kind is not Kind.NO_DATA
@@ -120,7 +120,7 @@ class Readers:
         lost = [file for file in found.in_other_formats if _UNREADABLE_DATA.fullmatch(file.name)]
         if self.formats is FORMATS and (lost := [file for file in lost if _stem(file) not in stems]):
             raise DataError(
-                f"{some_of(lost)} may hold rows, in a format that can't be read. If so, save them as one of "
+                f"{some_of(lost)} may contain rows, in a format that can't be read. If so, save them as one of "
                 f"{', '.join(FORMATS)}. If not, move them away, or name the other files with a glob."
             )
 

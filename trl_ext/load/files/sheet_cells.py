@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
 _NEVER_CALCULATED = (
-    "holds a formula that was never calculated, so it could mean its result or its own text; open and save the "
+    "contains a formula that was never calculated, so it could mean its result or its own text; open and save the "
     "workbook in a spreadsheet program, or store the cell as text"
 )
 # The formats in which ISO's hours and minutes would say something else than the cell: 6:30 PM, or 01:30 of a lap.
@@ -56,8 +56,8 @@ def _merges_and_formulas(
     from openpyxl.utils.cell import coordinate_to_tuple
 
     merges, uncalculated, row = defaultdict(list), defaultdict(list), 0
-    with sheet._get_source() as source:
-        for _, element in iterparse(source):
+    with sheet._get_source() as xml:
+        for _, element in iterparse(xml):
             if element.tag.endswith("}mergeCell"):
                 corners = list(map(coordinate_to_tuple, element.attrib["ref"].split(":")))
                 merges[corners[0][0]].append((corners[0][1] - 1, corners[-1][0]))
@@ -78,7 +78,7 @@ def _cell(cell: "ReadOnlyCell") -> Cell:
     value = cell.value
     if value is None or isinstance(value, str):
         text = (value or "").replace("_x000D_\n", "\n").replace("\r\n", "\n")
-        return Cell(text, "holds the error of a formula, and no text" if cell.data_type == "e" else "")
+        return Cell(text, "contains the error of a formula, and no text" if cell.data_type == "e" else "")
     if isinstance(value, bool):
         return Cell(str(value).upper())
     if isinstance(value, datetime):
@@ -93,5 +93,5 @@ def _cell(cell: "ReadOnlyCell") -> Cell:
         return Cell(str(value))
     if (shown := as_shown(value, cell.number_format or "General")) is None:
         named = from_data(repr(cell.number_format))
-        return Cell(str(value), f"holds a number in the format {named}, which can't be written out; store it as text")
+        return Cell(str(value), f"contains a number in the format {named}, which can't be shown; store it as text")
     return Cell(shown)

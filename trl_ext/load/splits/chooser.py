@@ -118,8 +118,8 @@ class Splits:
         unions = [part for part in parts if not part.is_named and Path(part.name).name.split(".")[0].lower() in _UNIONS]
         if unions and len(parts) > len(unions) and any(part.split in HELD_OUT for part in self.parts):
             raise DataError(
-                f"By its name, {unions[0]} may hold the rows of all splits, the held-out ones too, or further training "
-                "rows. Move it away, or put 'train' in its name."
+                f"By its name, {unions[0]} may contain the rows of all splits, the held-out ones too, or further "
+                "training rows. Move it away, or put 'train' in its name."
             )
         if lacking := {part.location for part in self.parts} - {part.location for part in parts}:
             raise self.absent("train", [part for part in self.parts if part.location in lacking])
@@ -140,10 +140,10 @@ class Splits:
 
     def _read(self, parts: list[Part]) -> AnyDataset:
         if (key := tuple(parts)) not in self._datasets:
-            self._datasets[key] = self._with_account(self.read(parts), set(parts))
+            self._datasets[key] = self._with_note_of_other_splits(self.read(parts), set(parts))
         return self._datasets[key]
 
-    def _with_account(self, dataset: AnyDataset, read: set[Part]) -> AnyDataset:
+    def _with_note_of_other_splits(self, dataset: AnyDataset, read: set[Part]) -> AnyDataset:
         """Names the files, sheets and keys that were left out. Saved splits need no such word."""
         origin, others = origin_of(dataset), [part for part in self.parts if part not in read]
         if not others or not origin.files:

@@ -65,7 +65,7 @@ def hold_out(
         fix = "Lower eval_fraction." if size > 1 else "Unset eval_fraction, or split the text into several rows."
         raise DataError(f"Holding out {count} of {size} rows leaves none to train on. {fix}")
     keys = [None] * size if settings.hold_out_by == "row" else _keys(dataset, settings, formatting_func)
-    groups, openers = _groups(keys, count)
+    groups, prefix_rows = _groups(keys, count)
     firsts, sizes = np.unique(groups, return_counts=True)
     if len(firsts) == 1:
         raise DataError(
@@ -74,11 +74,13 @@ def hold_out(
         )
     chosen, room = [], count
     for group in np.argsort(np.random.default_rng(settings.seed).permutation(size)[firsts]).tolist():
-        if sizes[group] <= room and firsts[group] not in openers:
+        if sizes[group] <= room and firsts[group] not in prefix_rows:
             chosen.append(group)
             if not (room := room - sizes[group]):
                 break
-    is_held_out = np.isin(groups, firsts[chosen or [np.where(np.isin(firsts, list(openers)), size, sizes).argmin()]])
+    is_held_out = np.isin(
+        groups, firsts[chosen or [np.where(np.isin(firsts, list(prefix_rows)), size, sizes).argmin()]]
+    )
     training = select_rows(dataset, np.flatnonzero(~is_held_out))
     training.origin.has_hold_out, training.origin.held_out = True, None
     return training, select_rows(dataset, np.flatnonzero(is_held_out), keep_skipped=False)
@@ -100,13 +102,13 @@ def _groups(keys: Sequence[_Keys | None], count: int) -> tuple[np.ndarray, set[i
 
     wholes = {key[1]: row for row, key in enumerate(keys) if key}
     continued = Counter(part for key in keys if key for part in key[2] if part in wholes)
-    openers = [wholes.pop(part) for part, times in continued.items() if times > count]
+    prefix_rows = [wholes.pop(part) for part, times in continued.items() if times > count]
     prompts: dict[int, int] = {}
     for row, key in enumerate(keys):
         for other in [prompts.setdefault(key[0], row), *(wholes.get(part, row) for part in key[2])] if key else ():
             low, high = sorted((first_of(row), first_of(other)))
             firsts[high] = low
-    return np.array([first_of(row) for row in range(len(keys))]), set(map(first_of, openers))
+    return np.array([first_of(row) for row in range(len(keys))]), set(map(first_of, prefix_rows))
 
 
 def _keys(dataset: Dataset, settings: Settings, formatting_func: Callable[[Row], str] | None) -> list[_Keys | None]:

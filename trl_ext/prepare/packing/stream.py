@@ -13,7 +13,7 @@ from trl_ext.prepare.packing.tables import gather, plan_table, row_lengths
 BUFFER_ROWS = 1000
 # Short rows and long packs: with fewer packs than this in the buffer, there is little to choose from.
 BUFFER_PACKS = 8
-# A row that fits badly is let go after this many rounds, or an endless stream would never train it.
+# A row that fits badly is emitted after this many rounds, or an endless stream would never train it.
 MAX_ROUNDS_CARRIED = 4
 
 
@@ -35,7 +35,7 @@ def pack_stream(
         rows = pa.concat_tables(buffer, promote_options="permissive")
         plan = plan_table(rows, seq_length, strategy, keeps_whole=keeps_whole)
         carried = np.array([len(plan) - 1]) if in_order else _worth_carrying(plan, ages, seq_length)
-        if shares:  # a pack's room isn't told by its length, and a thousand rows rarely leave much
+        if shares:  # a pack's length doesn't show how full it is, and a thousand rows rarely leave much
             carried = carried[:0]
         yield from gather(rows, select_packs(plan, np.setdiff1d(np.arange(len(plan)), carried)), isolates)
         rest = select_packs(plan, carried)

@@ -28,7 +28,7 @@ def row_lengths(table: pa.Table, first_row: int = 0) -> np.ndarray:
         if name == "seq_lengths":
             raise DataError("The dataset has a 'seq_lengths' column, so it is packed already. Pack the original rows.")
         if not _is_list(column.type):
-            raise DataError(f"Column {name!r} holds {column.type}, not lists, so it can't be packed. Remove it.")
+            raise DataError(f"Column {name!r} contains {column.type}, not lists, so it can't be packed. Remove it.")
         if column.null_count:
             row = first_row + pc.index(column.is_null(), True).as_py()
             raise DataError(f"Row {row} is null in column {name!r}. Filter such rows out before packing.")
@@ -49,7 +49,7 @@ def row_lengths(table: pa.Table, first_row: int = 0) -> np.ndarray:
 def documents_of(table: pa.Table) -> list[np.ndarray]:
     """The ids of each row, or of each document if the rows are packs."""
     if "input_ids" not in table.column_names:
-        raise DataError("Rows are grouped by the openings of their 'input_ids', and the dataset has no such column.")
+        raise DataError("Rows are grouped by the prefixes of their 'input_ids', and the dataset has no such column.")
     documents = []
     for batch in table.to_batches():
         is_packed = "seq_lengths" in batch.schema.names
@@ -72,10 +72,8 @@ def plan_table(
     if rules.shares:
         documents = documents_of(table)
         # Ids that no other row has fill a pack, and share nothing.
-        opening = [
-            np.full(seq_length, -1 - row, np.int32) if is_alone[n] else documents[row] for n, row in enumerate(rows)
-        ]
-        plan = plan_by_prefixes(opening, seq_length)
+        ids = [np.full(seq_length, -1 - row, np.int32) if is_alone[n] else documents[row] for n, row in enumerate(rows)]
+        plan = plan_by_prefixes(ids, seq_length)
     else:
         plan = plan_packs(np.where(is_alone, seq_length, lengths), seq_length, strategy)
     sizes = np.where(is_alone[plan.rows], lengths[plan.rows], plan.lengths)

@@ -16,7 +16,7 @@ class Digests:
     def __init__(self, digests: np.ndarray | None = None) -> None:
         self._parts: list[np.ndarray] = [] if digests is None else [np.sort(digests)]
 
-    def holds(self, digests: np.ndarray) -> np.ndarray:
+    def contains(self, digests: np.ndarray) -> np.ndarray:
         found = np.zeros(len(digests), bool)
         for part in filter(len, self._parts):
             found |= part.take(np.searchsorted(part, digests), mode="clip") == digests
@@ -26,7 +26,7 @@ class Digests:
         """Returns which of them had come before."""
         is_new = np.zeros(len(digests), bool)
         is_new[np.unique(digests, return_index=True)[1]] = True
-        is_new &= ~self.holds(digests)
+        is_new &= ~self.contains(digests)
         part = digests[is_new]
         while self._parts and len(self._parts[-1]) <= len(part) < MAX_REMEMBERED // 8:
             part = np.concatenate([self._parts.pop(), part])
@@ -64,7 +64,7 @@ class DuplicateTracker:
         rows, firsts = np.unique(labelled.rows, return_index=True)
         examples, (wholes, prompts) = labelled.examples, digests_of(labelled.examples)
         wholes, prompts = np.add.reduceat(wholes, firsts), prompts[np.append(firsts[1:], len(prompts)) - 1]
-        # Rows with nothing to train are the guard's, and must stay in its count.
+        # Rows with nothing to train must stay in the guard's count of masked rows.
         trains = np.maximum.reduceat(np.append(examples.labels, np.int32(IGNORE)), examples.offsets[firsts]) != IGNORE
         trains &= np.add.reduceat(examples.lengths, firsts) > 1
         rows, wholes, prompts = rows[trains], wholes[trains], prompts[trains]
@@ -72,7 +72,7 @@ class DuplicateTracker:
         asks = ~is_repeated & (prompts != 0)
         counts = Counts(events=tallies(other_answer=rows[asks][self._prompts.add(prompts[asks])]))
         if self.training:
-            counts.events |= tallies(also_in_train=rows[self.training.holds(wholes) & ~(is_repeated & self.drops)])
+            counts.events |= tallies(also_in_train=rows[self.training.contains(wholes) & ~(is_repeated & self.drops)])
         repeated = tallies(duplicate=rows[is_repeated])
         if self.drops and repeated:
             return labelled.without(rows[is_repeated]), counts + Counts(dropped=repeated)

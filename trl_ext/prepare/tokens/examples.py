@@ -48,7 +48,7 @@ class Labelled(NamedTuple):
     raw: RawRows
     examples: Examples
     rows: np.ndarray  # the number of each one's row, ascending
-    causes: Sequence[str]  # why each has nothing to train, should that be so
+    causes: Sequence[str]  # why each has nothing to train, if it has none
     seq_lengths: pa.Array | None = None  # where the examples came packed
     per_token: Mapping[str, np.ndarray] = {}  # further columns: weights and sources
     row_weights: np.ndarray | None = None  # of each example

@@ -52,7 +52,7 @@ class TextLabeller:
             notes=[self.engine.note] if self.engine.note else [],
         )
         if self.settings.system_prompt and not all(example.is_chat for example in rendered):
-            counts.notes.append("system_prompt opens conversations, and is not put before plain text.")
+            counts.notes.append("system_prompt applies only to conversations, not to plain text.")
         counts.tokens_rendered = len(examples.ids)
         if "unrolled" in events:
             counts.tokens_unrolled = int(examples.lengths[[example.is_extra for example in rendered]].sum())

@@ -65,7 +65,7 @@ class IdLabeller:
             dropped=bad_rows({rows.first + index: BadRow(problem) for index, problem in problems.items()}),
         )
         if self.settings.system_prompt:
-            counts.notes.append("system_prompt opens conversations, and is not put before pre-tokenized rows.")
+            counts.notes.append("system_prompt applies only to conversations, not to pre-tokenized rows.")
         return self._labelled(rows, table.take(kept) if problems else table, kept + rows.first, masks), counts
 
     def _labelled(self, raw: RawRows, table: pa.Table, rows: np.ndarray, masks: list[str]) -> Labelled:
@@ -115,7 +115,7 @@ def _find_problems(table: pa.Table, aligned: list[str]) -> dict[int, str]:
         if kind is None or not (
             is_weights or pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind)
         ):
-            raise DataError(f"Column {name!r} holds {column.type}. It must hold a flat list of whole numbers per row.")
+            raise DataError(f"Column {name!r} contains {column.type}. Each row must be a flat list of integers.")
         sizes = pc.list_value_length(column).fill_null(-1).to_numpy()
         values = column.flatten()
         lengths = sizes if lengths is None else lengths
@@ -124,7 +124,7 @@ def _find_problems(table: pa.Table, aligned: list[str]) -> dict[int, str]:
         if len(values) and (values.null_count or (name == "input_ids" and pc.min(values).as_py() < 0)):
             wrong = pc.less(values, 0).fill_null(True) if name == "input_ids" else values.is_null()
             for row in pc.list_parent_indices(column).filter(wrong).unique().to_pylist():
-                problems.setdefault(row, f"{name!r} holds a null or a negative id")
+                problems.setdefault(row, f"{name!r} contains a null or a negative id")
         if name == "seq_lengths":
             sizes = np.diff(offsets_of(values.fill_null(0).to_numpy())[offsets_of(np.maximum(sizes, 0))])
         for row in np.flatnonzero(sizes != lengths).tolist():

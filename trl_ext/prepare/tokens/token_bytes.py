@@ -59,7 +59,7 @@ class TokenBytes:
             return token.translate(_TO_BYTE)
         if byte := _BYTE_FALLBACK.fullmatch(token):
             return chr(int(byte[1], 16))
-        # Decoders drop the leading space of a text, so decode the token behind another.
+        # Decoders drop the leading space of a text, so decode the token after another.
         anchor = self.tokenizer.convert_ids_to_tokens(self.tokenizer.encode("a", add_special_tokens=False))
         to_text = self.tokenizer.convert_tokens_to_string
         return as_bytes(to_text([*anchor, token])[len(to_text(anchor)) :])

@@ -30,10 +30,10 @@ class Rendered(NamedTuple):
 
     text: str
     spans: Sequence[tuple[int, int]] | None  # the characters to train, or None for all of them
-    answers: tuple[int, int] | None = None  # from the first answer through the last, where the spans hold prompts too
+    answers: tuple[int, int] | None = None  # from the first answer through the last, where the spans cover prompts too
     stops: Sequence[str | None] = ()  # what ends each trained turn
     events: Sequence[str] = ()  # keys of `report.EVENTS`
-    cause: str = "empty"  # why it has nothing to train, should that be so
+    cause: str = "empty"  # why it has nothing to train, if it has no span
     cuts: Sequence[int] = ()  # no token may cross these, which makes a quoted control token plain text
     is_chat: bool = True  # a chat template writes its own BOS
     weighted: Sequence[tuple[int, int, float]] = ()  # the spans of messages whose weight labels alone can't tell
@@ -168,7 +168,7 @@ class ChatRenderer:
             in_this_one = [index for index in waiting if index >= near]
             if in_this_one or not cut:
                 examples.append(self._example(messages, tools, reading, in_this_one)._replace(is_extra=bool(examples)))
-            if near < cut and in_this_one:  # not the template but the length keeps them from their own examples
+            if near < cut and in_this_one:  # these turns are too far in to get their own examples
                 events = [e for e in examples[0].events if e not in ("reasoning_not_rendered", "prompt_differs")]
                 examples[0] = examples[0]._replace(events=[*events, "not_unrolled"])
             if not (waiting := [index for index in waiting if index < near]):

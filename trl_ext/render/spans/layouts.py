@@ -24,7 +24,7 @@ class _Layout(NamedTuple):
     pieces: list[str]  # the template's text, with a placeholder at each odd index
     slots: list[int]  # the value that fills each of them
     escaped: list[int]  # the pieces that are written as inside a JSON string
-    head: int  # how many pieces stand before the first question. The tools are written there.
+    head: int  # how many pieces come before the first question. The tools are written there.
     turns: list[AnchoredTurn]
     misplaced: frozenset[int]
 
@@ -45,7 +45,7 @@ class Layouts:
         if self.reader.markup.occurs_in(joined := "".join(values)) or self.template.triggers_in(joined):
             return None
         if self._closing_tag in joined:
-            return None  # an answer holds its reasoning
+            return None  # an answer contains its reasoning
         stripped = list(map(str.strip, values))
         if self._prefill_start and any(value.startswith(self._prefill_start) for value in stripped):
             return None  # the generation prompt may reach into the answer
@@ -67,9 +67,9 @@ class Layouts:
             return False
 
         # MiniJinja's idea of white space is not Python's, so it confirms no row with an unusual kind at an edge.
-        may_hurry = stripped == values or stripped == [value.strip(" \t\r\n") for value in values]
+        can_use_minijinja = stripped == values or stripped == [value.strip(" \t\r\n") for value in values]
         try:
-            text = self.template.render_quickly(messages, tools) if may_hurry else None
+            text = self.template.render_quickly(messages, tools) if can_use_minijinja else None
             if text is None or not fills(text) or self._fails_spot_check(messages, tools, text):
                 text = self.template.render(messages, tools)
                 if not fills(text):
@@ -99,7 +99,7 @@ class Layouts:
 
     def _learn(self, pattern: Pattern) -> _Layout | None:
         has_system = pattern[0] == "system"
-        if STEM in str([self.template.source, self.template.kwargs]):
+        if STEM in str([self.template.jinja, self.template.kwargs]):
             return None
         try:
             reading = self.reader.read(placeholders(pattern), self.grammar.tools)

@@ -33,7 +33,7 @@ class Omissions:
         for tracer in reading.missing:
             message = messages[tracer.message]
             if message["role"] in SYSTEM_ROLES:
-                # One that stands only at a last question is missing behind a result at inference too.
+                # One that is written only at the last question is missing after a tool result at inference too.
                 is_moved = tracer.message == 0 and self.grammar.moves_system
                 events.append("system_not_rendered" if is_moved else self.event("system"))
             elif not self._is_reasoning(tracer, message, tools):
@@ -43,7 +43,7 @@ class Omissions:
             elif tracer.message in chosen:
                 is_never_written = tracer.message == len(messages) - 1 or self.missing_when_last(message, tools)
                 events.append(self.event("reasoning") if is_never_written else "reasoning_not_rendered")
-        if tools and not self._shows_tools(messages[0], tools):  # last, as going on without them mends no dropped call
+        if tools and not self._shows_tools(messages[0], tools):  # last, as omitting tools doesn't fix a dropped call
             events.append(self.event("tools"))
         return list(dict.fromkeys(events))
 

@@ -98,9 +98,9 @@ class Prompts:
         shared = len(commonprefix([prompt, text]))
         start = max(own[0].start, self._end_of_shared_units(prompt, text, own[0].start, shared))
         thoughts = reasoning_of(messages[last], self.block) if self.lacks_reasoning(reading) else []
-        opening, kept = self._answer_after(prompt, text[start : own[-1].end], thoughts)
+        inserted, kept = self._answer_after(prompt, text[start : own[-1].end], thoughts)
         kept_from = own[-1].end - len(kept)
-        shift = len(prompt + opening) - kept_from
+        shift = len(prompt + inserted) - kept_from
 
         found = [(at, tracer) for at, tracer in reading.found if at <= shared and tracer.message != last]
         if any(shared < at and tracer.message != last for at, tracer in reading.found if tracer.message >= 0):
@@ -108,16 +108,16 @@ class Prompts:
             found = traced.found if traced else found
         found += [
             (len(prompt) + quote.start() + 1, Tracer(last, Traced.QUOTE, quote[0]))
-            for quote in self.markup.pattern.finditer(opening)
+            for quote in self.markup.pattern.finditer(inserted)
             if any(quote[0] in thought for thought in thoughts)
         ]
         found += [(at + shift, tracer) for at, tracer in reading.found if tracer.message == last and at > kept_from]
         moved = [turn._replace(start=turn.start + shift, end=turn.end + shift) for turn in own]
         earlier = [turn for turn in reading.require_turns() if turn.message != last]
-        is_restored = bool(thoughts) and thoughts[0] in opening
+        is_restored = bool(thoughts) and thoughts[0] in inserted
         restored = (Traced.REASONING, Traced.TAGGED) if is_restored else ()
         return Reading(
-            prompt + opening + text[kept_from:],
+            prompt + inserted + text[kept_from:],
             [*earlier, moved[0]._replace(start=len(prompt)), *moved[1:]],
             messages,
             tuple(found),

@@ -50,15 +50,15 @@ class Renderer:
 
     def _new_chat_renderer(self, with_tools: bool, kwargs_as_json: str) -> ChatRenderer:
         template = ChatTemplate(self.processing_class, with_tools, json.loads(kwargs_as_json))
-        grammar, switches = Grammar(template, self._lexer, with_tools), self._switches(template.source, with_tools)
+        grammar, switches = Grammar(template, self._lexer, with_tools), self._switches(template.jinja, with_tools)
         # With thinking off, a template may show no sign of its block.
         thinking = template.with_options(dict.fromkeys(switches, True))
         block = ReasoningBlock.of(Grammar(thinking, self._lexer, with_tools))
         is_thinking_off = any(template.kwargs.get(name) is False for name in switches)
         return ChatRenderer(grammar, block, self.settings, is_thinking_off=is_thinking_off)
 
-    def _find_switches(self, source: str | None, with_tools: bool) -> list[str]:
-        return list(thinking_switches(ChatTemplate(self.processing_class, with_tools, {"chat_template": source})))
+    def _find_switches(self, jinja: str | None, with_tools: bool) -> list[str]:
+        return list(thinking_switches(ChatTemplate(self.processing_class, with_tools, {"chat_template": jinja})))
 
     @cached_property
     def stops(self) -> list[str]:
@@ -167,7 +167,7 @@ class Renderer:
     def _renderer_for(self, chat: Chat) -> ChatRenderer:
         """With thinking on for a row that has reasoning, unless the row sets that switch itself."""
         renderer, given = self._variant(chat, chat.template_kwargs), chat.template_kwargs or {}
-        switches = self._switches(renderer.grammar.template.source, bool(chat.tools))
+        switches = self._switches(renderer.grammar.template.jinja, bool(chat.tools))
         is_unset = switches and all(given.get(name) is None for name in switches)
         if is_unset and any(reasoning_of(message, renderer.block) for message in chat.messages):
             renderer = self._variant(chat, given | dict.fromkeys(switches, True))

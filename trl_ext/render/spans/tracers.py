@@ -49,11 +49,11 @@ class Markup:
 
     def __init__(self, texts: set[str]) -> None:
         self.pattern = re.compile(any_of(texts))
-        self._openings = {text[:2] for text in texts}
+        self._prefixes = {text[:2] for text in texts}
 
     def occurs_in(self, text: str) -> bool:
-        for opening in self._openings:
-            if opening in text:  # far faster than the pattern, and nearly always false
+        for prefix in self._prefixes:
+            if prefix in text:  # far faster than the pattern, and nearly always false
                 return self.pattern.search(text) is not None
         return False
 
@@ -73,11 +73,11 @@ def find_positions(
     traced = [tracing.message(message, index) for index, message in enumerate(messages)]
     if tools and markup.occurs_in(str(tools)):
         tools = tracing.quotes(tools, -1)
-    source = None
-    if template.has_generation_tags and template.source:
+    jinja = None
+    if template.has_generation_tags and template.jinja:
         opening, closing = tracing.new(Tracer(-1, Traced.TAG_OPEN)), tracing.new(Tracer(-1, Traced.TAG_CLOSE))
-        source = replace_generation_tags(template.source, opening, closing)
-    parts = re.split(rf"{tracing.stem}(o|c|\d+)j", template.render(traced, tools, prompt=prompt, source=source))
+        jinja = replace_generation_tags(template.jinja, opening, closing)
+    parts = re.split(rf"{tracing.stem}(o|c|\d+)j", template.render(traced, tools, prompt=prompt, jinja=jinja))
     if "".join(parts[::2]) != text:
         return None
     found, seen, position = [], set(), 0
@@ -100,7 +100,7 @@ class _Tracing:
         self.tracers: dict[str, Tracer] = {}
 
     def new(self, tracer: Tracer) -> str:
-        # The tags' tracers go in the template's source, and fixed names let it stay compiled.
+        # The tags' tracers go in the template's text, and fixed names let it stay compiled.
         name = {Traced.TAG_OPEN: "o", Traced.TAG_CLOSE: "c"}.get(tracer.kind) or str(len(self.tracers))
         self.tracers[name] = tracer
         return f"{self.stem}{name}j"

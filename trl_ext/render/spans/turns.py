@@ -148,20 +148,20 @@ class TurnFinder:
         if previous and not self.traced.issuperset(range(previous.message, run.message)):
             role = None  # an empty message without a tracer lies between them
         trail = previous.tracers[-1].text if previous and role in ("user", "tool") else None
-        opening, shared_end = self.grammar.header, None
+        header, shared_end = self.grammar.header, None
         if previous and trail is not None:
-            required, opening = self.grammar.required_after(role, trail), self.grammar.opening_after(role)
+            required, header = self.grammar.required_after(role, trail), self.grammar.header_after(role)
             if self.text.startswith(required, previous.last):
                 prompt = self.grammar.prompt_after(role, trail, self.system)
                 shared_end = previous.last + self.grammar.lexer.shared_length(prompt, self.text, previous.last)
-                if opening in required:
+                if header in required:
                     return shared_end
         # A message may be closed otherwise than when it is last, or with an id of its own.
-        start = self._find(opening, max(floor, previous.last if previous else 0), ceiling) if opening else None
+        start = self._find(header, max(floor, previous.last if previous else 0), ceiling) if header else None
         if start is not None:
-            return self._behind_prefill(start + len(opening))
+            return self._after_prefill(start + len(header))
         if shared_end is not None:
-            return shared_end  # the answer goes on behind a result, without the header that the prompt would add
+            return shared_end  # the answer continues after a tool result, without the header that the prompt would add
         if role == "assistant":
             return floor  # the template joins consecutive answers
         # The template gives this answer no header, or another one. Its prompt is put before it later.
@@ -172,7 +172,7 @@ class TurnFinder:
             return position
         raise UnknownSpans(f"the text before message {run.message} is not its generation prompt")
 
-    def _behind_prefill(self, start: int) -> int:
+    def _after_prefill(self, start: int) -> int:
         return start + self.grammar.lexer.shared_length(self.grammar.prefill, self.text, start)
 
     def _between_stops(self, turn: Turn, run: _Run) -> list[Turn]:
@@ -182,7 +182,7 @@ class TurnFinder:
             return [turn]
         if not header or (start := self._find(header, end, run.last)) is None:
             return [turn]
-        second = turn._replace(start=self._behind_prefill(start + len(header)))
+        second = turn._replace(start=self._after_prefill(start + len(header)))
         return [turn._replace(end=end + len(stop), stop=stop), second]
 
     def _end(self, run: _Run, following: str | None, start: int, limit: int) -> tuple[int, str | None]:

@@ -10,13 +10,13 @@ class CallForm:
     def __init__(self, grammar: Grammar) -> None:
         """Raises `BadRow` if the template writes no calls."""
         before, between, after = grammar.around_a_call()
-        self._opening = re.compile(re.escape(before.strip()) + r"\s*([\w.-]+)")
+        self._start = re.compile(re.escape(before.strip()) + r"\s*([\w.-]+)")
         self._closing_tags = grammar.lexer.tags(after)
         self._is_json = '{"key":' in between.replace(" ", "")
 
     def tool_named(self, text: str) -> str | None:
         """The tool of the first call in `text`, if that call is well-formed."""
-        if not (call := self._opening.search(text)) or not all(tag in text[call.end() :] for tag in self._closing_tags):
+        if not (call := self._start.search(text)) or not all(tag in text[call.end() :] for tag in self._closing_tags):
             return None
         try:
             if self._is_json:

@@ -21,7 +21,7 @@ class UnknownSpans(BadRow):
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"the assistant's turns can't be located under this chat template: {reason}. Set response_template "
-            "(and instruction_template) to the text that opens each turn"
+            "(and instruction_template) to the text that starts each turn"
         )
 
 
@@ -45,7 +45,7 @@ class Grammar:
         self.tools = PROBE_TOOLS if with_tools else None
         self.prompt_after = lru_cache(1024)(self._prompt_after)
         self.check_generation_prompt = cache(self._check_generation_prompt)
-        self.opening_after = cache(self._opening_after)
+        self.header_after = cache(self._header_after)
         self.renders_tools = cache(self._renders_tools)
         self.required_after = lru_cache(1024)(self._required_after)
 
@@ -98,7 +98,7 @@ class Grammar:
         header = required[self.lexer.shared_length(required, self._after([_say("user", _HERE)])) :]
         return header or required.removeprefix(self.text_stops.earlier or "").lstrip()
 
-    def _opening_after(self, role: str) -> str:
+    def _header_after(self, role: str) -> str:
         """The last that the model is given behind a message. Behind a result, that may be only its closing tag."""
         prompt = self.prompt_after(role, "", None)
         if self.header in prompt:
@@ -112,10 +112,10 @@ class Grammar:
         prompt, (last, earlier) = self.prompt_after("user", "", None), self._after_an_answer
         closer = last[: self.lexer.shared_length(last, earlier)]
         header = last[len(closer) :]
-        opens_an_answer = len(self.required_after("user", "")) > len(prompt) - len(header.lstrip())
-        if not (header.strip() and prompt.endswith(header) and opens_an_answer):
+        starts_an_answer = len(self.required_after("user", "")) > len(prompt) - len(header.lstrip())
+        if not (header.strip() and prompt.endswith(header) and starts_an_answer):
             return ""
-        # The token that opens every role's header is no part of the answer's end.
+        # The token that starts every role's header is no part of the answer's end.
         *closing, opening = self.lexer.tags(closer) or [""]
         is_shared = closing and not self.lexer.first_tag(header) and prompt.endswith(opening + header)
         return opening + header if is_shared and opening != self.template.tokenizer.eos_token else header
@@ -164,7 +164,7 @@ class Grammar:
             stops = Stops(text.last and self._stop_in(last[shared:]), self.lexer.first_tag(earlier[shared:]))
             if any(stops):
                 return stops
-        # Where the result stands inside the assistant's turn, the call's closing tag is all that stops it.
+        # Where the result is inside the assistant's turn, the call's closing tag is all that stops it.
         stop = self._stop_in(self.lexer.shared_but_for_space(last, earlier))
         return Stops(stop, stop) if stop else text
 

@@ -33,7 +33,7 @@ class ReasoningBlock(NamedTuple):
                 opening = before[before.rindex(openings[-1]) :]
                 written = grammar.answered_with(f"{opening}zThought{closing_tag}zAnswer")
                 return cls(opening, after, closing_tag, True, written.count(closing_tag) > 1)
-        if tag := _TAG.search(grammar.template.source or ""):
+        if tag := _TAG.search(grammar.template.jinja or ""):
             closing_tag = f"{tag[1]}/{tag[2]}"
             return cls(tag[1] + tag[2], f"\n{closing_tag}\n\n", closing_tag, False)
         return None
@@ -81,7 +81,7 @@ def with_reasoning_apart(message: Message, block: ReasoningBlock) -> Message:
 
 def thinking_switches(template: ChatTemplate) -> Iterator[str]:
     """The options, such as `enable_thinking`, whose truth decides how the first question is prompted."""
-    for name in sorted(set(_OPTION.findall(template.source or ""))):
+    for name in sorted(set(_OPTION.findall(template.jinja or ""))):
         with suppress(BadRow):
             on, off = (template.with_options({name: value}).first_prompt() for value in (True, False))
             if on != off and on.lower().count("true") == off.lower().count("true"):  # else it prints a level

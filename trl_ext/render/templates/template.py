@@ -34,10 +34,10 @@ class TemplateRefusal(BadRow):
     """The template raised an error on a conversation."""
 
 
-def replace_generation_tags(source: str, opening: str = "", closing: str = "") -> str:
+def replace_generation_tags(jinja: str, opening: str = "", closing: str = "") -> str:
     """Write text in place of each generation tag, keeping the tag's effect on the whitespace around it."""
     return _GENERATION_TAG.sub(
-        lambda tag: f"{{%{tag[1]} if true %}}{closing if tag[2] else opening}{{% endif {tag[3]}%}}", source
+        lambda tag: f"{{%{tag[1]} if true %}}{closing if tag[2] else opening}{{% endif {tag[3]}%}}", jinja
     )
 
 
@@ -47,8 +47,8 @@ class ChatTemplate:
     def __init__(self, processing_class: ProcessingClass, with_tools: bool, kwargs: Row) -> None:
         self.tokenizer = tokenizer_of(processing_class)
         self.kwargs = dict(kwargs)
-        self.source = _choose_source(processing_class, with_tools, self.kwargs.pop("chat_template", None))
-        self.has_generation_tags = bool(_GENERATION_TAG.search(self.source or ""))
+        self.jinja = _choose_jinja(processing_class, with_tools, self.kwargs.pop("chat_template", None))
+        self.has_generation_tags = bool(_GENERATION_TAG.search(self.jinja or ""))
         self._probe_tools, self.needs_tools = PROBE_TOOLS if with_tools else None, False
         self._wants_parts = self.tokenizer is not processing_class
         if not self._wants_parts and not self._shows("zAnswer", _PROBE_CHAT, self._probe_tools):
@@ -59,7 +59,7 @@ class ChatTemplate:
     def with_options(self, options: Row) -> Self:
         other = copy.copy(self)
         other.kwargs = self.kwargs | options
-        other.stop_rendering_quickly()  # MiniJinja's environment holds the old ones
+        other.stop_rendering_quickly()  # MiniJinja's environment has the old ones
         return other
 
     def first_prompt(self) -> str:
@@ -71,7 +71,7 @@ class ChatTemplate:
 
     @cached_property
     def _triggers(self) -> list[str]:
-        return sorted({found[2] or found[4] for found in _TRIGGER.finditer(self.source or "")})
+        return sorted({found[2] or found[4] for found in _TRIGGER.finditer(self.jinja or "")})
 
     def renders_a_plain_chat(self) -> bool:
         return self._shows("", _PROBE_CHAT, None)
@@ -89,26 +89,26 @@ class ChatTemplate:
         return not self._shows("zSystem", chat, tools) and self._shows("zSystem", chat[:-1], tools)
 
     def render(
-        self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, source: str | None = None
+        self, messages: list[Message], tools: Tools = None, *, prompt: bool = False, jinja: str | None = None
     ) -> str:
-        text = self._apply(messages, tools, prompt, source)
+        text = self._apply(messages, tools, prompt, jinja)
         ends_in_an_answer = len(messages) > 2 and (messages[-2]["role"], messages[-1]["role"]) == ("user", "assistant")
         if ends_in_an_answer and messages[0]["role"] == "system" and self.loses_system_once_answered:
             # As at inference: the prompt with the system prompt in it, and then the answer.
-            bare, given = (self._apply(messages[first:-1], tools, True, source) for first in (1, 0))
-            opening = commonprefix([bare, text])
-            if given.endswith(bare[len(opening) :]) and messages[-2]["content"].strip() in opening:
-                return given.removesuffix(bare[len(opening) :]) + text[len(opening) :]
+            bare, given = (self._apply(messages[first:-1], tools, True, jinja) for first in (1, 0))
+            prefix = commonprefix([bare, text])
+            if given.endswith(bare[len(prefix) :]) and messages[-2]["content"].strip() in prefix:
+                return given.removesuffix(bare[len(prefix) :]) + text[len(prefix) :]
         return text
 
-    def _apply(self, messages: list[Message], tools: Tools, prompt: bool, source: str | None) -> str:
+    def _apply(self, messages: list[Message], tools: Tools, prompt: bool, jinja: str | None) -> str:
         if self._wants_parts:
             messages = [_with_parts(message) for message in messages]
         options = {"tools": tools, **self.kwargs, "add_generation_prompt": prompt, "tokenize": False}
         try:
-            return self.tokenizer.apply_chat_template(messages, chat_template=source or self.source, **options)
+            return self.tokenizer.apply_chat_template(messages, chat_template=jinja or self.jinja, **options)
         except Exception as error:  # a template is a program, and can fail in any way
-            if isinstance(error, TemplateSyntaxError) and source is None:  # no row is at fault
+            if isinstance(error, TemplateSyntaxError) and jinja is None:  # no row is at fault
                 raise DataError(
                     f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message} Fix it, or "
                     "set chat_template_path to another."
@@ -131,17 +131,17 @@ class ChatTemplate:
     @cached_property
     def names(self) -> set[str]:
         """The keys that it may look up in a message."""
-        return set(re.findall(r"""(?<=\.)\w+|(?<=["'])[\w-]+(?=["'])""", self.source or ""))
+        return set(re.findall(r"""(?<=\.)\w+|(?<=["'])[\w-]+(?=["'])""", self.jinja or ""))
 
     @cached_property
     def reads_documents(self) -> bool:
         with suppress(TemplateRefusal):
             return self.with_options({"documents": [{"title": "z", "text": "z"}]}).first_prompt() != self.first_prompt()
-        return bool(re.search(r"\bdocuments\b", self.source or ""))  # it may want other keys in them
+        return bool(re.search(r"\bdocuments\b", self.jinja or ""))  # it may want other keys in them
 
     @cached_property
     def _knows_developer(self) -> bool:
-        return bool(re.search(r"""["']developer["']""", self.source or ""))
+        return bool(re.search(r"""["']developer["']""", self.jinja or ""))
 
     def render_quickly(self, messages: list[Message], tools: Tools) -> str | None:
         """MiniJinja's rendering, or None. It is close to Jinja2 but not the same, so it only ever confirms a text."""
@@ -157,14 +157,14 @@ class ChatTemplate:
 
     @cached_property
     def _minijinja(self) -> "Environment | None":
-        if self._wants_parts or not self.source:
+        if self._wants_parts or not self.jinja:
             return None
         try:
             import minijinja
 
             names = {"documents": None, **self.tokenizer.special_tokens_map, **self.kwargs}
             return minijinja.Environment(
-                templates={"chat": replace_generation_tags(self.source)},
+                templates={"chat": replace_generation_tags(self.jinja)},
                 filters={"tojson": _to_json},
                 globals=names
                 | {"add_generation_prompt": False, "strftime_now": lambda form: datetime.now().strftime(form)},
@@ -180,7 +180,7 @@ def _to_json(value: Json, **options: Any) -> str:
     return json.dumps(value, **{"ensure_ascii": False, **options}) if options else as_json(value)
 
 
-def _choose_source(processing_class: ProcessingClass, with_tools: bool, requested: str | None) -> str | None:
+def _choose_jinja(processing_class: ProcessingClass, with_tools: bool, requested: str | None) -> str | None:
     tokenizer = tokenizer_of(processing_class)
     templates = chat_template_of(processing_class)
     if isinstance(templates, dict):
