@@ -414,7 +414,9 @@ def test_a_formula_gives_its_result_and_is_refused_without_one():
     name = workbook("a.xlsx", S=[["instruction", "input", "output", "length"], ["Q", "=1+1", "A", "=LEN(A2)"]])
     as_xlsxwriter_does = with_stored_formula(name, b'<c r="B2"><f>1+1</f><v>0</v></c>')
     for path in (name, as_xlsxwriter_does, workbook("b.xlsx", S=[["text"], ["=1+1"]])):
-        with pytest.raises(DataError, match="row 2: '.*' contains a formula that was never calculated.*result or its own"):
+        with pytest.raises(
+            DataError, match="row 2: '.*' contains a formula that was never calculated.*result or its own"
+        ):
             load_data(path)
     assert list(load_data(with_stored_formula(name, b'<c r="B2"><f>1+1</f><v>2</v></c>'))) == [chat("Q\n\n2", "A")]
     assert list(load_data(with_stored_formula(name, b'<c r="B2" t="str"><f>""</f><v></v></c>'))) == [chat("Q", "A")]

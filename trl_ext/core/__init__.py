@@ -1,4 +1,4 @@
-"""What every stage may use: settings, the tokenizer, batches, ragged arrays, safe writes and ranks."""
+"""Helpers shared by all stages: settings, the tokenizer, batches, ragged arrays, safe writes and ranks."""
 
 from trl_ext.core.batches import (
     BATCH_BYTES,

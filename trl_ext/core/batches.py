@@ -1,4 +1,4 @@
-"""Batches of rows out of datasets and streams, free of what Arrow added to them."""
+"""Read datasets and streams in batches, without the null fields that Arrow adds."""
 
 import gc
 import json
@@ -26,14 +26,14 @@ AnyDataset: TypeAlias = Dataset | IterableDataset
 
 
 class RawRows(NamedTuple):
-    """A batch as the dataset holds it, before any stage."""
+    """A batch as the dataset stores it, before any stage."""
 
     batch: Batch
     first: int  # the number of its first row in the split
 
 
 def take(row: Row, *names: str) -> Json:
-    """Remove and return the first of these that has a value. pandas writes NaN for none."""
+    """Remove and return the first of these keys that has a value. pandas writes NaN for none."""
     for name in names:
         if (value := row.pop(name, None)) is not None and not (isinstance(value, float) and value != value):
             return value
@@ -42,7 +42,10 @@ def take(row: Row, *names: str) -> Json:
 
 @contextmanager
 def without_full_collections() -> Iterator[None]:
-    """Batches make millions of short-lived objects, and each full collection would walk all of torch's too."""
+    """Make garbage collection rare inside the block.
+
+    Batches make millions of short-lived objects, and each full collection would walk all of torch's too.
+    """
     thresholds = gc.get_threshold()
     gc.set_threshold(50_000, 10, 1000)
     try:
@@ -54,7 +57,10 @@ def without_full_collections() -> Iterator[None]:
 def read_batches(
     dataset: AnyDataset, columns: list[str], watch: Callable[[Batch], None] = lambda whole: None
 ) -> Iterator[Batch]:
-    """`watch` is shown each batch with all its columns first. Without features, that is a row at a time."""
+    """Yield `columns` in batches of bounded size.
+
+    `watch` is shown each batch with all its columns first. Without features, that is a row at a time.
+    """
     if not dataset.features:
         rows = iter(_formatted(dataset, None))
         while True:
@@ -112,7 +118,7 @@ def python_rows(batch: Batch) -> list[Row]:
 
 
 def python_values(array: pa.Array) -> list[Json]:
-    """Like `to_pylist`, but a column at a time, with JSON read exactly and without a struct's null fields.
+    """Convert an array to a list, with JSON read exactly and without a struct's null fields.
 
     Arrow gives each struct in a column every field that any of them has, so such a null is not the user's.
     """
@@ -163,5 +169,5 @@ def _keyed_rows(tables: Callable[[], Iterable[pa.Table]]) -> Iterator[tuple[int,
 
 
 def table_rows(table: pa.Table) -> Iterator[Row]:
-    """Rows one at a time, so that few tokens are in Python lists at once."""
+    """Yield rows one at a time, so that few tokens are in Python lists at once."""
     return (row for batch in table.to_batches(max_chunksize=16) for row in batch.to_pylist())

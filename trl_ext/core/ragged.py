@@ -1,4 +1,4 @@
-"""Rows of unequal length, held as one flat array and its offsets."""
+"""Store rows of unequal length as one flat array and its offsets."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 
 def offsets_of(lengths: ArrayLike) -> np.ndarray:
-    """
+    """Return where each row starts, and where the last ends.
+
     >>> offsets_of([2, 0, 3]).tolist()
     [0, 2, 2, 5]
     """
@@ -20,7 +21,8 @@ def offsets_of(lengths: ArrayLike) -> np.ndarray:
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """
+    """Concatenate `range(start, start + length)` for each start and length.
+
     >>> ranges(np.array([5, 0]), np.array([2, 3])).tolist()
     [5, 6, 0, 1, 2]
     """
@@ -29,7 +31,7 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def cut_into_pieces(lengths: np.ndarray, limit: int | np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The row, start and length of each piece of at most `limit`, which may differ by row.
+    """Return the row, start and length of each piece of at most `limit`, which may differ by row.
 
     >>> [part.tolist() for part in cut_into_pieces(np.array([5, 2]), 4)]
     [[0, 0, 1], [0, 4, 0], [4, 1, 2]]
@@ -51,7 +53,7 @@ def list_array(values: pa.Array | np.ndarray, offsets: np.ndarray) -> pa.ListArr
 
 
 def shared_prefixes(documents: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
-    """An order in which documents that open alike are neighbours, and how much each shares with the one before it.
+    """Return an order that groups documents by prefix, and how many tokens each shares with the one before it.
 
     >>> shared_prefixes([np.array([1, 2, 3]), np.array([4]), np.array([1, 2, 5])])
     ([0, 2, 1], [0, 2, 0])

@@ -1,4 +1,4 @@
-"""Keeping processes in step: what fails on one rank fails on all, so none is left waiting."""
+"""Keep processes in step: what fails on one rank fails on all, so none is left waiting."""
 
 import pickle
 from collections.abc import Callable, Iterator
@@ -44,7 +44,7 @@ def failing_together() -> Iterator[None]:
 
 @contextmanager
 def group_kept_alive() -> Iterator[None]:
-    """Outlive any DDP model that is made and dropped in the block.
+    """Keep the process group alive until any DDP model created in the block is gone.
 
     If DDP drops the last reference to a Gloo group, it holds the GIL while it waits for a thread that needs the GIL.
     """
@@ -61,7 +61,7 @@ def _portable(error: Exception | None) -> Exception | None:
 
 
 def main_first(work: Callable[[], T]) -> T:
-    """Run `work` on the main process, then on each node's first, then on the rest, which so find a warm cache."""
+    """Run `work` on the main process, then on each node's first, then on the rest, which find a warm cache."""
     if not is_distributed():
         return work()
     state = PartialState()

@@ -1,4 +1,4 @@
-"""The options that decide what a prepared dataset holds, checked and free of TRL."""
+"""The validated options that decide the content of a prepared dataset, independent of TRL."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
@@ -63,10 +63,10 @@ def as_names(names: str | Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field but `context` mirrors the `SFTConfig` field of its name.
+    """The options for preparing data; each field but `context` mirrors the `SFTConfig` field of its name.
 
     Checkpoints and prepared folders store these names. Where a new field's default doesn't do what was done without it,
-    it must be None, and the old behaviour must stand in a table such as `FIRST_DEFAULTS`.
+    it must be None, and the old behaviour must be listed in a table such as `FIRST_DEFAULTS`.
     """
 
     max_length: int | Literal["auto"] | None = AUTO
@@ -175,7 +175,7 @@ class Settings:
         return replace(self, packing=self.packing if eval_packing is None else eval_packing, source_shares=None)
 
     def inherited(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The values of a checkpoint or a prepared folder, for the options that are unset here."""
+        """Return a checkpoint's or a prepared folder's values for the options that are unset here."""
         unset = [spec for spec in fields(self) if spec.default in (None, AUTO) and spec.name != "context"]
         return {
             spec.name: stored[spec.name]
@@ -222,12 +222,12 @@ class Settings:
 
     @property
     def cuts_between_turns(self) -> bool:
-        """Whether that is tried first, on a chat that is too long."""
+        """Whether a chat that is too long is first cut between turns."""
         return self.is_auto or self.overlong_strategy == "split_turns"
 
     @property
     def wants_answers_only(self) -> bool:
-        """Whether the user asked for that. Unasked, it holds for chats alone."""
+        """Whether the user asked for the loss on answers only. By default, that applies only to chats."""
         return (
             bool(self.assistant_only_loss or self.completion_only_loss or self.prompt_loss_weight)
             or self.train_on_turns == "last"

@@ -1,4 +1,4 @@
-"""Writing to disk so that nothing half-written is taken for complete, and building datasets in bounded memory."""
+"""Write files atomically, and build datasets in bounded memory."""
 
 import hashlib
 import json
@@ -44,7 +44,10 @@ def digest(value: object) -> str:
 
 @contextmanager
 def stored_json(path: Path, newest_known: int) -> Iterator[dict[str, Json]]:
-    """One of our JSON files. A key that the block misses is damage, and a later release's format is refused."""
+    """Yield the content of one of our JSON files.
+
+    Raise if its format is too new, or the block reads a key that it lacks.
+    """
     try:
         document = json.loads(path.read_text(encoding="utf-8"))
         if (version := document["format_version"]) > newest_known:
@@ -67,7 +70,7 @@ def write_with_checksums(path: Path, document: dict[str, Json]) -> None:
 
 
 def changed_files(path: Path, document: dict[str, Json]) -> list[Path]:
-    """Those that are not as `write_with_checksums` left them."""
+    """Return the files that changed since `write_with_checksums`."""
     if document["checksum"] != digest({key: value for key, value in document.items() if key != "checksum"}):
         return [path]
     files = {path.parent / name: checksum for name, checksum in document["files"].items()}
@@ -81,7 +84,7 @@ def _checksum(path: Path) -> str:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a folder that becomes `path` once it is complete. A `path` that holds anything is never replaced."""
+    """Yield a folder that becomes `path` once it is complete. A `path` that isn't empty is never replaced."""
     partial = _partial_name(path)
     partial.mkdir(parents=True)
     try:
@@ -124,7 +127,7 @@ def is_over_budget(size: int) -> bool:
 
 
 def collect(tables: Iterable[pa.Table], schema: pa.Schema) -> Dataset:
-    """A dataset of `tables`: in memory while it is small, else mapped from a file that lasts until exit."""
+    """Return a dataset of `tables`: in memory while it is small, else mapped from a file that lasts until exit."""
     remaining = iter(tables)
     held, size = [], 0
     for table in remaining:

@@ -1,4 +1,4 @@
-"""What every stage may ask of a tokenizer or a processor."""
+"""Inspect and configure a tokenizer or a processor."""
 
 import copy
 import json
@@ -24,20 +24,20 @@ def tokenizer_of(processing_class: ProcessingClass) -> Tokenizer:
 
 
 def chat_template_of(processing_class: ProcessingClass) -> str | dict[str, str] | None:
-    """The template's source, or a dict of named ones."""
+    """Return the template's text, or a dict of named ones."""
     template = getattr(processing_class, "chat_template", None)
     return template or getattr(tokenizer_of(processing_class), "chat_template", None)
 
 
 def added_special_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """What the tokenizer puts before and after a plain text, such as BOS."""
+    """Return the ids that the tokenizer puts before and after a plain text, such as BOS."""
     bare, full = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
     start = next(at for at in range(len(full) + 1) if full[at : at + len(bare)] == bare)
     return full[:start], full[start + len(bare) :]
 
 
 def component(tokenizer: Tokenizer, name: str) -> dict[str, Any] | None:
-    """A part of a `tokenizers` pipeline as plain data, or None."""
+    """Return a part of a `tokenizers` pipeline as plain data, or None."""
     part = getattr(getattr(tokenizer, "backend_tokenizer", None), name, None)
     try:
         return None if part is None else json.loads(part.__getstate__())
@@ -46,7 +46,7 @@ def component(tokenizer: Tokenizer, name: str) -> dict[str, Any] | None:
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
-    """The most tokens that the model was made for. A recurrent one has no such number."""
+    """Return the most tokens that the model was made for. A recurrent one has no such number."""
     config = config.get_text_config()
     stated = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "seq_length"))
     longest = next((length for length in stated if isinstance(length, int) and length > 0), None)
@@ -58,7 +58,10 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 
 def stored_context_length(name: str, tokenizer: Tokenizer, **options: Any) -> int | None:
-    """Without the model at hand. `options` are those of its `from_pretrained`, which may override its config."""
+    """Return a model's context length from its config, without loading the model.
+
+    `options` are those of its `from_pretrained`, which may override its config.
+    """
     try:
         return context_length(AutoConfig.from_pretrained(name, **options))
     except (OSError, ValueError):  # a tokenizer on its own
@@ -66,12 +69,12 @@ def stored_context_length(name: str, tokenizer: Tokenizer, **options: Any) -> in
 
 
 def is_template_file(path: str) -> bool:
-    """Any other `chat_template_path` names a tokenizer to borrow from."""
+    """Return whether `path` is a Jinja file. Any other `chat_template_path` names a tokenizer to borrow from."""
     return os.path.isfile(path) and path.endswith((".jinja", ".j2"))
 
 
 def configured_tokenizer(processing_class: ProcessingClass, args: TrainingArguments) -> ProcessingClass:
-    """A copy with the config's tokens and `chat_template_path` applied, as TRL's trainer applies them to its own."""
+    """Return a copy with the tokens and `chat_template_path` of `args` applied, as the trainer does."""
     eos, pad, path = (getattr(args, name, None) for name in ("eos_token", "pad_token", "chat_template_path"))
     writes_pad = "pad_token" in str(chat_template_of(processing_class))
     if eos is None and pad is None and path is None and not writes_pad:

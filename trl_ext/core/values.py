@@ -1,4 +1,4 @@
-"""JSON values, read exactly as they were typed."""
+"""Read JSON values exactly as they were typed."""
 
 import ast
 import gc
@@ -22,7 +22,7 @@ TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
 
 
 class _TypedFloat(float):
-    """Remembers its spelling, so that the answer 1.50 isn't trained as "1.5"."""
+    """A float that remembers its spelling, so that the answer 1.50 isn't trained as "1.5"."""
 
     spelling: str
 
@@ -56,7 +56,10 @@ class ExactJson(datasets.Json):
 
 
 def parse_json(text: str, what: str) -> Json:
-    """jiter is three times as fast, but keeps no float's spelling. So `json` gets those, and the errors."""
+    """Parse JSON, or raise `BadRow`.
+
+    jiter is three times as fast as `json`, but loses a float's spelling. So `json` parses texts with floats or errors.
+    """
     try:
         value = jiter.from_json(text.encode(), catch_duplicate_keys=True, cache_mode="keys")
         level = [value]
@@ -80,7 +83,7 @@ def parse_json(text: str, what: str) -> Json:
 
 
 def checked(value: Json, text: str) -> Json:
-    """`value`, which was parsed from `text`, unless it is too deep or holds what can't be stored."""
+    """Return `value`, which was parsed from `text`, or raise if it is too deep or not valid Unicode."""
     if text.count("[") + text.count("{") > MAX_NESTING:
         _check_nesting(value)
     if not text.isascii() or "\\ud" in text or "\\uD" in text:
@@ -103,7 +106,7 @@ def _check_nesting(value: Json) -> None:
 
 
 def decoded(value: Json, what: str) -> Json:
-    """`value`, parsed first if it came as JSON text, or as pandas writes a list into a cell.
+    """Return `value`, parsed first if it is JSON text or a list as pandas writes it into a cell.
 
     >>> decoded("[{'ok': True}\\n {'ok': None}]", "the cell")
     [{'ok': True}, {'ok': None}]
@@ -147,7 +150,7 @@ def storable(cells: dict[str, str | None]) -> Row | BadRow:
 
 
 def as_text(value: Json, what: str, *, objects: bool = False) -> str:
-    """With `objects`, an object or a list is written as JSON.
+    """Convert a value to text. With `objects`, an object or a list is written as JSON.
 
     >>> as_text(parse_json("1.50", "the row"), "the answer")
     '1.50'

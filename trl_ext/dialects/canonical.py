@@ -40,7 +40,7 @@ class Chat:
     events: Sequence[str] = ()  # keys of `report.EVENTS`
 
     def rewritten(self, rewrite: Callable[[list[Message]], list[Message]]) -> "Chat":
-        """With other messages, of which none spans the end of the prompt."""
+        """Return a copy with `rewrite` applied separately to the prompt and to the rest of the messages."""
         prompt = rewrite(self.messages[: self.prompt_length]) if self.prompt_length else []
         messages = prompt + rewrite(self.messages[self.prompt_length :])
         return replace(self, messages=messages, prompt_length=self.prompt_length and len(prompt), is_plain=False)

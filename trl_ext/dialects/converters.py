@@ -1,4 +1,4 @@
-"""A reader for each dialect's row. It takes out the columns that it uses, and gives a row in one of TRL's shapes."""
+"""Convert each dialect's row to one of TRL's shapes. Each function removes the columns that it uses."""
 
 import re
 from contextlib import suppress
@@ -37,7 +37,7 @@ def chat_options(row: Row, *, wrap_tools: bool) -> Row:
 
 
 def _with_system(messages: Json, row: Row) -> Json:
-    """A system column opens a conversation that has no system message. Beside another, it is left over."""
+    """Insert the system column as the first message. If there is a different one, the column stays unused."""
     for column in SYSTEM_COLUMNS:
         if (system := row.get(column)) and system == system:  # pandas writes NaN for none
             system_turn = normalize_messages([{"role": "system", "content": system}], column)
@@ -54,7 +54,7 @@ def _as_chat(messages: list[Message], row: Row) -> Row:
 
 
 def read_messages(row: Row) -> Row:
-    """The messages stay as they are written, as this is TRL's shape already."""
+    """Read a `messages` row, and leave the messages as written, since this is TRL's shape already."""
     messages = _with_system(decoded(take(row, "messages"), "'messages'"), row)
     return {"messages": messages, **chat_options(row, wrap_tools=False)}
 
@@ -64,7 +64,10 @@ def read_conversation(row: Row, column: str) -> Row:
 
 
 def read_exchange(row: Row, asked: str, answered: str, additions: tuple[str, ...]) -> Row:
-    """A question and its answer, behind any history. Each of `additions` follows the question after a blank line."""
+    """Read a question and its answer, after any history.
+
+    Each of `additions` follows the question after a blank line.
+    """
     question, answer = row.pop(asked, None), _span_text(row.pop(answered, None), answered)
     messages = read_history(take(row, "history"))
     if answered == "answer" and isinstance(answer, list) and all(isinstance(item, str) for item in answer):
@@ -79,7 +82,7 @@ def read_exchange(row: Row, asked: str, answered: str, additions: tuple[str, ...
 
 
 def _span_text(answer: Json, column: str) -> Json:
-    """The text of SQuAD's `answers`: an object of two lists, or a list of objects. Any other answer is kept."""
+    """Return the text of SQuAD's `answers`: an object of two lists, or a list of objects. Any other answer is kept."""
     if isinstance(answer, dict) and "answer_start" in answer and isinstance(answer.get("text"), list):
         texts = answer["text"]
     elif isinstance(answer, list) and answer and all(type(a) is dict and a.keys() == _SPAN_KEYS for a in answer):
@@ -104,7 +107,10 @@ def followed_by(message: Message, text: str) -> Message:
 
 
 def unwrapped(question: Json, row: Row) -> Json:
-    """OpenAI's `input` may be a whole request. Its messages are the question, and its tools go to the row."""
+    """Return the messages of an OpenAI request and move its other keys to `row`.
+
+    Any other question is returned as is.
+    """
     if not _is_request(question):
         return question
     row |= {key: value for key, value in question.items() if key != "messages" and not row.get(key)}
@@ -117,7 +123,7 @@ def _is_request(value: Json) -> bool:
 
 
 def read_side(value: Json, role: str, column: str) -> list[Message]:
-    """The question or the answer, as text, parts, messages or a value."""
+    """Read a question or an answer, given as text, parts, messages or a value, into messages."""
     if isinstance(value, dict | list):
         items = value if isinstance(value, list) else [value]
         if are_messages(items):
@@ -142,7 +148,10 @@ def read_prompt_completion(row: Row) -> Row:
 
 
 def with_message_cells(row: Row, columns: tuple[str, ...], *, is_table_row: bool) -> Row:
-    """A table holds a conversation as text. In the answer alone, or as JSON in one column, that is text about one."""
+    """Parse the cells that contain a conversation as text, as a table stores it.
+
+    Messages in the answer alone, or as JSON in just one column, stay text.
+    """
     if not is_table_row and columns != ("prompt", "completion"):
         return row
     spelled = {column: spelled_messages(row.get(column)) for column in columns}
@@ -153,7 +162,7 @@ def with_message_cells(row: Row, columns: tuple[str, ...], *, is_table_row: bool
 
 
 def spelled_messages(cell: Json) -> Json:
-    """The list of messages, or the request with such a list, that a text spells. Otherwise None."""
+    """Parse a text that is a list of messages, or a request with such a list. Return None for anything else."""
     if type(cell) is str and _STARTS_LIKE_MESSAGES.match(cell):
         with suppress(BadRow):
             if _is_request(items := decoded(cell, "the cell")):

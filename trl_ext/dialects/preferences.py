@@ -1,4 +1,4 @@
-"""A preference pair, as its question and its chosen answer."""
+"""Read a preference pair as its question and its chosen answer."""
 
 import re
 from dataclasses import replace
@@ -18,7 +18,7 @@ _SPEAKER = re.compile(r"^(#+ Response|(#+ )?(Human|User|Assistant|AI|Bot|GPT)):"
 
 
 def read_pair(row: Row, pair: tuple[str, ...]) -> Chat | Text:
-    """A row that has no other dialect's columns. Takes what it uses out of `row`."""
+    """Read a preference row that has no other dialect's columns, removing what is used from `row`."""
     asked = next((name for name in QUESTION_COLUMNS if not is_blank(row.get(name))), "prompt")
     question = unwrapped(_value(take(row, asked)), row)
     if asked == "prompt" and isinstance(question, str | None) and isinstance(_value(row.get(pair[0])), str):
@@ -29,7 +29,7 @@ def read_pair(row: Row, pair: tuple[str, ...]) -> Chat | Text:
 
 
 def with_chosen(chat: Chat, row: Row) -> Chat:
-    """A conversation that ends before its answer gets the chosen one."""
+    """Append the chosen answer to a conversation that ends before its answer."""
     if chat.messages[-1]["role"] != "assistant":
         for pair in PAIRS:
             if isinstance(chosen := row.get(pair[0]), str | list | dict) and not is_blank(chosen):
@@ -38,12 +38,12 @@ def with_chosen(chat: Chat, row: Row) -> Chat:
 
 
 def _value(cell: Json) -> Json:
-    """A table holds a message, or a list of them, as text."""
+    """Parse a cell that contains a message, or a list of them, as text."""
     return (spelled_messages(cell) or spelled_messages(f"[{cell}]") or cell) if isinstance(cell, str) else cell
 
 
 def _as_text(prompt: str, chosen: str, rejected: Json) -> Text:
-    """As prompt/completion text is: without the chat template."""
+    """Return the pair as prompt/completion text, which gets no chat template."""
     rejected = as_text(rejected, "'rejected'", objects=True) if rejected is not None else ""
     if not (prompt := prompt or _shared_prompt(chosen, rejected)):
         raise BadRow("it has no question: no 'prompt', and none that 'chosen' and 'rejected' both start with")
@@ -53,7 +53,7 @@ def _as_text(prompt: str, chosen: str, rejected: Json) -> Text:
 
 
 def _shared_prompt(chosen: str, rejected: str) -> str:
-    """What both open with: through its last speaker's label, or else up to the word in which they part."""
+    """Return the shared prefix: through its last speaker's label, or else up to the first word that differs."""
     shared = commonprefix([chosen, rejected])
     if labels := list(_SPEAKER.finditer(shared)):
         return shared[: labels[-1].end()]
@@ -62,7 +62,7 @@ def _shared_prompt(chosen: str, rejected: str) -> str:
 
 
 def _answered(chat: Chat, row: Row, pair: tuple[str, ...]) -> Chat:
-    """Earlier answers belong to the prompt, as nobody preferred them."""
+    """Add the chosen answer as the completion. Earlier answers belong to the prompt, as nobody preferred them."""
     chosen, rejected = (_value(take(row, name)) for name in pair)
     prompt, answer = chat.messages, read_side(chosen, "assistant", pair[0])
     if answer[0]["role"] != "assistant":  # it is the whole conversation
@@ -76,7 +76,7 @@ def _answered(chat: Chat, row: Row, pair: tuple[str, ...]) -> Chat:
 
 
 def _shared_turns(chosen: list[Message], rejected: list[Message]) -> int:
-    """How many messages come before the first answer in which the two differ, or else before the last."""
+    """Return how many messages come before the first answer in which the two differ, or else before the last."""
     answers = [index for index, message in enumerate(chosen) if message["role"] == "assistant"] or [len(chosen)]
     if len(rejected) < 2:
         return answers[-1]

@@ -39,7 +39,10 @@ class RowReader:
     def __init__(
         self, columns: Collection[str], settings: Settings, classes: Collection[str] = (), *, is_converted: bool = False
     ) -> None:
-        """`classes` are columns that hold data under a mark's name. `is_converted` rows come from loading."""
+        """Choose the shapes and columns to read.
+
+        `classes` are columns that contain data under a mark's name. `is_converted` rows come from loading.
+        """
         self._system_prompt = settings.system_prompt
         self._ignored = set(map(plain_name, settings.ignore_columns or ()))
         self._named = {settings.weight_column, settings.source_column, SOURCE_NAME}  # used by later stages
@@ -129,13 +132,13 @@ class RowReader:
         return parsed
 
     def read_marks(self, row: Row) -> tuple[str | None, list[str]]:
-        """For a pre-tokenized row: the cause for which it is left out, and the columns that turned out to be data."""
+        """Return why a pre-tokenized row is left out, if it is, and the mark columns that turned out to be data."""
         left = self._renamed({name: row[name] for name in self.marks if not is_blank(row.get(name))})
         cause = self._take_marks(left, self._shapes[0], self._has_prompt_completion)
         return cause, unused_columns(self._as_written(left))
 
     def deciding(self, row: Row) -> list[str]:
-        """The columns, beside those of its dialect, without which this row would be trained differently."""
+        """Return the columns, beside those of its dialect, without which this row would be trained differently."""
         names = {
             name: self._renames.get(name, name) for name in row if name in self.columns and not is_blank(row[name])
         }

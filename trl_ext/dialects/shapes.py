@@ -27,7 +27,10 @@ EXPECTED_COLUMNS = (
 
 
 class Shape(NamedTuple):
-    """`convert` takes what it uses out of a row, and gives messages, prompt/completion, text or input_ids."""
+    """A dialect's columns and its converter.
+
+    `convert` takes what it uses out of a row, and gives messages, prompt/completion, text or input_ids.
+    """
 
     name: str
     required: tuple[str, ...]
@@ -41,7 +44,10 @@ class Shape(NamedTuple):
 
     @property
     def is_preference(self) -> bool:
-        """Such a row is loaded as it is written, so that the report can still say what was made of it."""
+        """Whether this is a preference pair.
+
+        Such a row is loaded as written, so that the report can say how it was used.
+        """
         return self.required in PAIRS
 
 
@@ -72,7 +78,7 @@ _DIALECTS = [
 
 
 def known_shapes(text_field: str = "text", *, prefer_text: bool = True) -> list[Shape]:
-    """Every shape, the one that wins first. With `prefer_text`, a text column wins wherever it does in TRL."""
+    """Return every shape, in order of precedence. With `prefer_text`, a text column wins wherever it does in TRL."""
 
     def read_sharegpt(row: Row) -> Row:
         if prefer_text and row.get(text_field):
@@ -104,7 +110,7 @@ def matching(shapes: list[Shape], columns: Collection[str]) -> list[Shape]:
 
 
 def shape_of(row: Row, shapes: list[Shape]) -> Shape:
-    """In a mixture, a row has nulls in the columns of the other datasets."""
+    """Return the shape that a row fills. In a mixture, a row has nulls in the columns of the other datasets."""
     if len(shapes) == 1:
         return shapes[0]
     begun = [shape for shape in shapes if any(row.get(name) is not None for name in shape.required)] or shapes
@@ -118,7 +124,7 @@ def shape_of(row: Row, shapes: list[Shape]) -> Shape:
 
 
 def is_settings(row: Row, shape: Shape) -> bool:
-    """Whether the shape's one column is the namesake that an OpenAI response has."""
+    """Return whether the shape's one column is really the `text` or `conversation` setting of an OpenAI response."""
     return (
         shape.name in ("text", "conversation")
         and isinstance(row.get("output"), list)
@@ -127,14 +133,15 @@ def is_settings(row: Row, shape: Shape) -> bool:
 
 
 def convert(row: Row, shape: Shape) -> tuple[Row, Row]:
-    """The row in one of TRL's shapes, and the columns that didn't go into it."""
+    """Return the row in one of TRL's shapes, and the columns that didn't go into it."""
     offered = {name: value for name, value in row.items() if name in shape.columns or name in shape.looks_at}
     others = {name: value for name, value in row.items() if name not in offered}
     return shape.convert(offered), others | offered
 
 
 def parse(converted: Row) -> Chat | Text:
-    """
+    """Turn a row in one of TRL's shapes into a `Chat` or a `Text`.
+
     >>> parse({"prompt": "2+2=", "completion": "4"})
     Text(text='2+2=4', prompt_length=4, unused=(), left_out=None, events=())
     """

@@ -172,7 +172,7 @@ class Intake:
 
     def _converted(self, row: Row, shape: Shape) -> Row:
         converted, left = convert(row, shape)
-        if shape.name in ("messages", "prompt/completion"):  # as written, so what is malformed is found only now
+        if shape.name in ("messages", "prompt/completion"):  # as written, so they are validated here
             parse(converted)
             for name in shape.required:
                 if isinstance(items := converted[name], list):
@@ -195,7 +195,7 @@ def _whole(prefix: str) -> str:
 
 
 def _with_numbers_as_text(items: list[Json], column: str) -> list[Json]:
-    """Turn numbers in messages into text now, as Arrow would not keep their spelling."""
+    """Turn numbers in messages into text, as Arrow would not keep their spelling."""
     for item in items:
         if type(item) is dict and type(item.get("content")) is str:
             continue

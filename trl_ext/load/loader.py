@@ -144,7 +144,7 @@ class Loader:
         return [f"{some_of(list(files), 3)}: beside the rows, and not trained on: {listed(keys)}."] if files else []
 
     def _refuse_stray_documents(self, dataset: Dataset, parts: Sequence[Part], location_of_row: np.ndarray) -> None:
-        """Among plain texts, a .txt file is one more. Among conversations, it is as likely someone's notes."""
+        """Raise if a .txt file is among conversations, where it is as likely to be someone's notes as data."""
         documents = [part for part in parts if format_of(part.file) == ".txt"]
         if not documents or self.readers.text_field not in dataset.column_names:
             return

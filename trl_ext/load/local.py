@@ -1,4 +1,4 @@
-"""Which names are paths on this machine for our loader to read, and which go to `datasets`."""
+"""Decide which names are local paths for our loader, and which go to `datasets`."""
 
 import glob
 import re
@@ -20,7 +20,10 @@ def is_local(name: str) -> bool:
 
 
 def is_ours_to_read(name: str, config_name: str | None) -> bool:
-    """A repository whose card says which files to read, and a folder of images or other formats, go to `datasets`."""
+    """Return whether our loader reads `name`.
+
+    A repository whose card says which files to read, and a folder of images or other formats, go to `datasets`.
+    """
     folder = Path(name).expanduser()
     if not folder.is_dir() or is_saved_dataset(folder):
         return is_local(name)

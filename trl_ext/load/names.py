@@ -1,4 +1,4 @@
-"""The user's column names to ours."""
+"""Map the user's column names to the standard ones."""
 
 import json
 import re
@@ -33,7 +33,7 @@ class ColumnNames:
         self.old_names = lru_cache(256)(self._find_old_names)
 
     def _find_old_names(self, columns: tuple[str, ...]) -> dict[str, str]:
-        """Each new name's old one. A mapped column replaces one that had its new name already."""
+        """Map each new name to its old one. A mapped column replaces one that had its new name already."""
         self._seen |= {plain_name(name): name for name in columns}
         columns = tuple(self._not_ignored(columns))
         mapped = {self.mapping[plain_name(name)]: name for name in columns if plain_name(name) in self.mapping}
@@ -78,7 +78,10 @@ class ColumnNames:
         return dataset.rename_columns(changes) if changes else dataset
 
     def _without_rival_shapes(self, old_names: dict[str, str]) -> dict[str, str]:
-        """A dataset's shape is recognised again later, without the mapping that decides it here."""
+        """Drop the columns of other shapes.
+
+        A dataset's shape is recognised again later, without the mapping that decides it here.
+        """
         shape = self.best_shape(list(old_names))
         if shape is None or set(self.mapping.values()).isdisjoint(shape.required):
             return old_names
@@ -86,7 +89,10 @@ class ColumnNames:
         return {new: old for new, old in old_names.items() if new in shape.required or new not in rivals}
 
     def best_shape(self, columns: Collection[str]) -> Shape | None:
-        """Columns that the user mapped outrank those that merely have a known name."""
+        """Return the shape that `columns` fit best.
+
+        Columns that the user mapped outrank those that merely have a known name.
+        """
         mapped = set(self.mapping.values())
         return min(matching(self.shapes, columns), key=lambda shape: mapped.isdisjoint(shape.required), default=None)
 
@@ -108,7 +114,10 @@ class ColumnNames:
         return is_message(value) and not self.required_in(list(value))
 
     def require_mapping_used(self) -> None:
-        """With a misspelt name, another column could be trained in its place."""
+        """Raise if the mapping names a column that the data lacks.
+
+        With a misspelt name, another column could be trained in its place.
+        """
         if absent := [name for name in self.mapping if name not in self._seen]:
             raise DataError(
                 f"The column mapping names {absent}, and the data has only {listed(self._seen.values())}. Correct "
@@ -129,7 +138,8 @@ def unknown_columns(row: Row) -> str:
 
 
 def _likely_mapping(names: Collection[str]) -> dict[str, str]:
-    """
+    """Guess a column mapping, for the error's hint.
+
     >>> _likely_mapping(["id", "Frage", "Antwort"])
     {'Frage': 'question', 'Antwort': 'answer'}
     """

@@ -1,4 +1,4 @@
-"""Where the rows of a dataset came from, so that a message can name the file and the line."""
+"""Track where the rows of a dataset came from, so that a message can name the file and the line."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -51,7 +51,7 @@ class Origin:
         return replace(self, sources=names, source_of_row=np.repeat(np.arange(len(names), dtype=np.int32), sizes))
 
     def added_to(self, report: Report) -> Report:
-        """`report` with the lines of the rows that it lists, and with the rows that the reader skipped."""
+        """Return `report` with the lines of the rows that it lists, and with the rows that the reader skipped."""
 
         def placed(tallies: dict[str, Tally]) -> dict[str, Tally]:
             return {key: replace(tally, places=list(map(self.place, tally.rows))) for key, tally in tallies.items()}
@@ -73,7 +73,7 @@ class LoadedDataset(Dataset):
     fingerprint_loaded: str
 
     def map(self, *arguments: Any, **options: Any) -> Dataset:
-        """The rows may no longer be those of the lines, but their split stays chosen."""
+        """Map the rows, keeping the choice of split but not the line numbers, which may no longer apply."""
         mapped, origin = super().map(*arguments, **options), origin_of(self)
         if not origin.is_split and not origin.all_rows:
             return mapped
@@ -97,7 +97,7 @@ class _Mapped:
         return self
 
     def __reduce__(self) -> tuple[Callable[..., "_Mapped"], tuple[object, ...]]:
-        """By dill, as in `datasets`, since the function is often a lambda."""
+        """Pickle with dill, as `datasets` does, since the function is often a lambda."""
         return _unpickled, (self.rows, dill.dumps((self.arguments, self.options)))
 
 

@@ -13,7 +13,7 @@ MANIFEST_FILE, MANIFEST_VERSION = "trl_ext_manifest.json", 2
 
 
 def is_prepared(folder: Path) -> bool:
-    """Whether it is a prepared folder, or a split of one."""
+    """Return whether it is a prepared folder, or a split of one."""
     return any((root.expanduser() / MANIFEST_FILE).is_file() for root in (folder, folder.parent))
 
 

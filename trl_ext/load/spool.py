@@ -1,4 +1,4 @@
-"""Rows of any keys to a dataset, with no value changed to fit a column's type."""
+"""Build a dataset from rows with any keys, with no value changed to fit a column's type."""
 
 import pickle
 import tempfile
@@ -42,7 +42,7 @@ Columns = dict[str, tuple[str, pa.Array]]  # each with its kind
 
 
 class Spool:
-    """Holds batches until the last has been seen, as only then are the columns and their types known."""
+    """Buffers batches until the last has been seen, as only then are the columns and their types known."""
 
     def __init__(self) -> None:
         self._rows: list[Row] = []
@@ -121,7 +121,7 @@ def _as_kind(column: tuple[str, pa.Array] | None, kind: str, size: int) -> pa.Ar
 
 
 def _column(values: list[Json]) -> tuple[str, pa.Array]:
-    """The narrowest kind that holds these values exactly, and they in it."""
+    """Return the narrowest kind that stores these values exactly, and their array."""
     types = set(map(type, values)) - {type(None)}
     if types == {list}:
         items = list(chain.from_iterable(filter(None, values)))

@@ -1,4 +1,4 @@
-"""What a prepared dataset was made from, by content and never by name."""
+"""Identify what a prepared dataset was made from, by content and never by name."""
 
 import json
 import re
@@ -56,7 +56,8 @@ def identity_of(processing_class: ProcessingClass, settings: Settings, data: str
 
 
 def differences(before: Identity, now: Identity) -> list[str]:
-    """
+    """Describe how two identities differ.
+
     >>> differences({"data": "1f", "max_length": 512}, {"data": "c3", "max_length": 1024})
     ['the data changed', 'max_length was 512 and is now 1024']
     """
@@ -72,7 +73,7 @@ def differences(before: Identity, now: Identity) -> list[str]:
 
 
 def _tokenizer_digest(tokenizer: Tokenizer) -> str:
-    """Everything that decides ids. Padding is left out, since the trainer sets it."""
+    """Hash everything that decides ids. Padding is left out, since the trainer sets it."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         vocabulary = xxhash.xxh3_128_hexdigest(backend.model.__getstate__())
     else:
@@ -109,7 +110,7 @@ class DataDigest:
         return digest({path: leaf.hexdigest() for leaves in chosen for path, leaf in leaves.items()})
 
     def includes(self, stored: str) -> bool:
-        """Whether some of the columns have this digest. Earlier rules read fewer of them."""
+        """Return whether some of the columns have this digest. Earlier rules read fewer of them."""
         names = list(self._columns)
         subsets = (subset for size in range(len(names), 0, -1) for subset in combinations(names, size))
         return any(self.hexdigest(subset) == stored for subset in subsets)

@@ -1,4 +1,4 @@
-"""Prepare one split, from a dataset, a stream, the cache or a prepared folder, and pass it by the guard."""
+"""Prepare one split from a dataset, a stream, the cache or a prepared folder, and check it with the guard."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -307,7 +307,7 @@ class Preparation:
 
 
 def _digests_of_documents(prepared: Dataset) -> Digests:
-    """Hash the documents of a prepared folder. It holds them as fitted, so a row that was cut isn't recognised."""
+    """Hash the documents of a prepared folder. They are stored as fitted, so a row that was cut isn't recognised."""
     digests = Digests()
     for table in prepared.with_format("arrow").iter(BATCH_ROWS):
         ids, labels = (pc.list_flatten(table[name]).to_numpy() for name in ("input_ids", "labels"))

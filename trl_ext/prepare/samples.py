@@ -1,4 +1,4 @@
-"""A few examples as text, for people to look at."""
+"""Show a few examples as text, for the report."""
 
 from itertools import pairwise
 
@@ -16,14 +16,14 @@ _ORDINARY_ROWS = 2
 
 
 def rows_to_show(counts: Counts, size: int) -> list[int]:
-    """The first row with each problem, then the first few others."""
+    """Return the first row with each problem, then the first few others."""
     tallied = [tally.rows for tally in (*counts.dropped.values(), *counts.events.values()) if tally.rows]
     ordinary = [row for row in range(min(size, 10)) if not any(row in rows for rows in tallied)]
     return list(dict.fromkeys(rows[0] for rows in tallied)) + ordinary[:_ORDINARY_ROWS]
 
 
 def samples_of(raw: RawRows, pipeline: Pipeline, *, is_left_out: bool) -> list[Sample]:
-    """The examples that come from the one row of `raw`. Only the whole split tells whether it `is_left_out`."""
+    """Return the examples that come from the one row of `raw`. Only the whole split tells whether it `is_left_out`."""
     row, place = raw.first, pipeline.origin.place(raw.first)
     if getattr(raw.batch, "nbytes", 0) > BATCH_BYTES:  # a second copy of its tokens may not fit in memory
         return [Sample(row, place, "too long to show", [])]

@@ -1,4 +1,4 @@
-"""Mixing sources so that each has its share of the trained tokens."""
+"""Mix sources so that each has its share of the trained tokens."""
 
 import difflib
 import heapq
@@ -50,7 +50,7 @@ class MixableRows(NamedTuple):
 
 
 def as_mixed(read: Counts, mixed: Counts, settings: Settings) -> Counts:
-    """The counts of one pass over the rows, with the examples and tokens that the mixture holds."""
+    """Return the counts of one pass over the rows, with the mixture's examples and tokens."""
     trained = {name: source.trained_tokens for name, source in mixed.sources.items()}
     sources = {name: replace(source, trained_tokens=trained.get(name, 0)) for name, source in read.sources.items()}
     total = read.trained_tokens if settings.joins_examples else sum(trained.values())
@@ -58,7 +58,7 @@ def as_mixed(read: Counts, mixed: Counts, settings: Settings) -> Counts:
 
 
 def named_shares(asked: Mapping[str, float], known: Collection[str], settings: Settings) -> dict[str, float]:
-    """`asked` under the data's own names. A file's source can be named by its path as well."""
+    """Return `asked` under the data's own names. A file's source can be named by its path as well."""
     shares = {}
     for name, share in asked.items():
         aliases = [name] if settings.source_column else [name, Path(name).name.partition(".")[0]]

@@ -127,7 +127,7 @@ def _packs(examples: pa.Table, order: np.ndarray, settings: Settings) -> Iterato
 
 
 def _rendered_ahead(rows: Dataset, pipeline: Pipeline) -> Iterator[tuple[RawRows, _Rendered | None]]:
-    """Yield each batch, with its rendering if that was done beside the tokenizing of earlier ones.
+    """Yield each batch, with its rendering if that was done while earlier ones were tokenized.
 
     Only rendering goes to workers. The tokenizers have threads of their own, and don't survive a fork.
     """
@@ -142,7 +142,7 @@ def _rendered_ahead(rows: Dataset, pipeline: Pipeline) -> Iterator[tuple[RawRows
 
 
 def _in_a_thread(batches: Iterable[RawRows], pipeline: Pipeline) -> Iterator[tuple[RawRows, _Rendered]]:
-    """Render in one other thread. That holds the interpreter's lock and the later stages mostly don't."""
+    """Render in one other thread. Rendering holds the GIL, and the later stages mostly release it."""
     pool = ThreadPoolExecutor(1)
     ahead: deque[tuple[RawRows, int, Future[_Rendered]]] = deque()
     try:

@@ -1,4 +1,4 @@
-"""Counts that add up, the verdict on them, and their views."""
+"""Count what happened to the rows, decide whether the run may go on, and show the result."""
 
 from trl_ext.report.content import facts, headline, one_line, printable
 from trl_ext.report.counts import (

@@ -1,4 +1,4 @@
-"""What every view says, apart from how it looks."""
+"""Build the report's content, which the text and HTML views share."""
 
 import re
 import unicodedata
@@ -38,7 +38,10 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """A name or a path may hold a newline, and must not start a line of ours."""
+    """Make `text` printable on one line.
+
+    A name or a path may contain a newline, which must not start a line of the report.
+    """
     return printable(text.replace("\n", "↵"))
 
 
@@ -47,7 +50,7 @@ def _is_invisible(char: str) -> bool:
 
 
 def shortened(sample: Sample) -> Sample:
-    """Its last few runs, each with its first and last lines."""
+    """Keep a sample's last few runs, each with its first and last lines."""
     runs = sample.runs if len(sample.runs) <= 5 else [("[… earlier turns …]", "masked"), *sample.runs[-5:]]
     parts = [(text.split("\n"), kind) for text, kind in runs]
     cut = [
@@ -137,7 +140,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
 
 
 def length_bars(report: Report) -> list[Bar]:
-    """A histogram with an edge at `max_length`. A last, wider bar takes the longest 1% if they lie far out."""
+    """Return a histogram with an edge at `max_length`. A last, wider bar takes the longest 1% if they lie far out."""
     if not report.lengths:
         return []
     low, longest = min(report.lengths), max(report.lengths)

@@ -73,7 +73,8 @@ class Tally:
         return replace(first, count=self.count + other.count, rows=rows[:ROWS_LISTED], places=places[:ROWS_LISTED])
 
     def where(self) -> str:
-        """
+        """List the first rows and their places in the files.
+
         >>> Tally(3, [0, 4], ["a.csv:2", "a.csv:7"]).where()
         'rows 0, 4, ... (a.csv:2, a.csv:7)'
         """
@@ -101,7 +102,8 @@ class SourceCounts:
 
 
 def unused_name(place: str, key: str) -> str:
-    """
+    """Describe an unused key, for the report.
+
     >>> unused_name("column", "notes"), unused_name("message", "thought"), unused_name("message", "part.lang")
     ("the column 'notes'", "'thought' in a message", "'lang' in a part")
     """
@@ -111,7 +113,7 @@ def unused_name(place: str, key: str) -> str:
 
 
 def add_unused(earlier: Mapping[str, int], later: Mapping[str, int]) -> dict[str, int]:
-    """Data may have as many names as rows, so only the first are kept apart."""
+    """Add up counts of unused keys. Data may have as many names as rows, so only the first are counted separately."""
     total = dict(earlier)
     for name, count in later.items():
         name = name if name in total or len(total) < UNUSED_LISTED else FURTHER_UNUSED
@@ -121,7 +123,10 @@ def add_unused(earlier: Mapping[str, int], later: Mapping[str, int]) -> dict[str
 
 @dataclass
 class Counts:
-    """`rows_in == rows_kept + rows_dropped` once a batch has passed all stages, and each dropped row has one cause."""
+    """What happened to the rows and tokens of a batch or a split.
+
+    `rows_in == rows_kept + rows_dropped` once a batch has passed all stages, and each dropped row has one cause.
+    """
 
     loss_on: str = field(default="", metadata={"add": lambda earlier, later: earlier or later})
     engine: str = field(default="", metadata={"add": lambda earlier, later: later or earlier})

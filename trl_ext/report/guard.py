@@ -1,4 +1,4 @@
-"""A report to a verdict, and the words for it."""
+"""Decide from a report whether a run may go on, and word its errors and warnings."""
 
 import re
 from collections.abc import Iterator
@@ -36,14 +36,14 @@ _MANY_BAD_ROWS = 0.1
 
 
 def template_hint(bad: Tally) -> str | None:
-    """What to do about a bad row that may be the template's fault."""
+    """Return what to do about a bad row that may be the template's fault."""
     if "the chat template never writes" in bad.detail:
         return 'Set chat_template_path to a template that does, or on_unrendered="omit" to train without.'
     return _TEMPLATE_HINT if re.search("the chat template (drops|fails on)", bad.detail) else None
 
 
 def _many_bad_rows(report: Report) -> str | None:
-    """`on_bad_rows="drop"` is meant for the odd row."""
+    """Return a warning if so many rows are dropped as bad that they probably have one cause."""
     if (bad := report.dropped.get("bad_row")) is None or bad.count <= max(1, _MANY_BAD_ROWS * report.rows_in):
         return None
     fix = "Set chat_template_path to a template that renders them." if template_hint(bad) else "Look at the first."
@@ -52,7 +52,10 @@ def _many_bad_rows(report: Report) -> str | None:
 
 
 def refusal(report: Report, message: str, kind: type[DataError] = MaskedDataError) -> DataError:
-    """`message` is saved with the report, so it must hold no example text."""
+    """Return an error that carries the report.
+
+    `message` is saved with the report, so it must contain no example text.
+    """
     return kind(message, replace(report, failure=message))
 
 
@@ -100,7 +103,11 @@ def enforce(report: Report, settings: Settings, *, more_to_come: bool = False) -
 
 
 def _masked_source(report: Report, settings: Settings, more_to_come: bool) -> str | None:
-    """A small source is forgiven two rows, unless it has no other. In a stream, its first few say too little."""
+    """Return the first source with too many masked rows, if any.
+
+    A source may be two rows over the limit, unless all of its rows are masked. In a stream, its first few rows say too
+    little.
+    """
     for name, source in report.sources.items():
         excess = source.rows_masked - settings.max_masked_fraction * source.rows_in
         if excess > (0 if source.rows_masked == source.rows_in else 2) and (source.rows_in >= 50 or not more_to_come):
@@ -109,7 +116,7 @@ def _masked_source(report: Report, settings: Settings, more_to_come: bool) -> st
 
 
 def alarms(report: Report) -> Iterator[str]:
-    """What passes, and yet should be said first."""
+    """Yield the warnings that don't stop the run, but should be shown first."""
     yield from filter(None, [_many_bad_rows(report)])
     for name, source in report.sources.items():
         if source.passes > MAX_PASSES:
@@ -117,7 +124,7 @@ def alarms(report: Report) -> Iterator[str]:
 
 
 def warn_of_losses(report: Report, settings: Settings) -> None:
-    """One warning for all that a split lost."""
+    """Warn once about everything that a split lost."""
     lines = list(alarms(report))
     if report.rows_dropped:
         lines += [f"Dropped {report.rows_dropped:,} of {report.rows_in:,} {report.split} rows:"]
@@ -184,7 +191,7 @@ def _fix(cause: str, report: Report, settings: Settings) -> str:
 
 
 def _length_for_most(report: Report) -> str:
-    """Where a few outliers need a far greater length than the rest, the one that does for the rest."""
+    """Suggest the `max_length` that suits most rows, if a few outliers need a far greater one."""
     lost = sum(report.lengths_to_reach.values())
     for length, count in sorted(report.lengths_to_reach.items()):
         if (lost := lost - count) <= report.rows_in // 100:

@@ -56,7 +56,7 @@ class Report(Counts):
 
     @property
     def tokens_in_packs(self) -> int:
-        """Less those by which a long chat outgrows its pack."""
+        """The tokens in packs, without those by which a long chat exceeds its pack."""
         return (self.distinct_tokens or self.tokens) - self.tokens_over_pack_length
 
     @property
@@ -73,7 +73,7 @@ class Report(Counts):
         return -(-self.tokens_in_packs // self.pack_length) if self.packs and self.pack_length else None
 
     def length_keeping(self, percent: int) -> int:
-        """The smallest `max_length` that keeps `percent` of the examples whole.
+        """Return the smallest `max_length` that keeps `percent` of the examples whole.
 
         >>> Report(lengths={10: 95, 50: 4, 900: 1}).length_keeping(99)
         50
@@ -118,5 +118,5 @@ class Report(Counts):
 
 
 def report_document(reports: Mapping[str, Report]) -> dict[str, Json]:
-    """The content of `data_report.json`."""
+    """Return the content of `data_report.json`."""
     return {"format_version": REPORT_VERSION, "splits": {name: report.to_dict() for name, report in reports.items()}}

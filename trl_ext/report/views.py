@@ -1,4 +1,4 @@
-"""The report as text, and as HTML with no script and nothing to fetch. Brackets carry what colour repeats."""
+"""Show the report as text, or as HTML with no script and nothing to fetch. Brackets repeat what the colours show."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The ways to write yes and no, and the names under which they say what is trained."""
+"""Read the spellings of yes and no, and list the keys that say what is trained."""
 
 from trl_ext.core import Json
 
@@ -12,12 +12,13 @@ _FLAGS = _BOOLEANS | dict.fromkeys(("yes", "1", "1.0"), True) | dict.fromkeys(("
 
 
 def as_boolean(value: Json) -> bool | None:
-    """True or false, also as a table spells it. 0 and 1 may be classes, so they are neither."""
+    """Return `value` as a boolean if it is one or spells one, else None."""
     return _BOOLEANS.get(str(value).strip().lower()) if isinstance(value, bool | str) else None
 
 
 def as_flag(value: Json) -> bool | None:
-    """
+    """Return `value` as a boolean if it is any spelling of yes or no, else None.
+
     >>> [as_flag(value) for value in (False, "FALSE", 0, "yes", 0.37, [1])]
     [False, False, False, True, None, None]
     """
@@ -25,7 +26,7 @@ def as_flag(value: Json) -> bool | None:
 
 
 def is_blank(value: Json) -> bool:
-    """pandas writes NaN for none."""
+    """Return whether `value` is missing or empty. pandas writes NaN for none."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or value != value or value == []

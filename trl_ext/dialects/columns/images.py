@@ -1,4 +1,4 @@
-"""Whether a dataset is for TRL's vision path. Text data often has an image column with nothing in it."""
+"""Decide whether a dataset needs TRL's vision path. Text data often has an image column with nothing in it."""
 
 from collections.abc import Collection
 from itertools import islice
@@ -13,7 +13,7 @@ IMAGE_COLUMNS = frozenset({"image", "images"})
 
 
 def has_images(dataset: AnyDataset, ignored: Collection[str] | None = None) -> bool:
-    """A stream is judged by its first rows."""
+    """Return whether any row has an image. A stream is judged by its first rows."""
     columns = IMAGE_COLUMNS.difference(map(plain_name, ignored or ()))
     if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
         return not columns.isdisjoint(dataset[0])  # what a transform gives later rows is unknown

@@ -1,4 +1,4 @@
-"""Columns that say whether a row may be trained at all."""
+"""Read marks: the columns that say whether a row may be trained at all."""
 
 from contextlib import suppress
 
@@ -14,12 +14,17 @@ VAGUE_MARKS = ("tag", "label", *LOSS_FLAGS)
 
 
 def is_mark(name: str, value: Json) -> bool:
-    """Under the vaguer names, whatever isn't true or false is data: a class, a topic, a measured loss."""
+    """Return whether `value` says whether to train the row.
+
+    Under an ambiguous name, whatever isn't true or false is data: a class, a topic, a measured loss.
+    """
     return name not in VAGUE_MARKS or as_boolean(value) is not None
 
 
 def cause_to_leave_out(name: str, written: str, value: Json, *, is_prompt_completion: bool) -> str | None:
-    """The key of `report.CAUSES` for which a mark leaves its row out. `written` is the column's name in the data.
+    """Return the key of `report.CAUSES` for which a mark leaves its row out.
+
+    `written` is the column's name in the data.
 
     What is wrong here is wrong with the column, so it is no bad row that could be dropped.
     """

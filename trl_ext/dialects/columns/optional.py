@@ -1,4 +1,4 @@
-"""The optional columns of every dialect. Each step takes what it uses out of the row, and leaves the rest as data.
+"""Read the optional columns of every dialect. Each step takes what it uses out of the row, and leaves the rest as data.
 
 They are read after loading, from the row in TRL's shape, so that no dialect can treat them differently.
 """
@@ -40,7 +40,10 @@ def with_optional_columns(chat: Chat, row: Row) -> Chat:
 
 
 def text_with_optional_columns(text: Text, row: Row) -> Text:
-    """A text prompt leads straight into its completion, so the system prompt and the context go before it."""
+    """Add a row's optional columns to a text prompt.
+
+    A text prompt leads straight into its completion, so the system prompt and the context go before it.
+    """
     if text.prompt_length is None:
         return text
     for name, reasoning in _reasoning_in(row):
@@ -63,7 +66,10 @@ def _roles(chat: Chat) -> list[str]:
 
 
 def _take_texts(row: Row, name: str) -> list[str]:
-    """The column's text, or each passage of a context. A number is text, as it would be in a table."""
+    """Remove and return the column's text, or each passage of a context.
+
+    A number is text, as it would be in a table.
+    """
     # An `input` with its `output` is what the row was made from.
     if is_blank(value := row.get(name)) or (name == "input" and row.get("output")):
         return []
@@ -75,7 +81,7 @@ def _take_texts(row: Row, name: str) -> list[str]:
 
 
 def _passage(item: Json) -> Json:
-    """A retriever gives each passage as an object, with its score and its id."""
+    """Return a passage's text. A retriever gives each passage as an object, with its score and its id."""
     if isinstance(item, dict) and isinstance(item.get("text"), str):
         return f"{item['title']}\n{item['text']}" if item.get("title") else item["text"]
     return item
@@ -102,7 +108,7 @@ def _with_context(chat: Chat, row: Row) -> Chat:
 
 
 def _with_history(chat: Chat, row: Row) -> Chat:
-    """A `history` that isn't earlier turns is data, such as a patient's."""
+    """Insert the earlier turns of `history`. A `history` that isn't earlier turns is data, such as a patient's."""
     try:
         history = read_history(None if is_blank(row.get("history")) else row["history"])
     except BadRow:
@@ -135,7 +141,7 @@ def _system_message(value: Json, name: str) -> Message:
 
 
 def _with_system(chat: Chat, row: Row) -> Chat:
-    """Beside another system message, the column is left over."""
+    """Insert the system column as the first message. If the chat has a different one, the column stays unused."""
     for name in SYSTEM_COLUMNS:
         if not is_blank(row.get(name)) and row[name]:
             system = _system_message(row[name], name)
@@ -147,7 +153,10 @@ def _with_system(chat: Chat, row: Row) -> Chat:
 
 
 def _with_instructions(chat: Chat, row: Row) -> Chat:
-    """OpenAI's Responses API puts them before all of the input, its system messages included."""
+    """Put `instructions` at the start of the system prompt.
+
+    OpenAI's Responses API puts them before all of the input, its system messages included.
+    """
     value = row.get("instructions")
     if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
         return _inserted(chat, 0, read_side(row.pop("instructions"), "system", "instructions"))
@@ -160,7 +169,7 @@ def _with_instructions(chat: Chat, row: Row) -> Chat:
 
 
 def _documents(value: Json) -> list[Row] | None:
-    """As transformers gives them to a template: a list of objects, each with its `text`."""
+    """Return documents as transformers gives them to a template: a list of objects, each with its `text`."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(BadRow):
             value = decoded(value, "'documents'")

@@ -1,4 +1,4 @@
-"""How each column was read, in the words of the report."""
+"""Describe how each column was read, for the report."""
 
 from collections.abc import Collection, Mapping
 
@@ -47,7 +47,10 @@ def reading_of(name: str, shape: Shape) -> str:
 
 
 def require_not_merged(ignored: Collection[str], loaded: Mapping[str, str], columns: Collection[str]) -> None:
-    """`loaded` is how loading read each column, and `columns` are those that the dataset has since."""
+    """Raise if an ignored column was already merged into the rows by loading.
+
+    `loaded` is how loading read each column, and `columns` are the dataset's current ones.
+    """
     names, present = set(map(plain_name, ignored)), set(map(plain_name, columns))
     for name, reading in loaded.items():
         # One file's `context` may be merged, and another's still be a column.

@@ -1,4 +1,4 @@
-"""Report the keys that no dialect reads, if they hold text or look like a loss flag."""
+"""Report the keys that no dialect reads, if they contain text or look like a loss flag."""
 
 import re
 from collections import Counter
@@ -33,7 +33,7 @@ def texts_in(value: Json) -> Iterator[str]:
 
 
 def contains(text: Json, part: str) -> bool:
-    """Whether `part` stands in `text` already, in whole words and whatever the white space between them.
+    """Return whether `text` contains `part` as whole words, ignoring white space.
 
     >>> [contains("Is 1984 a novel?", part) for part in ("1984", "84", "a\\nnovel ?")]
     [True, False, True]
@@ -44,7 +44,8 @@ def contains(text: Json, part: str) -> bool:
 
 
 def worth_naming(name: str, value: Json) -> bool:
-    """
+    """Return whether an unused key should be reported.
+
     >>> [worth_naming(*pair) for pair in {"notes": ["Hi"], "loss_mask": 0, "score": 0.5, "images": []}.items()]
     [True, True, False, False]
     """
@@ -52,7 +53,7 @@ def worth_naming(name: str, value: Json) -> bool:
 
 
 def carried(rest: Row, place: str) -> Row:
-    """What is left of a part or a call, as keys of its message. There it outlasts loading, and is counted."""
+    """Return the unused keys of a part or a call as keys of its message, where they survive loading and are counted."""
     return {
         f"{place}.{name}": value
         for name, value in rest.items()
@@ -61,7 +62,7 @@ def carried(rest: Row, place: str) -> Row:
 
 
 def further_keys(messages: list[Message]) -> Iterator[tuple[str, Json]]:
-    """Those that only a template could still use."""
+    """Yield the message keys that no dialect reads, and that only a template could still use."""
     for message in messages:
         if not message.keys() <= _READ:
             for name, value in message.items():
@@ -75,7 +76,7 @@ def unused_columns(row: Row) -> list[str]:
 
 
 def count_unused(table: pa.Table, columns: Iterable[str]) -> Counter[str]:
-    """`unused_columns` over a table, without making Python objects of plain text or of what holds none."""
+    """Count `unused_columns` over a table, converting to Python only the nested columns that may contain text."""
     counts: Counter[str] = Counter()
     for name in columns:
         column = table[name]

@@ -1,4 +1,4 @@
-"""The keys that a message still has once its dialect is read: loss flags, a thought, what an API said of it."""
+"""Read a message's remaining keys: loss flags, a thought, and an API's status."""
 
 import re
 from collections.abc import Collection
@@ -43,7 +43,7 @@ def _bare(key: str) -> str:
 
 
 def _read_thought(message: Row) -> bool:
-    """True if the message is itself a thought, as Gemini marks one."""
+    """Read the `thought` key, and return whether the whole message is a thought, as Gemini marks one."""
     if is_blank(thought := message.pop("thought", None)) or thought is False:
         return False
     if message["role"] != "assistant" or not isinstance(thought, str | bool):

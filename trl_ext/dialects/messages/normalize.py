@@ -1,4 +1,4 @@
-"""The many ways to write a message, mapped to the one that chat templates read."""
+"""Convert the many ways to write a message to the one that chat templates read."""
 
 import unicodedata
 from typing import cast
@@ -35,7 +35,7 @@ _PLAIN, _RESULT_KEYS = frozenset(("system", "user", "assistant")), {"role", "con
 
 
 def normalize_messages(value: Json, column: str) -> list[Message]:
-    """A list of roles and texts alone is returned itself.
+    """Convert a conversation to standard messages. A list of plain roles and texts is returned as the same object.
 
     >>> normalize_messages([{"from": "Human", "value": [{"type": "text", "text": "Hi"}]}], "conversations")
     [{'role': 'user', 'content': 'Hi'}]
@@ -67,7 +67,7 @@ def _is_only_redacted(message: Message) -> bool:
 
 
 def with_reasoning_of(thought: Message, answer: Message | None = None) -> Message:
-    """One turn, from reasoning that was listed before its answer."""
+    """Merge a reasoning message into the answer that follows it."""
     if answer is None or answer["role"] != "assistant":
         raise BadRow("it has reasoning that no answer or call follows")
     reasoning = parted(
@@ -106,14 +106,15 @@ def is_message(item: Json) -> bool:
 
 
 def are_messages(items: list[Json]) -> bool:
-    """For a column that may also hold a value to be written as JSON."""
+    """Return whether `items` are messages, as opposed to a value to be written as JSON."""
     if any(map(is_responses_item, items)):
         return True
     return bool(items) and all(is_message(item) and "author" not in item for item in items)
 
 
 def _known_role(written: str) -> str | None:
-    """
+    """Return the standard name of a role, or None if it is unknown.
+
     >>> [_known_role(written) for written in ("GPT", " Human: ", "ｕｓｅｒ.", "narrator")]
     ['assistant', 'user', 'user', None]
     """
@@ -121,12 +122,12 @@ def _known_role(written: str) -> str | None:
 
 
 def shown_role(role: str) -> str:
-    """For a `BadRow`. A role that we don't know may be the message's text in the wrong field."""
+    """Format a role for a `BadRow`. A role that we don't know may be the message's text in the wrong field."""
     return repr(role) if _known_role(role) else from_data(repr(role))
 
 
 def _spelled_out(item: Json, index: int) -> list[Row]:
-    """The messages that an item of a conversation stands for, each a copy with a role and without nulls."""
+    """Return the messages that an item of a conversation stands for, each a copy with a role and without nulls."""
     if isinstance(item, list) and len(item) == 2:
         return [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
     if not isinstance(item, dict):
@@ -150,7 +151,10 @@ def _spelled_out(item: Json, index: int) -> list[Row]:
 
 
 def _normalize(rest: Row, index: int, earlier: list[Message]) -> list[Message]:
-    """One message, after the results that it holds. Takes from `rest` what it uses, and passes the others on."""
+    """Return one standard message, preceded by the tool results that it contains.
+
+    Keys of `rest` that aren't used are passed on.
+    """
     has_parts = "parts" in rest and "content" not in rest
     written_role, content = rest.pop("role"), take(rest, *_CONTENT_KEYS)
     if not isinstance(written_role, str) or not written_role.strip():

@@ -1,4 +1,7 @@
-"""Content as a list of parts. OpenAI and Anthropic give a part a `type`; Gemini and Bedrock name it by its one key."""
+"""Read content that is a list of parts.
+
+OpenAI and Anthropic give a part a `type`; Gemini and Bedrock name it by its one key.
+"""
 
 from dataclasses import dataclass, field
 from functools import reduce
@@ -28,7 +31,8 @@ class Parts:
 
 
 def read_parts(parts: list[Json], name: str) -> Parts:
-    """
+    """Sort a message's parts into text, reasoning, tool calls and tool results.
+
     >>> read_parts([{"text": "Hm.", "thought": True}, {"type": "text", "value": "Dawn.", "lang": "en"}], "it")
     Parts(text='Dawn.', reasoning='Hm.', calls=[], results=[], rest={'part.lang': 'en'})
     """
@@ -67,7 +71,7 @@ def read_parts(parts: list[Json], name: str) -> Parts:
 
 
 def parted(before: str, after: str) -> str:
-    """Two blocks of text, with a newline between them unless they have white space there.
+    """Join two blocks of text, with a newline between them unless they have white space there.
 
     >>> parted("Be brief.", "Use metric."), parted("High ", "water")
     ('Be brief.\\nUse metric.', 'High water')
@@ -76,7 +80,7 @@ def parted(before: str, after: str) -> str:
 
 
 def _reasoning(rest: Row, kind: str, name: str) -> str | None:
-    """None where the maker withheld it."""
+    """Return the text of a reasoning part, or None if the provider withheld it."""
     if kind == "redacted_thinking":
         return None
     if _is_reasoning_item(rest):
@@ -107,13 +111,16 @@ def _kind(part: Json) -> Json:
 
 
 def speaker_of(item: Row) -> str | None:
-    """OpenAI's Responses API lists reasoning, calls and their results between the messages, with no role."""
+    """Return the role that an item's type implies, if any.
+
+    OpenAI's Responses API lists reasoning, calls and their results between the messages, with no role.
+    """
     kind = item.get("type")
     return "assistant" if kind in _CALL or kind == "reasoning" else "tool" if kind in _RESULT else None
 
 
 def is_responses_item(item: Json) -> bool:
-    """Strictly, for where any other object is a value to be written as JSON."""
+    """Return whether `item` is unmistakably an item of OpenAI's Responses API."""
     if not isinstance(item, dict) or not isinstance(kind := item.get("type"), str):
         return False
     if kind == "message":
@@ -123,7 +130,7 @@ def is_responses_item(item: Json) -> bool:
 
 
 def is_text_part(item: Json) -> bool:
-    """Strictly, for where any other object is a value to be written as JSON."""
+    """Return whether `item` is unmistakably a text part."""
     return (
         isinstance(item, dict)
         and item.get("type") in _TEXT
@@ -133,7 +140,7 @@ def is_text_part(item: Json) -> bool:
 
 
 def contains_parts(result: list[Json]) -> bool:
-    """A tool's result may also be a list of its own."""
+    """Return whether a tool's result is a list of parts, as opposed to a list of data."""
     return bool(result) and (
         all(map(is_text_part, result))
         or any(isinstance(item, dict) and (item.get("type") in _RESULT or item.keys() & _RESULT) for item in result)

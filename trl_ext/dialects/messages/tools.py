@@ -1,4 +1,4 @@
-"""Tool calls and declarations, in each maker's spelling, to OpenAI's."""
+"""Convert each provider's tool calls and declarations to OpenAI's format."""
 
 import re
 from functools import lru_cache
@@ -20,7 +20,10 @@ def listed_calls(calls: Json, name: str) -> list[Json]:
 
 
 def calls_of_message(content: Json, rest: Row, name: str) -> list[Json]:
-    """Those of a message whose role says that it is a call. The function's name may stand beside the role."""
+    """Return the calls of a message whose role says that it is a call.
+
+    The function's name may be a key of the message.
+    """
     calls = listed_calls(content, name)
     if "name" not in rest or len(calls) > 1 or any(_is_whole_call(call, rest["name"]) for call in calls):
         return calls
@@ -33,7 +36,7 @@ def calls_of_message(content: Json, rest: Row, name: str) -> list[Json]:
 
 
 def _is_whole_call(call: Json, function: Json) -> bool:
-    """As opposed to its arguments, of which one may be called "name" too."""
+    """Return whether `call` is a whole call, as opposed to its arguments, of which one may be called "name" too."""
     if not isinstance(call, dict) or isinstance(call.get("function"), dict):
         return True
     return call.get("name") == function or ("name" in call and any(key in call for key in _ARGUMENT_KEYS))
@@ -52,7 +55,7 @@ def is_canonical_call(call: Json) -> bool:
 
 
 def normalize_call(call: Json, name: str) -> tuple[Row, Row]:
-    """The call, and what is left of it."""
+    """Return the call in OpenAI's format, and its unused keys."""
     inner = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(inner, dict) or not isinstance(inner.get("name"), str) or not inner["name"]:
         raise BadRow(f"a tool call in {name} has no function name")
@@ -83,7 +86,7 @@ def _stray_arguments(rest: Row, *, has_arguments: bool) -> list[str]:
 
 
 def normalize_tools(value: Json, *, wrap: bool) -> Tools:
-    """A list of schemas, or None: Llama's template writes its tool preamble even for an empty list.
+    """Return a list of schemas, or None: Llama's template writes its tool preamble even for an empty list.
 
     Templates expect OpenAI's wrapper around a function. Without `wrap`, a bare one of OpenAI's is left to them.
     """
@@ -97,7 +100,7 @@ def normalize_tools(value: Json, *, wrap: bool) -> Tools:
 
 
 def without_flat_tools(tools: list[Row]) -> list[Row]:
-    """OpenAI's Responses API has a function's keys beside its `type`, and templates look for them under `function`."""
+    """Nest each tool's keys under `function`, where templates look. OpenAI's Responses API has them beside `type`."""
     return [_nested(tool) for tool in tools]
 
 
@@ -111,7 +114,7 @@ def _nested(tool: Row) -> Row:
 
 @lru_cache(64)
 def _decoded_tools(text: str) -> Json:
-    """Rows tend to share their tools."""
+    """Parse tools with a cache, since rows tend to share them."""
     return decoded(text, "'tools'")
 
 
@@ -150,7 +153,10 @@ def _gemini_function(declared: Json) -> Row:
 
 
 def _as_json_schema(schema: Json) -> Json:
-    """Gemini writes "OBJECT" where JSON Schema has "object", and its SDK a null for each keyword that isn't set."""
+    """Convert Gemini's schema to JSON Schema.
+
+    Gemini writes "OBJECT" where JSON Schema has "object", and its SDK a null for each keyword that isn't set.
+    """
     if isinstance(schema, list):
         return list(map(_as_json_schema, schema))
     if not isinstance(schema, dict):

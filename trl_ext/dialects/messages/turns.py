@@ -1,4 +1,4 @@
-"""Messages that a dataset lists one by one, and that a model writes or reads as something else."""
+"""Regroup tool calls and results into the turns that a model writes and reads."""
 
 import re
 from collections.abc import Collection
@@ -11,7 +11,7 @@ _USUAL_TAGS = ("<tool_response>", "</tool_response>")
 
 
 def join_calls(messages: list[Message]) -> list[Message]:
-    """Adjacent calls, and the text before them, as the one turn in which a model writes them."""
+    """Join adjacent calls, and the text before them, into the one turn in which a model writes them."""
     joined = messages[:1]
     for message in messages[1:]:
         if "tool_calls" in message and _continues(joined[-1], message):
@@ -34,7 +34,7 @@ def _joined(before: Row, call: Row) -> Message:
 
 
 def untag_results(messages: list[Message], template_tags: Collection[tuple[str, str]]) -> list[Message]:
-    """Results without tags that the template would put a second pair around. Each tagged one becomes a message.
+    """Remove the tags around tool results, which the template would add again. Each tagged one becomes a message.
 
     >>> results = [{"role": "tool", "content": "<r>\\n1\\n</r>\\n<r>2</r>"}]
     >>> [message["content"] for message in untag_results(results, [("<r>", "</r>")])]

@@ -1,4 +1,4 @@
-"""CSV and TSV files. Every cell is text, so 007 and NA stay what they are."""
+"""Read CSV and TSV files. Every cell is text, so 007 and NA stay what they are."""
 
 import csv
 import re
@@ -38,7 +38,10 @@ def read_csv(file: TextFile, known: KnownNames) -> Iterator[Record]:
 
 
 def require_no_table(file: TextFile, known: KnownNames) -> None:
-    """Excel's exports with tabs end in .txt, as a document does. It fills a title's line with tabs too."""
+    """Raise if a .txt file starts with a table's header.
+
+    Excel's exports with tabs end in .txt, as a document does. It fills a title's line with tabs too.
+    """
     head = [line[:_LONGEST_HEADER] for line in file.head(ROWS_SEARCHED_FOR_HEADER, keep_blank=False)]
     for separator in _SEPARATORS:
         for line in head:
@@ -59,7 +62,7 @@ def _cells(lines: list[str], separator: str) -> Cells:
 
 
 def _is_padded(line: str, separator: str) -> bool:
-    """Whether each separator stands as a comma does in a sentence."""
+    """Return whether a space follows each separator, as it does a comma in a sentence."""
     return separator != "\t" and 0 < line.count(separator) == line.count(f"{separator} ")
 
 
@@ -82,7 +85,7 @@ def _find_header(file: TextFile, head: list[str], known: KnownNames) -> tuple[in
 
 
 def _quotes_are_text(lines: Iterable[str], separator: str, width: int) -> bool:
-    """Whether a cell starts with a quotation, as `"Hamlet" is by?` does, and none is quoted as CSV writers do it."""
+    """Return whether a cell starts with a quotation, like `"Hamlet" is by?`, and none is quoted as CSV."""
     found, size = False, 0
     for line in lines:
         if (size := size + len(line)) > MAX_ROW_CHARACTERS:
@@ -161,7 +164,7 @@ class _Rows:
             raise doubt
 
     def _is_more_like_rows(self, text: str) -> bool:
-        """Whether most of the lines that a quote takes in are whole rows, by separators that are no punctuation."""
+        """Return whether most lines inside a quote look like whole rows, ignoring separators that are punctuation."""
         lines = [line for line in self._lines if line.strip()]
         if text.count('"') != 2 or not all(self.separator in line for line in lines):
             return False
@@ -169,7 +172,10 @@ class _Rows:
         return max(counts) < self.width and 2 * counts[1:].count(self.width - 1) > len(counts[1:])
 
     def _may_be_rows(self, text: str) -> bool:
-        """A stray quote that a later row closes gives valid CSV."""
+        """Return whether the lines inside a quote could be separate rows.
+
+        A stray quote that a later row closes gives valid CSV.
+        """
         separators = [line.count(self.separator) for line in self._lines if line.strip()]
         is_prose = self.separator != "\t" and not self.is_padded and f"{self.separator} " in text
         look_like_rows = all(0 < count < self.width for count in separators) and separators.count(self.width - 1) > 1

@@ -1,6 +1,8 @@
-"""A place in a JSON text of any size. It walks the outer levels, and leaves each value in them to `json`.
+"""Read a JSON text of any size, by walking its outer levels and leaving each value in them to `json`.
 
-The streaming parsers refuse the NaN that pandas writes, and can't tell a row's line or go on behind a bad one.
+It walks the outer levels, and leaves each value in them to `json`.
+
+The streaming parsers refuse the NaN that pandas writes, and can't tell a row's line or continue after a bad one.
 """
 
 import json
@@ -24,7 +26,7 @@ class JsonCursor:
 
     @property
     def line(self) -> int:
-        """Of the next value."""
+        """The line of the next value."""
         self.peek()
         return self._count_lines()
 
@@ -34,7 +36,10 @@ class JsonCursor:
         return self._line
 
     def _read_more(self) -> bool:
-        """Doubles what is ahead, so that a long value isn't parsed anew for each block."""
+        """Read more text, and return whether there was any.
+
+        The buffer doubles, so that a long value isn't parsed again for each block.
+        """
         self._count_lines()
         ahead, more, size = self._text[self._at :], [], 0
         for block in self._blocks:
@@ -45,7 +50,7 @@ class JsonCursor:
         return bool(more)
 
     def peek(self) -> str:
-        """The next character that is no white space, or "" at the end."""
+        """Return the next character that isn't white space, or "" at the end."""
         while not (found := _NO_SPACE.search(self._text, self._at)):
             self._at = len(self._text)
             if not self._read_more():
@@ -54,7 +59,7 @@ class JsonCursor:
         return found[0]
 
     def value(self) -> tuple[Json | BadRow, int]:
-        """The next value or what is wrong with it, and its size."""
+        """Return the next value or what is wrong with it, and its size."""
         self.peek()
         problem, decoder, has_more = None, DECODER, True
         while True:
@@ -80,7 +85,10 @@ class JsonCursor:
             return bad, len(text)
 
     def entries(self) -> Iterator[str | int]:
-        """The keys of the object or the indices of the array that comes next. The caller reads each one's value."""
+        """Yield the keys of the object or the indices of the array that comes next.
+
+        The caller reads each one's value.
+        """
         closer = _CLOSERS[self.peek()]
         self._at += 1
         index = 0
@@ -102,7 +110,7 @@ class JsonCursor:
         self._at += 1
 
     def skip(self) -> None:
-        """Past a value that may hold more than a row can."""
+        """Skip a value, which may be larger than a row can be."""
         for _ in self.entries() if self.peek() in _CLOSERS else [0]:
             self.value()
 

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON files, told apart by their content rather than their name."""
+"""Read JSON Lines and JSON files, told apart by their content rather than their name."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ def read_json(file: TextFile, known: KnownNames, layout: Layout, members: list[s
 
 
 def json_splits(layout: Layout) -> dict[str, str]:
-    """The split of each key that holds rows. A key such as "data" is the training data, unless another is."""
+    """Return the split of each key that contains rows. A key such as "data" is the training data, unless another is."""
     splits = splits_of_keys(layout.members)
     usual = next((key for key in WRAPPER_KEYS if key in splits), None)
     return splits | {usual: "train"} if usual and "train" not in splits.values() else splits
@@ -57,7 +57,7 @@ def _read_document(file: TextFile, known: KnownNames, layout: Layout, members: l
 
 
 def _shared_columns(cursor: JsonCursor, names: tuple[str, ...]) -> tuple[Row, int]:
-    """What the next object has under these keys, and its size."""
+    """Return the next object's values under these keys, and their size."""
     shared, total = {}, 0
     for key in cursor.entries() if cursor.peek() == "{" else [0]:
         if key not in names:
@@ -72,7 +72,7 @@ def _shared_columns(cursor: JsonCursor, names: tuple[str, ...]) -> tuple[Row, in
 
 
 def _with_shared(row: Row, shared: Row) -> Row:
-    """A row's own value goes first."""
+    """Add the values that apply to all rows, unless the row has its own."""
     spelling = {name.strip().lower(): name for name in row}
     names = {name: spelling.get(name.strip().lower(), name) for name in shared}
     return row | {names[name]: value for name, value in shared.items() if row.get(names[name]) is None}
@@ -104,7 +104,7 @@ def _record(line: int, value: Json, size: int, known: KnownNames, header: list[s
 
 
 def _read_array(cursor: JsonCursor, known: KnownNames) -> Iterator[Record]:
-    """An array holds rows, or the messages of one row."""
+    """Read an array of rows, or of the messages of one row."""
     start, total = cursor.line, 0
     messages: list[Json] = []
     for index in cursor.entries():
@@ -121,7 +121,10 @@ def _read_array(cursor: JsonCursor, known: KnownNames) -> Iterator[Record]:
 
 
 def _read_columns(cursor: JsonCursor) -> Iterator[Record]:
-    """No row is whole before the last column has been read. A row's line is that of its first cell."""
+    """Read an object that is written column by column.
+
+    No row is complete before the last column has been read. A row's line is that of its first cell.
+    """
     rows: dict[str | int, Row] = defaultdict(dict)
     lines: dict[str | int, int] = {}
     sizes: dict[str | int, int] = defaultdict(int)

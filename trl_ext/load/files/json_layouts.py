@@ -1,4 +1,4 @@
-"""Where a JSON file has its rows."""
+"""Find where a JSON file has its rows."""
 
 from enum import Enum, auto
 from itertools import islice
@@ -116,7 +116,7 @@ def _layout_of_object(outline: Row, known: KnownNames, *, is_alone: bool) -> Lay
 
 
 def _optional_columns(keys: list[str], known: KnownNames) -> list[str]:
-    """Those that a conversation can have beside its messages."""
+    """Return the keys that are optional columns of a conversation."""
     return [key for key in keys if key in known.used_in(["messages", key])[1:] or key.strip().lower() in _FOR_ALL_ROWS]
 
 

@@ -1,4 +1,4 @@
-"""A number as a spreadsheet shows it. Excel stores 007 or $12.50 as a number, and its spelling as a format."""
+"""Format a number as a spreadsheet shows it. Excel stores 007 or $12.50 as a number, and its spelling as a format."""
 
 import re
 from datetime import timedelta
@@ -12,7 +12,7 @@ _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
 def as_shown(value: float, number_format: str) -> str | None:
-    """None for a fraction or a format with conditions.
+    """Format a number, or return None for a fraction or a format with conditions.
 
     >>> [as_shown(*cell) for cell in [(12.5, '"$"0.00'), (-1234, "#,##0;(#,##0)"), (5550123, "000-0000")]]
     ['$12.50', '(1,234)', '555-0123']
@@ -37,7 +37,7 @@ def as_shown(value: float, number_format: str) -> str | None:
 
 
 def time_as_shown(value: timedelta, number_format: str) -> str:
-    """A duration, or a time as that since midnight.
+    """Format a duration, or a time of day given as the duration since midnight.
 
     >>> [time_as_shown(timedelta(hours=hours), shape) for hours, shape in [(26, "[h]:mm"), (18.5, "h:mm AM/PM")]]
     ['26:00', '6:30 PM']
@@ -64,7 +64,7 @@ def time_as_shown(value: timedelta, number_format: str) -> str:
 
 
 def _filled(number: Decimal, tokens: list[str]) -> str:
-    """`tokens` with the number's digits in their places."""
+    """Return `tokens` as text, with the number's digits in their places."""
     places = [at for at, token in enumerate(tokens) if token in _DIGITS]
     point = tokens.index(".") if "." in tokens else len(tokens)
     whole, decimals = [at for at in places if at < point], [at for at in places if at > point]

@@ -1,4 +1,4 @@
-"""A file, folder or glob to the files that it names."""
+"""Find the files that a path, a folder or a glob names."""
 
 import glob
 import os
@@ -51,7 +51,10 @@ def find_files(location: Location, formats: Sequence[str] = FORMATS) -> Found:
 
 
 def files_under(root: Path) -> Iterator[Path]:
-    """Less hidden ones. A link is followed, unless it leads to a folder that is read anyway, or to one above."""
+    """Yield the files under `root`, except hidden ones.
+
+    A link is followed, unless it leads to a folder that is read anyway, or to one above.
+    """
     home = root.resolve()
     seen = {home, *home.parents}
     for folder, subfolders, files in os.walk(root, onerror=_refuse, followlinks=True):

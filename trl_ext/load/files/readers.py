@@ -1,4 +1,4 @@
-"""A file to its records, by its format, and which of the files in a folder are data."""
+"""Choose a file's reader by its format, and decide which files in a folder are data."""
 
 import re
 import zlib
@@ -31,7 +31,7 @@ _UNREADABLE_DATA = re.compile(r".*\.(xls[bm]?|ods|arrow|feather|(jsonl?|[ct]sv)\
 
 
 def _silent(_: str) -> None:
-    """For a look at a file that will be read later."""
+    """Discard a note about a file that will be read again later."""
 
 
 @contextmanager
@@ -70,14 +70,14 @@ class Readers:
         return self._layouts[path]
 
     def members(self, path: Path) -> dict[str, NamedSplit]:
-        """The keys or sheets that hold the file's rows, if it has such."""
+        """Return the keys or sheets that contain the file's rows, if it has any."""
         if self._format(path) in _JSON:
             return {key: NamedSplit(split) for key, split in json_splits(self._layout(path)).items()}
         with _reading(path):
             return sheet_splits(path, self.known) if self._format(path) == ".xlsx" else {}
 
     def unread_keys(self, path: Path) -> tuple[str, ...]:
-        """Those beside a JSON file's rows."""
+        """Return the keys of a JSON file that are neither rows nor used with them."""
         return self._layout(path).unread if self._format(path) in _JSON else ()
 
     def inputs(self, path: Path, members: list[str], tell: Tell) -> Iterator[Input]:
@@ -104,7 +104,7 @@ class Readers:
                 yield from read_csv(self._text(path, tell), self.known)
 
     def strays(self, files: list[Path]) -> list[Path]:
-        """Of a folder's files, those that only lie beside the data."""
+        """Return the files of a folder that aren't data."""
         others = {_stem(file) for file in files if format_of(file) not in (".xlsx", ".txt")}
         strays = [file for file in files if _HOUSEKEEPING.fullmatch(file.name) or not self._contains_rows(file, others)]
         return strays if len(strays) < len(files) else []
@@ -115,7 +115,7 @@ class Readers:
         return format_of(path) != ".json" or self._layout(path).kind is not Kind.NO_DATA
 
     def require_readable(self, found: Found) -> None:
-        """Rows in a format that we can't read would be lost, unless the file beside them is their export."""
+        """Raise if a data file in an unsupported format would be skipped, unless its export is there too."""
         stems = set(map(_stem, found.files))
         lost = [file for file in found.in_other_formats if _UNREADABLE_DATA.fullmatch(file.name)]
         if self.formats is FORMATS and (lost := [file for file in lost if _stem(file) not in stems]):

@@ -1,4 +1,4 @@
-"""What every reader gives, and what it may ask about the names that it finds."""
+"""The records that every reader yields, and what a reader may ask about column names."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,13 +14,13 @@ Tell = Callable[[str], None]  # for what a reader guessed or left out
 
 class KnownNames(Protocol):
     def required_in(self, names: Sequence[str]) -> list[str]:
-        """Those that make a row of some shape, or none."""
+        """Return the required columns of the best shape among `names`, or none if no shape fits."""
 
     def used_in(self, names: Sequence[str]) -> list[str]:
-        """Those, and the shape's optional ones."""
+        """Return the required and optional columns of that shape."""
 
     def is_message(self, value: Json) -> bool:
-        """Whether `value` is an item of a conversation, and no row."""
+        """Return whether `value` is an item of a conversation, and not a row."""
 
 
 def as_row(value: Json, known: KnownNames) -> Row | BadRow:
@@ -32,7 +32,7 @@ def as_row(value: Json, known: KnownNames) -> Row | BadRow:
 
 
 def distinct_names(names: Sequence[str], known: KnownNames, place: str) -> list[str]:
-    """A name that stands twice gets a number. If it is one that is trained on, there is no telling which to take."""
+    """Number the repeated names of a header. Raise if a repeated one is a column that is trained on."""
     used = {name.strip().lower() for name in known.used_in(names)}
     seen: Counter[str] = Counter()
     distinct = []

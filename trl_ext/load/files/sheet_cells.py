@@ -1,4 +1,4 @@
-"""The cells of a sheet, as the text that they show."""
+"""Read the cells of a sheet as the text that they show."""
 
 import re
 from collections import defaultdict
@@ -33,7 +33,7 @@ def stored_rows(sheet: "ReadOnlyWorksheet") -> Iterator[list[Cell]]:
 
 
 def shown_rows(sheet: "ReadOnlyWorksheet", *, awaits_calculation: bool) -> Iterator[list[Cell]]:
-    """With a merged cell in each of its rows, and a fault in each formula that has no result."""
+    """Yield the rows, with a merged cell repeated in each of its rows and a fault in each formula without a result."""
     merges, uncalculated = _merges_and_formulas(sheet, awaits_calculation)
     merged: dict[int, tuple[int, Cell]] = {}  # by column, with its last row
     for number, row in enumerate(stored_rows(sheet), start=1):
@@ -49,7 +49,7 @@ def shown_rows(sheet: "ReadOnlyWorksheet", *, awaits_calculation: bool) -> Itera
 def _merges_and_formulas(
     sheet: "ReadOnlyWorksheet", awaits_calculation: bool
 ) -> tuple[dict[int, list[tuple[int, int]]], dict[int, list[int]]]:
-    """By row: the column and last row of each merged cell that starts there, and the columns that lack a result.
+    """Return, by row, the column and last row of each merge that starts there, and the columns without a result.
 
     openpyxl tells neither unless it holds the whole sheet in memory.
     """

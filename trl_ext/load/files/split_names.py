@@ -1,4 +1,4 @@
-"""Which split a name stands for: a file's, a sheet's, or a value of the `split` column."""
+"""Find the split that a name stands for: a file's, a sheet's, or a value of the `split` column."""
 
 import re
 from collections.abc import Sequence
@@ -30,7 +30,8 @@ class NamedSplit(NamedTuple):
 
 
 def standard_split(name: str) -> str:
-    """
+    """Return the standard name of a split, or `name` if it has none.
+
     >>> [standard_split(name) for name in ("Dev", "train_sft")]
     ['validation', 'train_sft']
     """
@@ -38,7 +39,9 @@ def standard_split(name: str) -> str:
 
 
 def splits_by_name(names: Sequence[str]) -> list[NamedSplit]:
-    """A word such as "test" may be a name's subject. It is a split if it stands alone, or the other names show that.
+    """Return the split of each name.
+
+    A word such as "test" may be a name's subject. It is a split if it stands alone, or the other names show that.
 
     >>> [tuple(split) for split in splits_by_name(["faq.csv", "faq_test.csv", "dev/0.csv", "test_drives.csv"])]
     [('train', True), ('test', True), ('validation', True), ('test', False)]
@@ -68,7 +71,7 @@ def splits_by_name(names: Sequence[str]) -> list[NamedSplit]:
 
 
 def _with_namesakes(paths: list[_Path]) -> list[NamedSplit]:
-    """A split is certain beside training data of the same name."""
+    """Return each path's split, which is certain if training data has the same name otherwise."""
     splits = list(map(_split_of, paths))
     subjects = {_subject(path) for path, named in zip(paths, splits, strict=True) if named.split == "train"}
     return [
@@ -98,7 +101,10 @@ def _subject(path: _Path) -> tuple[str, ...]:
 
 
 def splits_of_keys(keys: Sequence[str]) -> dict[str, str]:
-    """Of a dict of splits. A lone one stands for the training data, unless its name says otherwise."""
+    """Return the split of each key in a dict of splits.
+
+    A lone one stands for the training data, unless its name says otherwise.
+    """
     if len(keys) == 1 and standard_split(keys[0]) not in HELD_OUT:
         return {keys[0]: "train"}
     return {key: key if standard_split(key) in keys else standard_split(key) for key in keys}

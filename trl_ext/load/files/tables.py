@@ -1,4 +1,4 @@
-"""Rows of text cells under a header, from a CSV file or a sheet."""
+"""Read rows of text cells under a header, from a CSV file or a sheet."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,11 +13,14 @@ Cells = list[str]
 
 
 class TableRow(dict[str, str | None]):
-    """Its cells are text whatever they stood for."""
+    """A row from a table, whose cells are all text."""
 
 
 def is_header(cells: Cells, above: Iterable[Cells], known: KnownNames) -> bool:
-    """A lone "text" is more likely a cell's value than a header, unless there are only titles above it."""
+    """Return whether `cells` are the header.
+
+    A lone "text" is more likely a cell's value than a header, unless there are only titles above it.
+    """
     if len(required := known.required_in(cells)) != 1:
         return bool(required)
     width = sum(map(bool, cells))
@@ -25,7 +28,7 @@ def is_header(cells: Cells, above: Iterable[Cells], known: KnownNames) -> bool:
 
 
 class Table:
-    """`too_many` says what it can mean that a row has more cells than the header."""
+    """Turns rows of cells into records. `too_many` says what it can mean that a row has more cells than the header."""
 
     def __init__(self, place: str, known: KnownNames, tell: Tell, too_many: str) -> None:
         self.place, self.known, self.tell, self.too_many = place, known, tell, too_many
@@ -34,7 +37,7 @@ class Table:
         self._suspect: tuple[int, Cells] | None = None
 
     def records(self, rows: Iterator[tuple[int, Cells | BadRow]]) -> Iterator[Record]:
-        """The first of `rows` is the header."""
+        """Yield a record for each row after the first, which is the header."""
         line, header = next(rows)
         if isinstance(header, BadRow):
             raise DataError(f"{self.place}{line}: in the header, {header}.")
@@ -64,7 +67,9 @@ class Table:
             self.tell(f"took the missing last cells of {len(short):,} rows for empty, first on line {short[0]}.")
 
     def _is_shifted(self, cells: Cells, others: int | None) -> bool:
-        """Whether a stray separator may have pushed text into an optional column. Other rows have `others` cells.
+        """Return whether a stray separator may have pushed text into an optional column.
+
+        Other rows have `others` cells.
 
         question,answer,note
         Open?,Well, yes,         one more cell than the header, though an empty one
@@ -76,7 +81,10 @@ class Table:
         return goes_on_a_sentence or (is_over_the_header and is_over_others)
 
     def _compare_with_earlier_rows(self, cells: Cells, line: int) -> None:
-        """Only a later row can show that the first ones had a cell too many."""
+        """Raise if this row shows that an earlier one had a cell too many.
+
+        Only a later row can show that the first ones had a cell too many.
+        """
         if self._narrowest is None or len(cells) < self._narrowest:
             if self._suspect and self._is_shifted(self._suspect[1], len(cells)):
                 at, suspect = self._suspect
@@ -105,7 +113,7 @@ class Table:
         self._unnamed = [at for at, name in enumerate(names) if not name]
 
     def _is_another_header(self, cells: Cells, line: int) -> bool:
-        """Exports that were joined each bring their own."""
+        """Return whether `cells` are a new header, as in exports that were joined, and switch to it if so."""
         if sum(map(len, cells)) > self._longest_header:
             return False
         if [cell.strip() for cell in cells if cell.strip()] == [name for name in self._written if name]:
@@ -129,7 +137,10 @@ class Table:
         return True
 
     def _moves_the_text(self, cells: Cells, required: list[str]) -> bool:
-        """A lone "text" in another column is mostly a value, as of a column `type`, unless only words are beside it."""
+        """Return whether `cells` are a header that has the text in another column.
+
+        A lone "text" in another column is mostly a value, as of a column `type`, unless only words are beside it.
+        """
         is_moved = set(_plain(required)) == self._required and cells.index(required[0]) != self._fewest_cells - 1
         return is_moved and not any(" " in cell.strip() for cell in cells)
 

@@ -1,4 +1,4 @@
-"""Bytes on disk to lines of text."""
+"""Read a file's bytes as lines of text."""
 
 import codecs
 import gzip
@@ -40,7 +40,10 @@ def find_encoding(path: Path) -> tuple[str, bool]:
 
 
 def _first_block_beyond_ascii(path: Path) -> bytes:
-    """The search ends early in a file that inflates more than text does, as its row may be over the limit."""
+    """Return the first block that isn't ASCII.
+
+    The search ends early in a file that inflates more than text does, as its row may be over the limit.
+    """
     remaining = max(MAX_ROW_CHARACTERS, _MOST_INFLATION * path.stat().st_size)
     with _bytes(path) as (_, stream):
         while remaining > 0 and (block := stream.read(_BLOCK) + stream.readline(_BLOCK)):
@@ -58,7 +61,7 @@ class TextFile:
 
     @contextmanager
     def _text(self, progress: bool) -> Iterator[tuple[io.TextIOWrapper, Callable[[], object]]]:
-        """The text, and a function that shows how far it has been read."""
+        """Yield the text, and a function that shows how far it has been read."""
         with _bytes(self.path) as (raw, stream):
             text, size = (
                 io.TextIOWrapper(stream, self.encoding, "surrogateescape", newline=""),
@@ -72,7 +75,7 @@ class TextFile:
                 bar.update(size - bar.n)
 
     def lines(self, *, progress: bool = True) -> Iterator[str]:
-        """Lines with their endings. One over the size limit is cut short, still over the limit."""
+        """Yield lines with their endings. One over the size limit is cut short, still over the limit."""
         with self._text(progress) as (text, show):
             read = partial(text.readline, MAX_ROW_CHARACTERS + 1)
             for number, line in enumerate(iter(read, "")):
@@ -83,7 +86,7 @@ class TextFile:
                     line = read()
 
     def head(self, count: int, *, keep_blank: bool) -> list[str]:
-        """The first lines, as far as they are within the size limit together."""
+        """Return the first lines, as far as they are within the size limit together."""
         lines, size = [], 0
         for line in self.lines(progress=False):
             if keep_blank or line.strip():
@@ -100,7 +103,7 @@ class TextFile:
 
 
 def read_document(file: TextFile, text_field: str) -> Iterator[Record]:
-    """Plain text is one document, so that no blank line or paragraph break is lost."""
+    """Read plain text as one document, so that no blank line or paragraph break is lost."""
     blocks, size = [], 0
     for block in file.blocks(progress=True):
         if (size := size + len(block)) > MAX_ROW_CHARACTERS:

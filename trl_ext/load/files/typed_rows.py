@@ -1,4 +1,4 @@
-"""Rows whose values have types already: Parquet, datasets, and what a program holds in memory."""
+"""Read rows whose values already have types: Parquet, datasets, and Python objects."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -89,7 +89,7 @@ def read_objects(rows: Iterable[object], known: KnownNames) -> Iterator[Record]:
 
 
 def _as_plain(value: object, depth: int) -> Json:
-    """A copy of only the kinds that a JSON file gives."""
+    """Return a copy that has only the types that a JSON file gives."""
     if depth > MAX_NESTING:
         raise BadRow(TOO_DEEP)
     if isinstance(value, np.datetime64):

@@ -1,4 +1,7 @@
-"""Which rows a split's name stands for. Python and the command both ask here."""
+"""Choose the rows of a split by its name, for both Python and the command.
+
+Python and the command both ask here.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +21,7 @@ _UNIONS = ("all", "full", "complete", "combined", "merged")
 
 
 class NoSuchSplit(DataError):
-    """The command reports this as a mistake in its options."""
+    """The data lacks the split that was asked for. The command reports this as a mistake in its options."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(cause)
@@ -30,7 +33,10 @@ class NoSuchSplit(DataError):
 
 @dataclass
 class Splits:
-    """The names of files, sheets and keys decide first, and then the `split` column of the rows that are read."""
+    """The splits of some data, read on demand.
+
+    The names of files, sheets and keys decide first, and then the `split` column of the rows that are read.
+    """
 
     place: str
     parts: list[Part]
@@ -50,7 +56,10 @@ class Splits:
         return cls(place, parts, read, ignore_columns)
 
     def rows(self, split: str) -> AnyDataset:
-        """The split "all" is everything. One that the data lacks is refused: other rows in its place would leak."""
+        """Return the rows of a split, or of every split for "all".
+
+        Raise if the data lacks it, since other rows in its place would leak.
+        """
         if standard_split(split) == "train":
             return split_by_column(self._read(self._training_parts()), self.ignore_columns).train
         if split == "all":
@@ -62,7 +71,7 @@ class Splits:
         return rows
 
     def held_out(self, split: str | None) -> AnyDataset | None:
-        """The rows to evaluate on: those of `split`, or else the test files, the validation files, or by the column."""
+        """Return the evaluation rows: those of `split`, or else the test files, validation files, or `split` column."""
         # A file that was named as the training data is that, and a doubtful name counts only if its split is asked for.
         parts = [part for part in self.parts if not part.is_named and (part.is_certain or split)]
         for name in [split] if split else HELD_OUT:
@@ -76,7 +85,7 @@ class Splits:
         return split_by_column(self._read(self._training_parts()), self.ignore_columns).held_out
 
     def for_evaluation(self, split: str | None) -> AnyDataset:
-        """Of data that was named for evaluation: its held-out rows, or all of it if it has only one split."""
+        """Return the held-out rows of data that was named for evaluation, or all of it if it has only one split."""
         if len({"train" if part.is_named else part.split for part in self.parts}) == 1:
             whole = self._read(self.parts)
             if not is_divided(whole, self.ignore_columns):
@@ -97,7 +106,7 @@ class Splits:
         return rows_of_split(self._read(self._training_parts()), split, self.ignore_columns)
 
     def _named(self, split: str, parts: list[Part]) -> list[Part]:
-        """Such as "test", or "dev" and "train_sft", which pick the names that have that very word."""
+        """Return the parts of a split. A name such as "dev" or "train_sft" picks the parts with that exact word."""
         if split not in ("train", *HELD_OUT) and (
             named := [part for part in parts if part.member == split or mentions(part.name, split)]
         ):
@@ -144,7 +153,7 @@ class Splits:
         return self._datasets[key]
 
     def _with_note_of_other_splits(self, dataset: AnyDataset, read: set[Part]) -> AnyDataset:
-        """Names the files, sheets and keys that were left out. Saved splits need no such word."""
+        """Add a note that names the files, sheets and keys that were left out. Saved splits need none."""
         origin, others = origin_of(dataset), [part for part in self.parts if part not in read]
         if not others or not origin.files:
             return dataset

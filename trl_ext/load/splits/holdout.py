@@ -1,4 +1,4 @@
-"""Evaluation rows out of the training data, so that no held-out answer is also trained."""
+"""Hold evaluation rows out of the training data, so that no held-out answer is also trained."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -37,7 +37,7 @@ def training_and_held_out(
     formatting_func: Callable[[Row], str] | None = None,
     share: float | None = None,
 ) -> tuple[AnyDataset, AnyDataset | None]:
-    """The rows to train on, and those that `eval_fraction`, or else `share` or a `split` column, holds out."""
+    """Return the rows to train on, and those that `eval_fraction`, or else `share` or a `split` column, holds out."""
     if not isinstance(dataset, AnyDataset):
         return dataset, None
     ignored, share = settings.ignore_columns or (), settings.eval_fraction or share
@@ -56,7 +56,7 @@ def training_and_held_out(
 def hold_out(
     dataset: AnyDataset, share: float, settings: Settings, formatting_func: Callable[[Row], str] | None = None
 ) -> tuple[Dataset, Dataset]:
-    """The training and the evaluation rows, each in their old order. A `share` from 1 up is a number of rows."""
+    """Return the training and the evaluation rows, in their original order. A `share` from 1 up is a row count."""
     if not isinstance(dataset, Dataset):
         raise ValueError("Rows can't be held out of a stream. Unset eval_fraction, and name the evaluation data.")
     size = len(dataset)
@@ -87,7 +87,9 @@ def hold_out(
 
 
 def _groups(keys: Sequence[_Keys | None], count: int) -> tuple[np.ndarray, set[int]]:
-    """The first row of each row's group. A row joins those with its prompt, and the longer chats that begin with it.
+    """Return the first row of each row's group.
+
+    A row joins those with its prompt, and the longer chats that begin with it.
 
     If more than `count` chats begin with a row, as with a greeting, it joins none. Those groups are returned too, and
     must be trained.
@@ -112,7 +114,7 @@ def _groups(keys: Sequence[_Keys | None], count: int) -> tuple[np.ndarray, set[i
 
 
 def _keys(dataset: Dataset, settings: Settings, formatting_func: Callable[[Row], str] | None) -> list[_Keys | None]:
-    """None for a row that can't be read. Preparing it will say why."""
+    """Return the digests that group each row, or None for a row that can't be read. Preparing it will say why."""
     names = column_names(dataset)
     if formatting_func and "input_ids" not in names:
         return [_text_keys(Text(formatting_func(row)), settings) for row in dataset]

@@ -27,18 +27,18 @@ class Part(NamedTuple):
 
     @property
     def key(self) -> PartKey:
-        """The same by whichever path the file is reached."""
+        """An identity that is the same by whichever path the file is reached."""
         return self.file.resolve(), self.member
 
     def divided(self, members: Mapping[str, NamedSplit]) -> list["Part"]:
-        """A part for each member. Those of a folder's held-out file are held out, whatever their own names."""
+        """Return a part for each member. Those of a folder's held-out file are held out, whatever their own names."""
         if all(named.split == "train" for named in members.values()) or not (self.is_named or self.split == "train"):
             return [self._replace(member=member) for member in members] or [self]
         return [Part(self.file, member, *named, False, self.name, self.location) for member, named in members.items()]
 
 
 def parts_found(found: Found, location: Location, number: int) -> list[Part]:
-    """A part for each file at the user's path of that `number`."""
+    """Return a part for each file at the user's path of that `number`."""
     path = Path(location).expanduser()
     is_folder = found.is_search and path.is_dir()
     root = path if is_folder else Path(os.path.commonpath([file.parent for file in found.files]))

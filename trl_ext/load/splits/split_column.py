@@ -1,4 +1,4 @@
-"""A column named `split`, which holds some rows out for evaluation."""
+"""Apply a column named `split`, which holds some rows out for evaluation."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -22,7 +22,7 @@ class Divided(NamedTuple):
 
 
 def split_by_column(dataset: AnyDataset, ignore_columns: Collection[str] = ()) -> Divided:
-    """The rows to train on, and those that the `split` column holds out: test, validation and dev alike.
+    """Return the rows to train on, and those that the `split` column holds out: test, validation and dev alike.
 
     A dataset is returned as it is unless the column has both kinds, and so is one whose split was chosen already.
     A stream only loses its held-out rows, as it would have to be read to its end to evaluate on them.
@@ -44,7 +44,7 @@ def split_by_column(dataset: AnyDataset, ignore_columns: Collection[str] = ()) -
 
 
 def rows_of_split(dataset: AnyDataset, split: str, ignore_columns: Collection[str]) -> Dataset | None:
-    """The rows that the column puts in a split other than "train", if it puts any there."""
+    """Return the rows that the column puts in a split other than "train", if it puts any there."""
     if not isinstance(dataset, Dataset) or (column := _column(dataset, ignore_columns)) is None:
         return None
     values, of_row = _values(dataset, column)
@@ -60,7 +60,7 @@ def is_divided(dataset: AnyDataset, ignore_columns: Collection[str]) -> bool:
 
 
 def undivided(dataset: AnyDataset, ignore_columns: Collection[str]) -> AnyDataset:
-    """For rows that the user chose by name, and that the trainer must not divide again."""
+    """Mark rows that the user chose by name, so that the trainer doesn't split them again."""
     if not isinstance(dataset, Dataset) or _column(dataset, ignore_columns) is None:
         return dataset
     return with_origin(dataset, replace(origin_of(dataset), is_split=True))
@@ -78,7 +78,7 @@ def _plain(value: Json) -> str:
 
 
 def _values(dataset: Dataset, column: str) -> tuple[list[str], np.ndarray]:
-    """The distinct values, and the index of each row's among them."""
+    """Return the distinct values, and the index of each row's among them."""
     indices: dict[str, int] = {}
     rows = (row for batch in read_batches(dataset.select_columns(column), [column]) for row in python_rows(batch))
     of_row = np.fromiter((indices.setdefault(str(row[column]), len(indices)) for row in rows), np.int64, len(dataset))
@@ -92,7 +92,10 @@ def _splits(values: list[str]) -> list[str]:
 
 
 def _divides(values: list[str]) -> bool:
-    """A row without a value is training data, as a file without a split in its name is."""
+    """Return whether `values` name both training and held-out rows.
+
+    A row without a value is training data, as a file without a split in its name is.
+    """
     has_train = any(not value or mentions(value, "train") or mentions(value, "training") for value in values)
     return has_train and not set(_splits(values)).isdisjoint(HELD_OUT)
 

@@ -1,4 +1,4 @@
-"""Which row goes in which pack, from lengths alone."""
+"""Assign rows to packs, from their lengths alone."""
 
 from bisect import bisect_left, insort
 from collections import deque
@@ -14,7 +14,7 @@ from trl_ext.errors import require_choice, require_positive
 
 @dataclass(frozen=True, eq=False)
 class PackPlan:
-    """Pack `p` holds the pieces `offsets[p]:offsets[p + 1]`.
+    """The pieces of rows that each pack contains. Pack `p` has the pieces `offsets[p]:offsets[p + 1]`.
 
     Piece `i` is `lengths[i]` tokens of row `rows[i]`, from `starts[i]` on.
     """

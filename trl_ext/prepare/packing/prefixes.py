@@ -1,4 +1,4 @@
-"""Which row goes in which pack, where an opening that rows share is computed once."""
+"""Assign rows to packs in which a shared prefix is computed once."""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -15,7 +15,8 @@ _Group = tuple[int, list[int]]  # its distinct tokens, and its rows
 
 
 def distinct_tokens(documents: Sequence[np.ndarray]) -> int:
-    """
+    """Count the tokens, with each shared prefix counted once.
+
     >>> distinct_tokens([np.array([1, 2, 3]), np.array([1, 2, 5, 6])])
     5
     """
@@ -23,7 +24,7 @@ def distinct_tokens(documents: Sequence[np.ndarray]) -> int:
 
 
 def plan_by_prefixes(rows: Sequence[np.ndarray], capacity: int) -> PackPlan:
-    """Best-fit decreasing at each branch of the rows' tree, from the leaves up. So the closest rows are joined first.
+    """Pack by best-fit decreasing at each branch of the prefix tree, from the leaves up, so closest rows join first.
 
     >>> plan_by_prefixes([np.array(row) for row in ([1, 2, 3], [7, 8, 9], [1, 2, 4], [7, 8, 5])], 4).tolist()
     [[0, 2], [3, 1]]
@@ -50,7 +51,7 @@ def plan_by_prefixes(rows: Sequence[np.ndarray], capacity: int) -> PackPlan:
 
 
 def _joined(groups: list[_Group], depth: int, capacity: int) -> list[_Group]:
-    """As few groups as fit, of those that share their first `depth` tokens."""
+    """Merge groups that share their first `depth` tokens into as few as fit."""
     beyond = [size - depth for size, _ in groups]
     if sum(beyond) <= capacity - depth:
         packs = [list(range(len(groups)))] if groups else []

@@ -47,7 +47,7 @@ def pack_stream(
 
 
 def _worth_carrying(plan: PackPlan, ages: np.ndarray, seq_length: int) -> np.ndarray:
-    """The emptiest packs, up to a buffer's worth of rows, and always at least one if any has room."""
+    """Return the emptiest packs, up to a buffer's worth of rows, and always at least one if any has room."""
     sizes = pack_sizes(plan)
     oldest = np.maximum.reduceat(ages[plan.rows], plan.offsets[:-1])
     candidates = np.flatnonzero((sizes < seq_length) & (oldest < MAX_ROUNDS_CARRIED))

@@ -22,7 +22,7 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def row_lengths(table: pa.Table, first_row: int = 0) -> np.ndarray:
-    """The length of each row, which must be the same in every column."""
+    """Return the length of each row, which must be the same in every column."""
     lengths = None
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name == "seq_lengths":
@@ -47,7 +47,7 @@ def row_lengths(table: pa.Table, first_row: int = 0) -> np.ndarray:
 
 
 def documents_of(table: pa.Table) -> list[np.ndarray]:
-    """The ids of each row, or of each document if the rows are packs."""
+    """Return the ids of each row, or of each document if the rows are packs."""
     if "input_ids" not in table.column_names:
         raise DataError("Rows are grouped by the prefixes of their 'input_ids', and the dataset has no such column.")
     documents = []
@@ -62,7 +62,7 @@ def documents_of(table: pa.Table) -> list[np.ndarray]:
 def plan_table(
     table: pa.Table, seq_length: int, strategy: str, rows: np.ndarray | None = None, *, keeps_whole: bool = False
 ) -> PackPlan:
-    """The plan for `rows` of the table, taken in that order. Without them, it is for all.
+    """Return the plan for `rows` of the table, taken in that order. Without them, it is for all.
 
     With `keeps_whole`, an overlong row is a pack of its own, under any strategy that keeps rows apart.
     """

@@ -23,7 +23,7 @@ class Digests:
         return found
 
     def add(self, digests: np.ndarray) -> np.ndarray:
-        """Returns which of them had come before."""
+        """Add the digests, and return which of them were seen before."""
         is_new = np.zeros(len(digests), bool)
         is_new[np.unique(digests, return_index=True)[1]] = True
         is_new &= ~self.contains(digests)
@@ -40,7 +40,7 @@ class Digests:
 
 
 def digests_of(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-    """Of each example, and of what comes before its last trained run: 0 if nothing does."""
+    """Hash each example, and what comes before its last trained run: 0 if nothing does."""
     is_trained, starts, ends = examples.labels != IGNORE, examples.offsets[:-1], examples.offsets[1:]
     runs = np.append(0, np.flatnonzero(is_trained[1:] > is_trained[:-1]) + 1)
     answers = runs[np.maximum(np.searchsorted(runs, ends) - 1, 0)]

@@ -1,4 +1,4 @@
-"""Text and character spans to ids and labels. A token is trained if any of its characters lies in a span."""
+"""Turn text and character spans into ids and labels. A token is trained if any of its characters lies in a span."""
 
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ from trl_ext.render import Rendered
 
 
 def count_tokens(texts: Iterable[str], tokenizer: Tokenizer) -> list[int]:
-    """The number of tokens in each text, without special tokens: `len(tokenizer.tokenize(text))`, batched."""
+    """Return the number of tokens in each text, without special tokens: `len(tokenizer.tokenize(text))`, batched."""
     if isinstance(texts, str | bytes):
         raise DataError("count_tokens takes a list of strings. For a single text, pass [text].")
     engine, remaining = Engine(tokenizer_of(tokenizer), allow_fast=False), iter(texts)
@@ -55,7 +55,7 @@ class Encoder:
         )
 
     def _by_byte_lengths(self, rendered: list[Rendered]) -> tuple[Examples, np.ndarray]:
-        """Positions from the sum of the tokens' lengths, and for which texts that sum came out right."""
+        """Label by summing the tokens' byte lengths, and return for which texts that sum was exact."""
         ids, offsets = self.engine.encode([example.text for example in rendered])
         is_whole = np.array([example.spans is None for example in rendered], bool)
         if is_whole.all():
@@ -88,7 +88,10 @@ class Encoder:
             yield Examples(ids, labels_for(ids, trained), offsets_of([len(ids)]))
 
     def _encodings(self, rendered: list[Rendered]) -> Iterator[Encoding | None]:
-        """Several at a time, for the threads. None where `_label` must go its own way."""
+        """Yield each text's encoding, in batches that use the tokenizer's threads.
+
+        None means that `_label` must tokenize it.
+        """
         sizes = np.cumsum([len(example.text) for example in rendered]) // PIECE_CHARACTERS
         for _, pairs in groupby(zip(sizes, rendered, strict=True), lambda pair: pair[0]):
             texts = [example.text for _, example in pairs]
@@ -125,14 +128,14 @@ class Encoder:
         return tokens_in_spans(np.maximum.accumulate(starts), np.maximum.accumulate(ends), spans)
 
     def _in_pieces(self, text: str) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """One at a time, as a long text's offsets would take four times the memory of its ids."""
+        """Yield ids and offsets piece by piece, as a long text's offsets take four times the memory of its ids."""
         return (
             _columns(reference_encode(self.tokenizer, [text[piece.start : piece.end]]).encodings[0], piece)
             for piece in self.engine.pieces(text)
         )
 
     def _label_by_prefixes(self, text: str, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For tokenizers without offsets: a position lies where the ids of the text before it stop agreeing."""
+        """Label without offsets: a position lies where the ids of the text before it stop agreeing."""
         ids = self._ids(text)
         trained = np.zeros(len(ids), bool)
         for start, end in spans[spans[:, 0] < spans[:, 1]]:
@@ -176,13 +179,13 @@ class Encoder:
 
 
 def _columns(encoding: Encoding, piece: Piece) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The ids that the piece adds, and where in the whole text each starts and ends."""
+    """Return the ids that the piece adds, and where in the whole text each starts and ends."""
     offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2)[piece.known :] + piece.start
     return np.array(encoding.ids[piece.known :], np.int32), offsets[:, 0], offsets[:, 1]
 
 
 def _byte_positions(example: Rendered) -> list[int]:
-    """The edges of the spans and then the end of the text, in bytes."""
+    """Return the edges of the spans and then the end of the text, in bytes."""
     text = example.text
     spans: Sequence[tuple[int, int]] = example.spans or ()
     positions = [*chain.from_iterable(spans), len(text)]

@@ -1,4 +1,4 @@
-"""Texts to ids: on `fastokens` where that pays and agrees with the reference, else on the user's tokenizer."""
+"""Tokenize with `fastokens` where that is faster and agrees with the reference, else with the user's tokenizer."""
 
 import threading
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Engine:
         self._loader: threading.Thread | None = None
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Flat ids, and the offsets of each text in them."""
+        """Return flat ids, and the offsets of each text in them."""
         if sum(map(len, texts)) <= _CHARACTERS_AT_ONCE and max(map(len, texts), default=0) <= 2 * PIECE_CHARACTERS:
             return self._encode(texts)
         parts = [(index, piece) for index, text in enumerate(texts) for piece in self.pieces(text)]
@@ -66,7 +66,7 @@ class Engine:
         return np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]), offsets
 
     def _encode_without_offsets(self, texts: list[str]) -> list[list[int]]:
-        """Calling the tokenizer tracks offsets, at twice the cost. Go around that unless a subclass adds to it."""
+        """Tokenize without tracking offsets, which doubles the cost, unless a subclass overrides the call."""
         kind, stock = type(self.tokenizer), PreTrainedTokenizerFast
         if any(getattr(kind, name, None) is not getattr(stock, name, ...) for name in ("__call__", "_encode_plus")):
             return reference_encode(self.tokenizer, texts)["input_ids"]
@@ -110,7 +110,10 @@ class Engine:
         return ids, offsets
 
     def _sample(self, texts: list[str]) -> list[int]:
-        """Some texts of each batch. Every other one is beyond ASCII, if any is: that is where engines differ."""
+        """Choose the texts of a batch to compare with the reference.
+
+        Every other one is beyond ASCII, if any is: that is where engines differ.
+        """
         budget = _SAMPLE_CHARACTERS if self._fast_batches else _FIRST_SAMPLE_CHARACTERS
         unusual = [index for index, text in enumerate(texts) if not text.isascii()]
         sample: dict[int, None] = {}

@@ -28,7 +28,7 @@ class Examples:
         return cls(ids, labels, offsets_of(np.concatenate([part.lengths for part in parts])))
 
     def pieces(self, starts: np.ndarray, lengths: np.ndarray) -> Self:
-        """Each piece of the flat arrays as an example of its own."""
+        """Return each piece of the flat arrays as an example of its own."""
         offsets = offsets_of(lengths)
         if offsets[-1] == len(self.ids) and np.array_equal(starts, offsets[:-1]):
             return type(self)(self.ids, self.labels, offsets)
@@ -73,7 +73,7 @@ class Labelled(NamedTuple):
 
 
 def tokens_in_spans(starts: np.ndarray, ends: np.ndarray, spans: np.ndarray) -> np.ndarray:
-    """Whether each token has a character in a span. All positions ascend.
+    """Return whether each token has a character in a span. All positions ascend.
 
     >>> tokens_in_spans(np.array([0, 3, 5, 8]), np.array([3, 5, 8, 9]), np.array([[4, 8]])).tolist()
     [False, True, True, False]

@@ -110,7 +110,10 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fi
 
 
 def count_packs(packs: pa.Table, settings: Settings) -> Counts:
-    """Where packs join their examples, it is each pack's first token that goes untrained, not each example's."""
+    """Count the trained tokens of packs that join their examples.
+
+    Where packs join their examples, it is each pack's first token that goes untrained, not each example's.
+    """
     if not settings.joins_examples or "seq_lengths" in packs.column_names:
         return Counts()
     targets = (pc.list_slice(chunk, 1).flatten().to_numpy() != IGNORE for chunk in packs["labels"].chunks)
@@ -118,12 +121,12 @@ def count_packs(packs: pa.Table, settings: Settings) -> Counts:
 
 
 def _count(positions: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """How many of `positions` lie in each piece after its first token, which nothing predicts."""
+    """Return how many of `positions` lie in each piece after its first token, which nothing predicts."""
     return np.maximum(np.searchsorted(positions, starts + lengths) - np.searchsorted(positions, starts + 1), 0)
 
 
 def _limits(labelled: Labelled, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
-    """The most tokens that each example may have, and whether it is split beyond them."""
+    """Return the most tokens that each example may have, and whether it is split beyond them."""
     count, is_packed = len(labelled.rows), labelled.seq_lengths is not None
     is_unlimited = settings.overlong == "keep" or (settings.is_auto and is_packed) or not settings.limit
     limits = np.full(count, np.iinfo(np.int64).max if is_unlimited else settings.limit)
@@ -136,7 +139,7 @@ def _limits(labelled: Labelled, settings: Settings) -> tuple[np.ndarray, np.ndar
 def _pieces(
     lengths: np.ndarray, limits: np.ndarray, is_split: np.ndarray, settings: Settings
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The example of each piece, how many of its tokens come before the piece, and the piece's size."""
+    """Return the example of each piece, how many of its tokens come before the piece, and the piece's size."""
     kept = np.where(is_split, lengths, np.minimum(lengths, limits))
     owners, skipped, sizes = cut_into_pieces(kept, limits)
     if settings.is_auto:  # a last token on its own would have nothing to be predicted from, and be lost
@@ -148,7 +151,7 @@ def _pieces(
 
 
 def _reach(labelled: Labelled, targets: np.ndarray, settings: Settings) -> np.ndarray:
-    """How many tokens truncation must keep of each example for a token of an answer to be trained."""
+    """Return how many tokens truncation must keep of each example for a token of an answer to be trained."""
     starts, lengths = labelled.examples.offsets[:-1], labelled.examples.lengths
     if not len(targets):
         return np.zeros_like(lengths)
@@ -160,7 +163,10 @@ def _reach(labelled: Labelled, targets: np.ndarray, settings: Settings) -> np.nd
 
 
 def _count_rows(rows: np.ndarray, is_kept: np.ndarray, causes: np.ndarray) -> tuple[Counts, np.ndarray]:
-    """A row is kept if any of its examples is. Otherwise the first one's cause is the row's."""
+    """Count the kept and dropped rows, and return the masked ones.
+
+    A row is kept if any of its examples is. Otherwise the first one's cause is the row's.
+    """
     in_kept_row = np.isin(rows, rows[is_kept])
     dropped, first = np.unique(rows[~in_kept_row], return_index=True)
     row_causes = causes[~in_kept_row][first]

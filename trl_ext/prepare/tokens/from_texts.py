@@ -20,7 +20,10 @@ MAX_UNROLLED = 64
 
 
 class TextLabeller:
-    """Long chats are cut between turns or unrolled here, as only the tokenizer knows which chats are too long."""
+    """Tokenizes and labels rendered rows.
+
+    Long chats are cut between turns or unrolled here, as only the tokenizer knows which chats are too long.
+    """
 
     def __init__(self, renderer: Renderer, engine: Engine) -> None:
         self.renderer, self.settings, self.engine, self.encoder = renderer, renderer.settings, engine, Encoder(engine)
@@ -62,7 +65,10 @@ class TextLabeller:
         return Labelled(texts.raw, examples, rows, causes, None, per_token, None, is_document, answers), counts
 
     def _answers(self, rendered: list[Rendered], lengths: np.ndarray) -> np.ndarray | None:
-        """Where prompts are trained too, the labels don't show whether truncation leaves an answer."""
+        """Return the first and last answer token of each overlong example.
+
+        Where prompts are trained too, the labels don't show whether truncation leaves an answer.
+        """
         overlong = np.flatnonzero(lengths > self._limit).tolist()
         if not (spans := {index: span for index in overlong if (span := rendered[index].answers)}):
             return None
@@ -74,7 +80,10 @@ class TextLabeller:
         return answers
 
     def _message_weights(self, rendered: list[Rendered], examples: Examples) -> dict[str, np.ndarray]:
-        """The tokens of each weight are found as labels are, so that one rule decides both."""
+        """Return each token's message weight.
+
+        The tokens of each weight are found as labels are, so that one rule decides both.
+        """
         parts = [
             (index, weight)
             for index, example in enumerate(rendered)
@@ -130,7 +139,7 @@ class TextLabeller:
         return not unsure or bool(self._measurer.encode(unsure).lengths.max() <= self._limit)
 
     def _reach(self, text: str) -> int:
-        """A number of characters beyond which no token lies within max_length."""
+        """Return a number of characters beyond which no token lies within max_length."""
         tokens = reach = (self.settings.limit or len(text)) + 16  # as the last few may differ in the whole text
         while reach < len(text) and len(self.engine.encode([text[:reach]])[0]) <= tokens:
             reach *= 2
@@ -144,6 +153,6 @@ class TextLabeller:
 
 
 def _flattened(outcomes: list[Outcome]) -> tuple[list[Rendered], np.ndarray]:
-    """The examples, and the index of the outcome that each belongs to."""
+    """Return the examples, and the index of the outcome that each belongs to."""
     lists = [[] if isinstance(outcome, BadRow) else outcome for outcome in outcomes]
     return list(chain.from_iterable(lists)), np.repeat(np.arange(len(lists)), list(map(len, lists)))

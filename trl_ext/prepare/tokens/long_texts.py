@@ -1,4 +1,4 @@
-"""A long text in pieces that give the whole text's ids. `tokenizers` takes about 90 bytes for each character."""
+"""Cut a long text into pieces that give the whole text's ids. `tokenizers` takes about 90 bytes for each character."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -9,7 +9,7 @@ _CONTEXT, _PLACES_TRIED, _IDS_COMPARED = 1024, 24, 8
 
 
 class Piece(NamedTuple):
-    """Tokenize `text[start:end]`, and drop the first `known` ids, which the piece before it ends in."""
+    """A piece of a text: tokenize `text[start:end]`, and drop the first `known` ids, which end the previous piece."""
 
     start: int
     end: int
@@ -17,7 +17,7 @@ class Piece(NamedTuple):
 
 
 def pieces(text: str, encode: Callable[[str], list[int]]) -> Iterator[Piece]:
-    """A cut is made only where the tokens before it stay the same once more text follows."""
+    """Yield pieces, cutting only where the tokens before the cut stay the same when more text follows."""
     start = known = 0
     for near in range(PIECE_CHARACTERS, len(text) - _CONTEXT, PIECE_CHARACTERS):
         for cut in _places(text, near):
@@ -33,7 +33,7 @@ def pieces(text: str, encode: Callable[[str], list[int]]) -> Iterator[Piece]:
 
 
 def _places(text: str, near: int) -> Iterator[int]:
-    """Before a space that follows a word, which nearly always does; else anywhere."""
+    """Yield places to try a cut: first before a space that follows a word, which nearly always works, then anywhere."""
     spaces = (at for at in range(near, near + _CONTEXT // 2) if text[at] == " " and text[at - 1].isalnum())
     yield from islice(spaces, 3)
     yield from range(near, near + _PLACES_TRIED)

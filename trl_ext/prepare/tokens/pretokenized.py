@@ -15,14 +15,14 @@ from trl_ext.report import Counts, bad_rows
 
 
 class IdMarkers:
-    """`Markers` on ids: rebuilds their text and searches that."""
+    """Finds `Markers` in ids, by rebuilding their text and searching that."""
 
     def __init__(self, token_bytes: TokenBytes, response: str, instruction: str | None, stops: list[str]) -> None:
         self.bytes = token_bytes
         self._markers = Markers(self._spellings(response), self._spellings(instruction), map(as_bytes, stops))
 
     def _spellings(self, marker: str | None) -> list[str]:
-        """The marker as typed, and as it comes back from a tokenizer that changes case or spacing."""
+        """Return the marker as typed, and as it comes back from a tokenizer that changes case or spacing."""
         if not marker:
             return []
         ids = np.array(self.bytes.tokenizer.encode(marker, add_special_tokens=False), np.int64)

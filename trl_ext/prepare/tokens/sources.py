@@ -12,7 +12,7 @@ from trl_ext.report import Counts, SourceCounts
 
 
 def source_id(name: str) -> int:
-    """From the name alone, so that batches, ranks and splits agree without knowing all names."""
+    """Return an id from the name alone, so that batches, ranks and splits agree without knowing all names."""
     return zlib.crc32(name.encode()) >> 1
 
 

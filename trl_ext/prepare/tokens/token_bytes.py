@@ -1,4 +1,4 @@
-"""The bytes that each token stands for, which give text and positions from ids alone."""
+"""Map each token to its bytes, which give text and positions from ids alone."""
 
 import re
 from functools import cached_property
@@ -46,7 +46,7 @@ class TokenBytes:
         )
 
     def piece(self, token_id: int) -> str:
-        """The token's bytes, one to a character (see `as_bytes`)."""
+        """Return the token's bytes, one to a character (see `as_bytes`)."""
         if token_id not in self._pieces:
             self._pieces[token_id] = self._find_piece(token_id)
         return self._pieces[token_id]
@@ -69,7 +69,7 @@ class TokenBytes:
         return "".join("".join(map(self.piece, ids[start : start + _IDS_AT_ONCE].tolist())) for start in starts)
 
     def edges(self, ids: np.ndarray) -> np.ndarray:
-        """Where each token starts in `text(ids)`, and where the last ends."""
+        """Return where each token starts in `text(ids)`, and where the last ends."""
         edges = np.zeros(len(ids) + 1, np.int32)  # three times as fast as int64
         for start in range(0, len(ids), _IDS_AT_ONCE):
             lengths = self._lengths_of(ids[start : start + _IDS_AT_ONCE])
@@ -93,7 +93,7 @@ class TokenBytes:
 
 
 def as_bytes(text: str) -> str:
-    """UTF-8 with each byte as a character, so that code written for text can search it."""
+    """Encode as UTF-8 with each byte as a character, so that code written for text can search it."""
     return text.encode().decode("latin-1")
 
 

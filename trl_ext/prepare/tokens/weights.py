@@ -31,7 +31,7 @@ def column_values(rows: RawRows, name: str) -> list[Json]:
 
 
 def as_weight(value: Json) -> float:
-    """A CSV file's numbers come as text. A row without a weight has 1."""
+    """Parse a row's weight. A CSV file's numbers come as text. A row without a weight has 1."""
     with suppress(ValueError, TypeError, OverflowError):
         if is_weight(weight := 1.0 if value is None else float(value)):
             return weight
@@ -39,7 +39,10 @@ def as_weight(value: Json) -> float:
 
 
 def read_row_weights(labelled: Labelled, column: str) -> tuple[Labelled, Counts]:
-    """Before fitting, so that a row of weight 0 is dropped as one with nothing to train."""
+    """Read each row's weight.
+
+    This runs before fitting, so that a row of weight 0 is dropped as one with nothing to train.
+    """
     values, weights, problems = column_values(labelled.raw, column), {}, {}
     for row in np.unique(labelled.rows).tolist():
         try:
@@ -55,7 +58,10 @@ def read_row_weights(labelled: Labelled, column: str) -> tuple[Labelled, Counts]
 
 
 def weigh(fitted: Fitted, settings: Settings) -> tuple[Fitted, Counts]:
-    """After fitting, so that prompts alone keep no example, and an example's mean is over what is left of it."""
+    """Give each token its weight.
+
+    This runs after fitting, so that prompts alone keep no example, and an example's mean is over what is left of it.
+    """
     whole, examples = fitted.whole, fitted.whole.examples
     weights = whole.per_token.get(WEIGHTS, np.ones(len(examples.ids), np.float32))
     if settings.prompt_loss_weight:

@@ -1,4 +1,4 @@
-"""A chat to its examples: which turns are trained, and unrolling where one text can't show each as at inference."""
+"""Turn a chat into examples, unrolling it where one text can't show each trained turn as at inference."""
 
 import math
 from bisect import bisect_right
@@ -46,7 +46,10 @@ class Rendered(NamedTuple):
         return not self.is_chat and self.spans is None and self.answers is None
 
     def may_exceed(self, tokens: float) -> bool:
-        """Whether it could have more tokens than that. No token is shorter than a byte, and few are added."""
+        """Return whether the text could have more than `tokens` tokens.
+
+        No token is shorter than a byte, and few are added.
+        """
         return 4 * len(self.text) + 16 > tokens
 
     def with_events(self, *events: str) -> "Rendered":
@@ -102,8 +105,10 @@ class ChatRenderer:
     def render(
         self, messages: list[Message], tools: Tools, trained: list[int] | None, reach: float | None = math.inf
     ) -> list[Rendered]:
-        """Unrolling is quadratic. So the turns that start beyond `reach` characters, where nothing is trained, stay
-        in the last example. If `reach` isn't known yet, a long chat gives that example alone.
+        """Return the chat's examples.
+
+        Unrolling is quadratic. So the turns that start beyond `reach` characters, where nothing is trained, stay in the
+        last example. If `reach` isn't known yet, a long chat gives that example alone.
         """
         messages, events = self._without_final_stops(messages), []
         if self.block and self.block.is_added:
@@ -119,7 +124,7 @@ class ChatRenderer:
         return [example.with_events(*events) for example in examples]
 
     def writable(self, chat: Chat) -> Chat:
-        """Without its system prompt, if the template takes none and the user chose to go on without it."""
+        """Remove the system prompt, if the template takes none and the user chose to go on without it."""
         if chat.messages[0]["role"] not in SYSTEM_ROLES or len(chat.messages) == 1 or self.grammar.renders_system:
             return chat
         rest = chat.rewritten(lambda part: [message for message in part if message["role"] not in SYSTEM_ROLES])
@@ -128,7 +133,7 @@ class ChatRenderer:
         return rest
 
     def _without_final_stops(self, messages: list[Message]) -> list[Message]:
-        """An answer that was saved with its stop token gets it from the template, like any other."""
+        """Remove the stop token that an answer was saved with, since the template adds it."""
         stops, trimmed = tuple(self.grammar.final_stops), list(messages)
         for index in answers_in(messages):
             while (text := trimmed[index].get("content", "").rstrip()).endswith(stops):
@@ -142,8 +147,9 @@ class ChatRenderer:
         return False
 
     def _finished(self, messages: list[Message], tools: Tools, trained: list[int] | None) -> Reading:
-        """With its last answer as at inference, if that is trained. With the loss on every token, the text stays the
-        template's own unless reasoning would be lost.
+        """Read the chat with its last answer as at inference, if that is trained.
+
+        With the loss on every token, the text stays the template's own unless reasoning would be lost.
         """
         reading, last, prompts = self.read(messages, tools), len(messages) - 1, self.reader.prompts
         if isinstance(reading.turns, BadRow) or (trained is not None and last not in trained[-1:]):
@@ -176,7 +182,7 @@ class ChatRenderer:
             messages, reach = messages[: waiting[-1] + 1], math.inf
 
     def _cut(self, messages: list[Message], tools: Tools, reading: Reading, trained: list[int]) -> int:
-        """The turns before this message need an example that ends earlier. 0 if there are none."""
+        """Return the message before which turns need an example that ends earlier, or 0 if none do."""
         if not reading.missing and not reading.misplaced:
             return 0
         missing = Counter(tracer.message for tracer in reading.missing)
@@ -239,7 +245,10 @@ class ChatRenderer:
         return [(start, end, float(weights[index])) for start, end, index in _spans_of(chosen, messages, reading)]
 
     def _quoted_control_tokens(self, messages: list[Message], reading: Reading) -> dict[int, bool]:
-        """A place inside each, and whether it is tokenized as text. An answer must not end its own turn."""
+        """Map a position in each quoted control token to whether it is tokenized as text.
+
+        An answer must not end its own turn.
+        """
         quotes, control = {}, self.grammar.control_tokens
         for position, tracer in reading.found:
             if tracer.kind is Traced.QUOTE and (quoted := tracer.text):
@@ -275,7 +284,10 @@ class ChatRenderer:
 
 
 def _refuse_long_exchange(messages: list[Message], unrolled: Collection[int]) -> None:
-    """A chat is cut between exchanges to bound the cost of unrolling, and one exchange can't be."""
+    """Raise if one exchange would unroll into too many examples.
+
+    A chat is cut between exchanges to bound the cost of unrolling, and one exchange can't be.
+    """
     exchanges = list(accumulate(message["role"] == "user" for message in messages))
     most = max(Counter(exchanges[index] for index in unrolled).values(), default=0)
     if most > _MAX_UNROLLED_IN_AN_EXCHANGE:
@@ -287,7 +299,7 @@ def _refuse_long_exchange(messages: list[Message], unrolled: Collection[int]) ->
 
 
 def _misses_an_answer(marked: list[Turn], reading: Reading, trained: list[int]) -> bool:
-    """Whether the markers reach no part of some answer, as far as the template shows where the answers are."""
+    """Return whether the markers reach no part of some answer, as far as the template shows where the answers are."""
     if isinstance(reading.turns, BadRow):
         return False
     ends, reached = [turn.end for turn in marked], set()
@@ -299,7 +311,7 @@ def _misses_an_answer(marked: list[Turn], reading: Reading, trained: list[int]) 
 
 
 def _spans_of(chosen: set[int], messages: list[Message], reading: Reading) -> list[tuple[int, int, int]]:
-    """Where these messages lie, in order: an answer's whole turn, or another message's content."""
+    """Return where these messages lie, in order: an answer's whole turn, or another message's content."""
     if not chosen:
         return []
     spans = [(turn.start, turn.end, turn.message) for turn in reading.require_turns() if turn.message in chosen]
@@ -315,7 +327,7 @@ def _spans_of(chosen: set[int], messages: list[Message], reading: Reading) -> li
 
 
 def _all_but_weightless(messages: list[Message], reading: Reading) -> list[tuple[int, int]] | None:
-    """With the loss on the whole text, the spans around the messages of weight 0."""
+    """Return the spans around the messages of weight 0, or None if there are none."""
     weightless = {index for index, message in enumerate(messages) if message.get("weight") == 0}
     if not weightless:
         return None

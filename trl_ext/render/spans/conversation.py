@@ -1,4 +1,4 @@
-"""One conversation under one template: its text, its turns, and whatever the template dropped."""
+"""Render one conversation, and find its turns and whatever the template dropped."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from trl_ext.render.templates.template import ChatTemplate, TemplateRefusal
 
 
 class Reader:
-    """The exact path, for any conversation. `Layouts` is the shortcut for plain ones."""
+    """Finds the turns of any conversation exactly. `Layouts` is the shortcut for plain ones."""
 
     def __init__(
         self, grammar: Grammar, template: ChatTemplate, block: ReasoningBlock | None, markers: list[str]
@@ -27,7 +27,7 @@ class Reader:
         self._attempts = [(self.markup, True), (self.markup, False), (Markup(essential), False)]
 
     def with_objects_as_needed(self, messages: list[Message]) -> list[Message]:
-        """With objects as JSON text where the template would print `{'ok': True}`, or only the keys."""
+        """Convert objects to JSON text where the template would print `{'ok': True}`, or only the keys."""
         if not (kinds := self.grammar.needs_as_text):
             return messages
         messages = [
@@ -92,7 +92,10 @@ class Reader:
 
 
 def _lost_objects(messages: list[Message], text: str, positions: Positions) -> Iterator[Tracer]:
-    """A tool result such as [1, 2] has no string to carry a tracer, so it is looked for as it would be spelled."""
+    """Yield the tool results that are missing from `text`.
+
+    A tool result such as [1, 2] has no string to carry a tracer, so it is looked for as it would be spelled.
+    """
     traced = {tracer.message for tracer in (*positions.missing, *(tracer for _, tracer in positions.found))}
     for index, message in enumerate(messages):
         content = message.get("content", "")
@@ -106,7 +109,7 @@ def _is_absent(content: str, text: str) -> bool:
 
 
 def _spellings(messages: list[Message]) -> Iterator[list[Message]]:
-    """The conversation as given, then the same in the stricter forms that some templates need."""
+    """Yield the conversation as given, then the same in the stricter forms that some templates need."""
     yield messages
     as_text = [message | {"content": _json_text(message.get("content", ""))} for message in messages]
     if as_text != messages:

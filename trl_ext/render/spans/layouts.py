@@ -1,4 +1,4 @@
-"""The shortcut: learn the template's own text once for each pattern of messages, and then only verify it."""
+"""The fast path: learn the template's own text once for each pattern of messages, and then only verify it."""
 
 import json
 import re
@@ -40,7 +40,7 @@ class Layouts:
             self._prefill_start = self.grammar.prefill.lstrip()[:1]
 
     def read(self, messages: list[Message], tools: Tools = None) -> Reading | None:
-        """The reading of a chat, or None if it needs the exact path."""
+        """Return the reading of a chat, or None if it needs the exact path."""
         pattern, values = taken_apart(messages, lambda: self.grammar.writes_arguments_as_json)
         if self.reader.markup.occurs_in(joined := "".join(values)) or self.template.triggers_in(joined):
             return None
@@ -88,7 +88,7 @@ class Layouts:
         return False
 
     def _learn_head(self, tools_as_json: str, has_system: bool) -> list[str]:
-        """The pieces before the first question, with these tools."""
+        """Return the pieces before the first question, with these tools."""
         if STEM in tools_as_json or self.reader.markup.occurs_in(tools_as_json):
             return []
         pattern: Pattern = ("system", "user") if has_system else ("user",)

@@ -1,4 +1,4 @@
-"""Spans from marker text. Markers are found in the text, so no merge of tokens at their edges can hide them."""
+"""Find spans by marker text. Markers are found in the text, so no merge of tokens at their edges can hide them."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from trl_ext.render.templates.lexer import any_of
 
 
 class Markers:
-    """Each argument lists the spellings of one marker.
+    """Finds the turns between response and instruction markers. Each argument lists the spellings of one marker.
 
     >>> text = "Q: a A: b</s> Q: c A: d</s> "
     >>> [text[turn.start : turn.end] for turn in Markers(["A: "], ["Q: "], ["</s>"]).find(text)]
@@ -21,7 +21,7 @@ class Markers:
         self._instruction = re.compile(any_of(instruction)) if instruction else None
 
     def find(self, text: str, quotes: Sequence[int] = (), in_prompts: Sequence[int] = ()) -> list[Turn]:
-        """The last response, or with an instruction marker each one.
+        """Return the last response, or with an instruction marker each one.
 
         `quotes` are positions in the markup that messages quote, and `in_prompts` those of them outside any answer.
         """

@@ -1,4 +1,4 @@
-"""What a template leaves out of a chat: refused, unless the user chose to go on without it."""
+"""Refuse a chat of which the template leaves a part out, unless the user chose to go on without it."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,10 @@ _PARTS = {"tools": "the row's tools", "reasoning": "the row's reasoning", "syste
 
 
 class Omissions:
-    """`missing_when_last` gives what the template drops of a message even in an example that ends with it."""
+    """Turns what a template drops into events or errors.
+
+    `missing_when_last` gives what the template drops of a message even in an example that ends with it.
+    """
 
     def __init__(
         self, grammar: Grammar, allowed: set[str], missing_when_last: Callable[[Message, Tools], tuple[Tracer, ...]]

@@ -1,4 +1,4 @@
-"""A chat as a pattern, which many chats share, and the texts that fill it."""
+"""Split a chat into a pattern, which many chats share, and the texts that fill it."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -18,7 +18,8 @@ Pattern: TypeAlias = tuple[Json, ...]
 
 
 def taken_apart(messages: list[Message], writes_arguments_as_json: Callable[[], bool]) -> tuple[Pattern, list[str]]:
-    """
+    """Return the pattern of `messages`, and the texts that fill it.
+
     >>> taken_apart([{"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "Dawn."}], bool)
     (('user', 'assistant'), ['Tide?', 'Dawn.'])
     """
@@ -56,7 +57,7 @@ def taken_apart(messages: list[Message], writes_arguments_as_json: Callable[[], 
 
 
 def placeholders(pattern: Pattern) -> list[Message]:
-    """Messages of this pattern, numbered in the order in which `taken_apart` lists the texts."""
+    """Return messages of this pattern, numbered in the order in which `taken_apart` lists the texts."""
     numbers: Iterator[int] = count()
 
     def value(shape: Json) -> Json:

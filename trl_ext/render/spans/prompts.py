@@ -1,4 +1,4 @@
-"""The invariant: a trained answer stands behind the prompt that it has at inference, and ends in a stop."""
+"""Ensure that a trained answer follows the prompt that it has at inference, and ends in a stop."""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -20,14 +20,14 @@ class Prompts:
         self.grammar, self.template, self.block, self.markup = grammar, template, block, markup
 
     def _prompt(self, messages: list[Message], tools: Tools) -> str | None:
-        """None where no model could be asked for an answer, as before the first message."""
+        """Render the prompt, or return None where no answer could be asked for, as before the first message."""
         try:
             return self.template.render(messages, tools, prompt=True) if messages else None
         except TemplateRefusal:
             return None
 
     def checked(self, reading: Reading, tools: Tools) -> Reading:
-        """With the answers that break the invariant in `misplaced`, and no part of a prompt in the others' turns.
+        """List the answers that lack their prompt or stop in `misplaced`, and trim the prompt off the other turns.
 
         A prompt takes a rendering of all before it. So in a long chat, one answer stands for all in its situation.
         """
@@ -49,7 +49,7 @@ class Prompts:
         return replace(reading, turns=turns, misplaced=frozenset(misplaced))
 
     def _offset(self, prompt: str | None, text: str, turn: Turn) -> int | None:
-        """From the turn's start to the prompt's end, or None if the turn can't be trained where it stands."""
+        """Return the distance from the start of the turn to the end of the prompt, or None if it is misplaced."""
         if prompt is None:
             return 0
         if len(prompt) >= turn.end or not text.startswith(prompt):
@@ -62,7 +62,7 @@ class Prompts:
         return max(offset, 0) if self.template.has_generation_tags else offset  # tags may leave more out
 
     def _situations(self, messages: list[Message]) -> list[Hashable]:
-        """For each message, what a template could treat it by: its kind, its exchange, and how near an end it is."""
+        """Return what a template could treat each message by: its kind, its exchange, and how near an end it is."""
         questions = sum(message["role"] == "user" for message in messages)
         situations: list[Hashable] = []
         asked, before, exchange, triggers = 0, None, frozenset[Hashable](), tuple[str, ...]()
@@ -79,13 +79,13 @@ class Prompts:
         return situations
 
     def lacks_reasoning(self, reading: Reading) -> bool:
-        """Whether the template left out reasoning of the last message."""
+        """Return whether the template left out reasoning of the last message."""
         last = len(reading.messages) - 1
         is_incomplete = any(tracer.message == last for tracer in reading.missing)
         return is_incomplete and bool(reasoning_of(reading.messages[last], self.block))
 
     def with_last_answer_prompted(self, reading: Reading, tools: Tools) -> Reading:
-        """The text as a model would come to write it: the real prompt, and then the template's last turn.
+        """Rebuild the text as at inference: the real prompt, and then the template's last turn.
 
         template   <user>Tide?<bot>Dawn.<end>
         prompt     <user>Tide?<bot><think>
@@ -126,11 +126,11 @@ class Prompts:
         )
 
     def _end_of_shared_units(self, prompt: str, text: str, start: int, shared: int) -> int:
-        """Generation tags may enclose a part of the prompt."""
+        """Return `start` moved past any part of the prompt that the generation tags enclose."""
         return start + self.grammar.lexer.shared_length(prompt[start:], text, start) if shared > start else start
 
     def _answer_after(self, prompt: str, written: str, thoughts: list[str]) -> tuple[str, str]:
-        """What the model has to write first behind `prompt`, and the end of `written` that follows on it."""
+        """Return what the model has to write first after `prompt`, and the end of `written` that follows it."""
         if not (block := self.block):
             return "", written
         if block.is_closed_after(prompt):
@@ -148,7 +148,10 @@ class Prompts:
         return "", written
 
     def with_last_answer_stopped(self, reading: Reading) -> Reading:
-        """Some templates write the token that stops a turn only once more follows, and some write none."""
+        """Add a stop token to the last answer if it has none.
+
+        Some templates write the token that stops a turn only once more follows, and some write none.
+        """
         if isinstance(reading.turns, BadRow) or not reading.turns:
             return reading
         *earlier, turn = reading.turns

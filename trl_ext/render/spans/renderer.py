@@ -111,7 +111,10 @@ class Renderer:
         return example.awaits_unrolling or example.may_exceed(self._cut_beyond)
 
     def _unused_keys(self, row: Chat | Text, examples: list[Rendered]) -> Collection[str]:
-        """A message's key is used if the template names it, and any text that it holds reached an example."""
+        """Return the row's keys that the template doesn't use.
+
+        A message's key is used if the template names it, and any text that it contains reached an example.
+        """
         if isinstance(row, Text) or not ((further := list(further_keys(row.messages))) or row.documents):
             return ()
         template = self._variant(row, row.template_kwargs).grammar.template
@@ -125,7 +128,7 @@ class Renderer:
         return [*keys, *(unused_name("column", name) for name in unread)]
 
     def render(self, row: Chat | Text, reach: float | None = math.inf) -> list[Rendered]:
-        """`reach` is as `ChatRenderer.render` takes it."""
+        """Return a row's examples. `reach` is as `ChatRenderer.render` takes it."""
         if isinstance(row, Text):
             return [self._text(row).with_events(*row.events)]
         renderer = self._renderer_for(row)
@@ -165,7 +168,7 @@ class Renderer:
         return self._chat_renderer(bool(chat.tools), json.dumps(kwargs, default=str) if kwargs else "{}")
 
     def _renderer_for(self, chat: Chat) -> ChatRenderer:
-        """With thinking on for a row that has reasoning, unless the row sets that switch itself."""
+        """Return a chat's renderer, with thinking on if the row has reasoning and doesn't set that switch itself."""
         renderer, given = self._variant(chat, chat.template_kwargs), chat.template_kwargs or {}
         switches = self._switches(renderer.grammar.template.jinja, bool(chat.tools))
         is_unset = switches and all(given.get(name) is None for name in switches)
@@ -182,7 +185,10 @@ class Renderer:
         return "the assistant's turns" if self._trains_answers_only(row) else "every token"
 
     def _trains_answers_only(self, row: Chat | Text) -> bool:
-        """Unasked, a chat does, unless completion_only_loss=False asks for its prompt too."""
+        """Return whether only answers are trained.
+
+        A chat's are by default, unless completion_only_loss=False asks for its prompt too.
+        """
         is_unasked = self.settings.assistant_only_loss is None and isinstance(row, Chat) and row.prompt_length is None
         return is_unasked or self.settings.wants_answers_only
 

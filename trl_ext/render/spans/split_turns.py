@@ -14,7 +14,7 @@ def split_turns(
     render: Callable[[list[Message], list[int] | None], list[Rendered]],
     fits: Callable[[list[Rendered]], bool],
 ) -> list[Rendered]:
-    """Examples of as many whole exchanges as fit, each behind the system prompt.
+    """Return examples of as many whole exchanges as fit, each starting with the system prompt.
 
     An exchange runs from one user message to the next, so a tool call stays with its result. One that can't fit alone
     is returned overlong. Without a second exchange there is nothing to return.
@@ -49,7 +49,10 @@ def split_turns(
 
 
 def _most_that_fit(available: int, fit: Callable[[int], bool], guess: int) -> int:
-    """At least 1. Growing steps from the guess tie the cost to the answer's size, not to the conversation's."""
+    """Return the largest count that fits, or 1.
+
+    Growing steps from the guess tie the cost to the answer's size, not to the conversation's.
+    """
     low, high, step = 1, min(guess, available), 1
     if high == 1 or fit(high):
         low = high

@@ -68,7 +68,7 @@ def find_positions(
     trace_blanks: bool = False,
     prompt: bool = False,
 ) -> Positions | None:
-    """The tracers' positions in `text`, or None if tracing changed what the template does."""
+    """Return the tracers' positions in `text`, or None if tracing changed what the template does."""
     tracing = _Tracing(next(stem for n in count() if (stem := f"zq{n}j") not in text), markup, trace_blanks)
     traced = [tracing.message(message, index) for index, message in enumerate(messages)]
     if tools and markup.occurs_in(str(tools)):
@@ -154,7 +154,7 @@ class _Tracing:
         return "".join(parts) + text[done:]
 
     def _object(self, value: Json, index: int) -> Json:
-        """A tool result that is no string is traced in its first key, if it has one."""
+        """Trace a tool result that isn't a string in its first key, if it has one."""
         if isinstance(value, list) and value:
             return [self._object(value[0], index), *self.quotes(value[1:], index)]
         value = self.quotes(value, index)

@@ -71,7 +71,7 @@ def _runs(messages: list[Message], found: list[tuple[int, Tracer]]) -> list[_Run
 
 
 def tagged_turns(grammar: Grammar, messages: list[Message], text: str, found: list[tuple[int, Tracer]]) -> list[Turn]:
-    """The template's own generation tags, less any whitespace behind the stop token."""
+    """Return the turns inside the template's generation tags, without any whitespace after the stop token."""
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     spoke = {tracer.message for _, tracer in found}
     turns: list[Turn] = []
@@ -105,7 +105,10 @@ def tagged_turns(grammar: Grammar, messages: list[Message], text: str, found: li
 
 
 def _ending_at_its_stop(turn: Turn, grammar: Grammar, text: str, floor: int, limit: int, is_call: bool) -> Turn:
-    """Tags may close before the stop token, or behind it. Between `floor` and `limit` stands no message's text."""
+    """End a turn at its stop token, as tags may close before or after it.
+
+    No message's text lies between `floor` and `limit`.
+    """
     known = reversed(grammar.known_stops if is_call else grammar.known_stops[:1])
     for stop in (stop for stops in known for stop in stops if stop):
         position = text.find(stop, floor, limit)
@@ -176,7 +179,7 @@ class TurnFinder:
         return start + self.grammar.lexer.shared_length(self.grammar.prefill, self.text, start)
 
     def _between_stops(self, turn: Turn, run: _Run) -> list[Turn]:
-        """Some templates write a message's text and its calls as two turns. The header between them is theirs."""
+        """Split a turn if the template writes its text and its calls as two. The header between them is not trained."""
         stop, header = self.grammar.text_stops.last, self.grammar.header
         if not stop or (end := self._find(stop, run.first, run.last)) is None:
             return [turn]

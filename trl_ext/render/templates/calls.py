@@ -1,4 +1,4 @@
-"""How a template writes a tool call, so that one can be recognised in what a model answers."""
+"""Learn how a template writes a tool call, so that one can be recognised in a model's answer."""
 
 import json
 import re
@@ -8,14 +8,14 @@ from trl_ext.render.templates.grammar import Grammar
 
 class CallForm:
     def __init__(self, grammar: Grammar) -> None:
-        """Raises `BadRow` if the template writes no calls."""
+        """Learn the form, or raise `BadRow` if the template writes no calls."""
         before, between, after = grammar.around_a_call()
         self._start = re.compile(re.escape(before.strip()) + r"\s*([\w.-]+)")
         self._closing_tags = grammar.lexer.tags(after)
         self._is_json = '{"key":' in between.replace(" ", "")
 
     def tool_named(self, text: str) -> str | None:
-        """The tool of the first call in `text`, if that call is well-formed."""
+        """Return the tool of the first call in `text`, if that call is well-formed."""
         if not (call := self._start.search(text)) or not all(tag in text[call.end() :] for tag in self._closing_tags):
             return None
         try:

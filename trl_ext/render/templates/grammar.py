@@ -1,4 +1,4 @@
-"""How a template opens and closes the assistant's turn, learned by rendering a few short conversations."""
+"""Learn how a template starts and ends the assistant's turn, by rendering a few short conversations."""
 
 import re
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ class Grammar:
         self.required_after = lru_cache(1024)(self._required_after)
 
     def _after(self, messages: list[Message], *, prompt: bool = False, trail: str = "") -> str:
-        """What the template writes after the placeholder `_HERE`, up to `_NEXT`. A `trail` may spell either."""
+        """Return what the template writes after the placeholder `_HERE`, up to `_NEXT`. A `trail` may spell either."""
         _, *parts = self.template.render(messages, self.tools, prompt=prompt).split(_HERE)
         if not parts:
             raise UnknownSpans("it doesn't write a short test conversation's messages as they are")
@@ -58,7 +58,7 @@ class Grammar:
         return _NEXT.join(rest.split(_NEXT)[: 1 + trail.count(_NEXT)])
 
     def _call(self, value: str) -> Message:
-        """A tool call in the form that the template takes: most want arguments as an object, a few as text."""
+        """Return a tool call in the form that the template takes: most want arguments as an object, a few as text."""
         for arguments in ({"key": value}, f'{{"key": "{value}"}}'):
             call = {"type": "function", "id": _CALL_ID, "function": {"name": "zTool", "arguments": arguments}}
             message = _say("assistant", "", tool_calls=[call])
@@ -73,12 +73,18 @@ class Grammar:
         return [_say(role, content)]
 
     def _prompt_after(self, role: str, trail: str, system: str | None) -> str:
-        """From the last word of a message through the generation prompt. A system prompt may switch thinking off."""
+        """Return the text from the last word of a message through the generation prompt.
+
+        A system prompt may switch thinking off.
+        """
         context = [] if system is None else [_say("system", system.replace(_HERE, "").replace(_NEXT, ""))]
         return self._after(context + self._ending_with(role, _HERE + trail), prompt=True, trail=trail)
 
     def _required_after(self, role: str, trail: str) -> str:
-        """The start of `prompt_after` that every turn has. The rest is a pre-fill, such as an open think block."""
+        """Return the start of `prompt_after` that every turn has.
+
+        The rest is a pre-fill, such as an open think block.
+        """
         prompt, context = self.prompt_after(role, trail, None), self._ending_with(role, _HERE + trail)
         answer = _say("assistant", _NEXT)
         endings = [[answer], [answer | {"reasoning_content": "zThought"}], [answer, _QUESTION, _say("assistant", "z")]]
@@ -91,7 +97,7 @@ class Grammar:
 
     @cached_property
     def header(self) -> str:
-        """What opens the assistant's turn, without the end of the message before it."""
+        """The text that starts the assistant's turn, without the end of the message before it."""
         required = self.required_after("user", "")
         if self.constant_header:
             return required[len(self.prompt_after("user", "", None)) - len(self.constant_header) :]
@@ -99,7 +105,10 @@ class Grammar:
         return header or required.removeprefix(self.text_stops.earlier or "").lstrip()
 
     def _header_after(self, role: str) -> str:
-        """The last that the model is given behind a message. Behind a result, that may be only its closing tag."""
+        """Return the last text that the model is given after a message.
+
+        After a tool result, that may be only its closing tag.
+        """
         prompt = self.prompt_after(role, "", None)
         if self.header in prompt:
             return self.header
@@ -121,7 +130,10 @@ class Grammar:
         return opening + header if is_shared and opening != self.template.tokenizer.eos_token else header
 
     def _check_generation_prompt(self) -> None:
-        """Without one, nothing shows where the template's header ends and the model's own text starts."""
+        """Raise if the template has no generation prompt.
+
+        Without one, nothing shows where the template's header ends and the model's own text starts.
+        """
         before_answer = self._after([_say("user", _HERE), _say("assistant", _NEXT)])
         unexplained = before_answer[len(self.required_after("user", "")) :]
         if (
@@ -205,7 +217,7 @@ class Grammar:
 
     @cached_property
     def moves_system(self) -> bool:
-        """Whether the system prompt stands at the last question."""
+        """Whether the system prompt is written at the last question."""
         chat = [_SYSTEM, _QUESTION, _say("assistant", _HERE), _say("user", _NEXT), _say("assistant", "z")]
         with suppress(TemplateRefusal):
             before, _, after = self.template.render(chat, self.tools).partition(_HERE)
@@ -218,13 +230,13 @@ class Grammar:
         return self._writes([_SYSTEM, *chat], "zSystem") or not self._writes(chat, "zQuestion")  # then nothing is known
 
     def answered_with(self, content: str) -> str:
-        """What follows a question that has this answer."""
+        """Return what follows a question that has this answer."""
         with suppress(BadRow):
             return self._after([_say("user", _HERE), _say("assistant", content)])
         return ""
 
     def around_reasoning(self) -> Iterator[tuple[str, str]]:
-        """What stands before and behind the reasoning of an answer, then of a call, where the template writes it."""
+        """Yield the text before and after the reasoning of an answer, then of a call, where the template writes it."""
         for message in (_say("assistant", _NEXT), self._call("zValue")):
             with suppress(BadRow):
                 chat = [_say("user", _HERE), message | {"reasoning_content": "zThought"}]
@@ -235,7 +247,7 @@ class Grammar:
                     yield before, after
 
     def around_a_call(self) -> tuple[str, str, str]:
-        """What stands before a call's name, between that and its argument's value, and after it up to the stop."""
+        """Return the text before a call's name, between that and its argument's value, and after it up to the stop."""
         answer = self._after([_say("user", _HERE), _say("assistant", _NEXT)])
         call = self._after([_say("user", _HERE), self._call("zValue")])
         before, name, rest = call[self.lexer.shared_length(answer, call) :].partition("zTool")
@@ -250,7 +262,7 @@ class Grammar:
 
     @cached_property
     def known_stops(self) -> list[Stops]:
-        """Those that could be learned: a template may have no tool calls, or be too odd to read."""
+        """The stops that could be learned: a template may have no tool calls, or be too odd to read."""
         stops = []
         with suppress(BadRow):
             stops.append(self.text_stops)
@@ -265,7 +277,7 @@ class Grammar:
 
     @cached_property
     def control_tokens(self) -> set[str]:
-        """Special tokens and those that frame a turn, but not those that an answer may hold, such as `<think>`."""
+        """Special tokens and those that frame a turn, but not those that an answer may contain, such as `<think>`."""
         added = getattr(self.template.tokenizer, "added_tokens_decoder", {}).values()
         tokens = {token.content for token in added if token.special and token.content.strip()}
         with suppress(BadRow):
@@ -287,7 +299,7 @@ class Grammar:
         return {token for token in self.control_tokens if token in tokens or _NAMED_AS_A_STOP.search(token)}
 
     def stop_after(self, *, is_call: bool) -> str | None:
-        """For a last turn that the template leaves open."""
+        """Return the stop to add to a last turn that the template leaves open."""
         with suppress(BadRow):
             if stop := (self.call_stops if is_call else self.text_stops).earlier:
                 return stop

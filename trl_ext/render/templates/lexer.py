@@ -1,4 +1,4 @@
-"""Text as a sequence of tags, words and single characters, so that `<think>` and `</think>` share no prefix."""
+"""Split text into tags, words and single characters, so that `<think>` and `</think>` share no prefix."""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ TAG = r"<[^<>\s]{1,64}>|\[/?[A-Z_]{2,32}\]"
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """A pattern for any of `texts`, the longest first."""
+    """Return a pattern for any of `texts`, the longest first."""
     return "|".join(map(re.escape, sorted(set(texts), key=lambda text: (-len(text), text)))) or "(?!)"
 
 
@@ -19,7 +19,7 @@ class Lexer:
         self._unit = re.compile(rf"{self._tag.pattern}|\w+|.", re.DOTALL)
 
     def shared_length(self, known: str, text: str, start: int = 0) -> int:
-        """How many characters of `known` stand in `text` at `start`, in whole units.
+        """Return how many characters of `known` match `text` at `start`, in whole units.
 
         >>> Lexer([]).shared_length("<a><think>", "<a></think>")
         3
@@ -31,7 +31,7 @@ class Lexer:
         )
 
     def shared_but_for_space(self, known: str, other: str) -> str:
-        """The start of `known` that `other` has too, though it may space it otherwise.
+        """Return the prefix of `known` that `other` has too, ignoring white space.
 
         >>> Lexer([]).shared_but_for_space("</a><end>", "</a> <end><user>")
         '</a><end>'
@@ -44,12 +44,12 @@ class Lexer:
         return self._tag.findall(text)
 
     def first_tag(self, text: str) -> str | None:
-        """The tag that `text` starts with, whitespace aside."""
+        """Return the tag that `text` starts with, whitespace aside."""
         tag = self._tag.match(text.lstrip())
         return tag[0] if tag else None
 
     def last_tag(self, text: str) -> str | None:
-        """The tag that `text` ends with, whitespace aside."""
+        """Return the tag that `text` ends with, whitespace aside."""
         ending = text.rstrip()[-200:]
         tags = self.tags(ending)
         return tags[-1] if tags and ending.endswith(tags[-1]) else None

@@ -1,4 +1,4 @@
-"""How a template marks a model's reasoning, and which of its options switches that on."""
+"""Learn how a template marks a model's reasoning, and which of its options switches that on."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,9 @@ _OPTION = re.compile(r"\b(?!no_|disable|skip)[a-z_]*(?:think|reason)[a-z_]*\b")
 
 
 class ReasoningBlock(NamedTuple):
-    """<think>\\nHm.\\n</think>\\n\\nDawn.
+    r"""The text that a template writes before and after reasoning.
+
+    <think>\nHm.\n</think>\n\nDawn.
     └opening┘   └──closing──┘
     """
 
@@ -54,7 +56,7 @@ class ReasoningBlock(NamedTuple):
 
 
 def reasoning_of(message: Message, block: ReasoningBlock | None) -> list[str]:
-    """Under a key of its own, or in the content between the template's tags."""
+    """Return a message's reasoning, from its own key or from between the template's tags in the content."""
     if message["role"] != "assistant":
         return []
     thoughts = [str(message.get(key) or "") for key in REASONING_KEYS]
@@ -71,7 +73,7 @@ def without_reasoning(message: Message, block: ReasoningBlock) -> Message:
 
 
 def with_reasoning_apart(message: Message, block: ReasoningBlock) -> Message:
-    """With the block that opens its content under the key from which the template writes it."""
+    """Move a reasoning block at the start of the content to the key from which the template writes it."""
     content = message.get("content", "")
     if message["role"] != "assistant" or block.without_opening(content) == content or block.closing_tag not in content:
         return message
@@ -80,7 +82,7 @@ def with_reasoning_apart(message: Message, block: ReasoningBlock) -> Message:
 
 
 def thinking_switches(template: ChatTemplate) -> Iterator[str]:
-    """The options, such as `enable_thinking`, whose truth decides how the first question is prompted."""
+    """Yield the options, such as `enable_thinking`, whose truth decides how the first question is prompted."""
     for name in sorted(set(_OPTION.findall(template.jinja or ""))):
         with suppress(BadRow):
             on, off = (template.with_options({name: value}).first_prompt() for value in (True, False))

@@ -66,7 +66,7 @@ class ChatTemplate:
         return self.render(_PROBE_CHAT[:1], PROBE_TOOLS if self.needs_tools else self._probe_tools, prompt=True)
 
     def triggers_in(self, text: str) -> list[str]:
-        """The texts in it that the template may act on."""
+        """Return the substrings of `text` that the template may act on."""
         return [trigger for trigger in self._triggers if trigger in text]
 
     @cached_property
@@ -83,7 +83,7 @@ class ChatTemplate:
 
     @cached_property
     def loses_system_once_answered(self) -> bool:
-        """Some templates write the system prompt only into a question that ends the conversation."""
+        """Whether the template writes the system prompt only into a question that ends the conversation."""
         chat: list[Message] = [{"role": "system", "content": "zSystem"}, *_PROBE_CHAT]
         tools = self._probe_tools
         return not self._shows("zSystem", chat, tools) and self._shows("zSystem", chat[:-1], tools)
@@ -123,14 +123,14 @@ class ChatTemplate:
             raise TemplateRefusal(f"the chat template fails on it (roles: {roles}): {from_data(str(error))}") from error
 
     def with_known_roles(self, messages: list[Message]) -> list[Message]:
-        """`developer` is OpenAI's newer name for `system`, which most templates have never heard of."""
+        """Rename the role `developer` to `system`, unless the template knows OpenAI's newer name."""
         if self._knows_developer:
             return messages
         return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
 
     @cached_property
     def names(self) -> set[str]:
-        """The keys that it may look up in a message."""
+        """The keys that the template may look up in a message."""
         return set(re.findall(r"""(?<=\.)\w+|(?<=["'])[\w-]+(?=["'])""", self.jinja or ""))
 
     @cached_property
@@ -144,7 +144,10 @@ class ChatTemplate:
         return bool(re.search(r"""["']developer["']""", self.jinja or ""))
 
     def render_quickly(self, messages: list[Message], tools: Tools) -> str | None:
-        """MiniJinja's rendering, or None. It is close to Jinja2 but not the same, so it only ever confirms a text."""
+        """Render with MiniJinja, or return None.
+
+        It is close to Jinja2 but not the same, so it only ever confirms a text.
+        """
         if (environment := self._minijinja) is None:
             return None
         try:
