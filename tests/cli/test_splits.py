@@ -101,5 +101,5 @@ def test_a_file_that_may_hold_every_split_is_not_trained_beside_them():
     Path("set").mkdir()
     for name in ("train", "test", "all"):
         write_jsonl(f"set/{name}.jsonl", [{"text": name}])
-    with pytest.raises(DataError, match="all.jsonl may hold the rows of all splits"):
+    with pytest.raises(DataError, match="all.jsonl may contain the rows of all splits"):
         load_data("set")
