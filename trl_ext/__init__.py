@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from trl_ext.config import SFTConfig
     from trl_ext.errors import DataError, MaskedDataError
+    from trl_ext.evaluation import evaluate
     from trl_ext.load import load_data
+    from trl_ext.model import export
     from trl_ext.prepare import count_tokens, pack_dataset, plan_packs, prepare_dataset
     from trl_ext.train import DataCollatorForCompletionOnlyLM, SFTTrainer
 
@@ -17,6 +19,8 @@ __all__ = [
     "SFTConfig",
     "SFTTrainer",
     "count_tokens",
+    "evaluate",
+    "export",
     "load_data",
     "pack_dataset",
     "plan_packs",
@@ -28,7 +32,10 @@ def __getattr__(name: str) -> object:
     # Importing torch takes seconds, which `trl-ext --help` shouldn't pay. So the lightest home is tried first.
     if name not in __all__:
         raise AttributeError(f"module 'trl_ext' has no attribute {name!r}")
-    homes = (import_module(f"trl_ext.{home}") for home in ("errors", "load", "prepare", "config", "train"))
+    homes = (
+        import_module(f"trl_ext.{home}")
+        for home in ("errors", "load", "prepare", "model", "config", "train", "evaluation")
+    )
     return next(getattr(home, name) for home in homes if hasattr(home, name))
 
 

@@ -12,6 +12,7 @@ from transformers.utils import is_torch_xla_available
 from trl_ext.core import AUTO, AUTO_PACK_LENGTH, CHOICES, Settings, as_names
 from trl_ext.errors import require_choice, require_positive
 
+CHECKPOINT_MINUTES = 30.0
 _SAMPLERS = trl.SFTConfig.__dataclass_fields__["train_sampling_strategy"].metadata["choices"]
 
 
@@ -140,6 +141,16 @@ class SFTConfig(trl.SFTConfig):
         metadata={"help": "With LoRA, also train the embedding rows of tokens that the base never learned."},
     )
 
+    # The run
+    upcast_trainable_weights: bool = field(
+        default=True,
+        metadata={"help": "Keep trained weights in float32, as small updates round away in half precision."},
+    )
+    checkpoint_minutes: float | None = field(
+        default=CHECKPOINT_MINUTES,
+        metadata={"help": "Also save a checkpoint this long after the last one. Only the latest of these is kept."},
+    )
+
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"max_length": Settings.from_args(self).max_length}
 
@@ -158,6 +169,10 @@ class SFTConfig(trl.SFTConfig):
         require_choice("train_sampling_strategy", self.train_sampling_strategy, _SAMPLERS)
         for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
             require_positive(name, getattr(self, name))
+        if not (self.checkpoint_minutes is None or self.checkpoint_minutes >= 0):
+            raise ValueError(
+                f"checkpoint_minutes={self.checkpoint_minutes!r} is not valid. Give a number from 0 up, or None."
+            )
         if not torch.accelerator.is_available() and not is_torch_xla_available():
             self.use_cpu = True
             self.bf16 = bool(self.bf16)  # type: ignore[has-type]  # TRL's default is slow or fails on most CPUs

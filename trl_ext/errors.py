@@ -25,6 +25,14 @@ class ModelError(ValueError):
     """The model can't learn from this run, or what the run would save doesn't work."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, which saved a checkpoint first."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 class BadRow(Exception):
     """One row is unusable. Whoever knows the row's place turns this into a `DataError`, or counts it."""
 

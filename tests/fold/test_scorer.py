@@ -7,7 +7,8 @@ from peft import PromptTuningConfig, get_peft_model
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from vocabularies import chatml_tokenizer, tiny_model
 
-from trl_ext.fold import FoldOptions, Scorer
+from trl_ext.fold.plan import FoldOptions
+from trl_ext.fold.scorer import Scorer
 
 BATCH = DataCollatorForLanguageModeling(0)(sharing_rows())
 

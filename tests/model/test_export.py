@@ -161,7 +161,7 @@ def test_nothing_is_overwritten_and_a_faulty_export_is_not_kept(monkeypatch, cap
     assert export() == 2 and os.listdir("plain") == ["mine.txt"]
     shutil.rmtree("plain")
     assert export("absent") == 2
-    monkeypatch.setattr("trl_ext.model.export._merged", lambda model: model.unload())
+    monkeypatch.setattr("trl_ext.model.exporting._merged", lambda model: model.unload())
     assert export() == 1 and "differ" in capsys.readouterr().err and not list(Path().glob("*plain*"))
 
 
@@ -179,7 +179,7 @@ def test_an_export_whose_weights_or_template_change_on_the_way_is_not_kept(monke
         Path(folder, "chat_template.jinja").write_text("{{ messages[0].content }}")
 
     for kind, save, words in [
-        (PreTrainedModel, with_other_weights, "logits differ from the run's by 0.01"),
+        (PreTrainedModel, with_other_weights, "logits differ from the trained model's by 0.01"),
         (PreTrainedTokenizerBase, with_another_template, "tokenizer or template differs"),
     ]:
         with monkeypatch.context() as patch:

@@ -16,8 +16,9 @@ def test_a_call_is_recognised_in_its_templates_form_and_a_broken_one_is_not(name
         Chat([say("user", "Q"), say("assistant", "", tool_calls=[call({"port": "Brest"})])], [TIDE])
     )
     written, form = example.text[slice(*example.spans[0])].removesuffix(example.stops[0] or ""), renderer.call_form()
-    assert form.tool_named(written) == "tide"
-    assert form.tool_named(written[: written.index("Brest")]) is form.tool_named("The tide is high.") is None
+    assert form.call_in(written)[0] == form.call_in(other := written.replace("Brest", "Calais"))[0] == "tide"
+    assert form.call_in(other) != form.call_in(written) == form.call_in(written + "\n")
+    assert form.call_in(written[: written.index("Brest")]) is form.call_in("The tide is high.") is None
 
 
 def test_a_template_without_calls_has_no_form():

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from trl_ext.cli.status import COMMANDS, DATA_FAILURE, USAGE_ERROR, UsageError
-from trl_ext.errors import DataError, DataWarning, ModelError
+from trl_ext.errors import DataError, DataWarning, Interrupted, ModelError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("default", DataWarning)  # they are part of what the command says
         try:
             return import_module(f"trl_ext.cli.{command}").run(arguments[1:])
+        except Interrupted as stopped:
+            print(f"{printable(str(stopped))} The same command does that.", file=sys.stderr)
+            return 128 + stopped.signal
         except (DataError, ModelError, UsageError) as error:
             label = "Error" if isinstance(error, UsageError) else type(error).__name__
             print(f"{label}: {printable(str(error))}", file=sys.stderr)

@@ -10,7 +10,7 @@ from trl_ext.cli.status import UsageError, usage_errors
 from trl_ext.core import AnyDataset, Row, Settings, Tokenizer, configured_tokenizer, failing_together
 from trl_ext.dialects import has_images
 from trl_ext.load import DataSpec, load_splits
-from trl_ext.model import base_of, context_of
+from trl_ext.model import ModelRecord, base_of, context_of
 from trl_ext.prepare import Preparation
 
 
@@ -46,6 +46,8 @@ def load_tokenizer(options: Options) -> Tokenizer:
 def loading_options(options: Options) -> Row:
     model = options.model
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
+    if ModelRecord.read(model.model_name_or_path):  # which says how to load it
+        loading = {name: value for name, value in loading.items() if name in options.chosen}
     return loading | (options.config.model_init_kwargs or {})
 
 

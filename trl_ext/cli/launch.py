@@ -1,8 +1,10 @@
 """Starting `train` again under accelerate, with a process for each GPU."""
 
 import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import torch
 from torch.distributed.elastic.utils.distributed import get_free_port
@@ -37,4 +39,23 @@ def launch_if_needed(arguments: list[str], chosen: Row) -> None:
     if options := launch_options(chosen, torch.cuda.device_count()):
         print(f"Starting: accelerate launch {' '.join(options)} -m trl_ext train ...", flush=True)
         command = [sys.executable, "-m", "accelerate.commands.launch", *options, "-m", "trl_ext", "train", *arguments]
-        raise Launched(subprocess.run(command).returncode)
+        raise Launched(_run_forwarding_signals(command))
+
+
+def _run_forwarding_signals(command: list[str]) -> int:
+    """Run the command in a session of its own, so that it gets each SIGTERM and Ctrl-C once: from us."""
+    caught: list[int] = []
+    with subprocess.Popen(command, start_new_session=True) as launcher:
+
+        def forward(number: int, _: object) -> None:
+            caught.append(number)
+            with suppress(ProcessLookupError):
+                os.killpg(launcher.pid, number)
+
+        before = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+        try:
+            status = launcher.wait()
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+    return 128 + caught[0] if caught and status else status

@@ -7,13 +7,12 @@ from transformers import AutoConfig
 
 from trl_ext.cli.options import Options
 from trl_ext.core import Settings, context_length
-from trl_ext.model import base_of, is_adapter
+from trl_ext.model import base_of
 
 
 def notices(options: Options) -> Iterator[str]:
     config, chosen, model = options.config, options.chosen, options.model
     evaluates = config.eval_strategy != "no"
-    lora = sorted(name for name in chosen if name.startswith("lora_") or name in ("use_dora", "use_rslora"))
     idle = {
         "dataset_name": options.mixture.datasets and "`datasets` is set, and is used in its place, as in TRL",
         "eval_steps": config.eval_strategy != "steps" and "eval_strategy is not 'steps'",
@@ -28,8 +27,6 @@ def notices(options: Options) -> Iterator[str]:
         "test_split_size": config.eval_fraction and "eval_fraction is set",
     }
     yield from (f"{name} has no effect, as {reason}." for name, reason in idle.items() if reason and name in chosen)
-    if lora and not model.use_peft and not is_adapter(model.model_name_or_path):
-        yield f"{', '.join(lora)}: no effect without use_peft, so all weights are trained. Set use_peft for LoRA."
     with suppress(OSError, ValueError):  # `check` needs only a tokenizer
         stored = AutoConfig.from_pretrained(
             base_of(model.model_name_or_path), revision=model.model_revision, trust_remote_code=config.trust_remote_code

@@ -170,12 +170,15 @@ def parse(
     options = Options(script, config, model, mixture, run, asked, chosen)
     if not options.model.model_name_or_path:
         raise UsageError("Name the model with --model_name_or_path, or in the file given as --config.")
-    is_evaluated = command == "evaluate" and options.run.eval_dataset_name
-    if not options.script.dataset_name and not options.mixture.datasets and not is_evaluated:
+    if not options.script.dataset_name and not options.mixture.datasets and command != "evaluate":
         raise UsageError("Name the data with --dataset_name, or list `datasets` in the file given as --config.")
+    is_saved = asked.config and Path(asked.config).name == RECIPE_FILE
+    lora = sorted(name for name in chosen if name.startswith("lora_") or name in ("use_dora", "use_rslora"))
+    if lora and not (model.use_peft or is_saved or command == "evaluate" or is_adapter(model.model_name_or_path)):
+        raise UsageError(f"{', '.join(lora)}: these are for LoRA. Set use_peft, or remove them to train all weights.")
     if options.config.eval_fraction and options.run.eval_dataset_name:
         raise UsageError("eval_fraction and eval_dataset_name both choose the evaluation rows. Set only one.")
-    _inherit(options, command, recipe if asked.config and Path(asked.config).name == RECIPE_FILE else None)
+    _inherit(options, command, recipe if is_saved else None)
     template = options.config.chat_template_path
     if template and not Path(template).exists() and (template.endswith((".jinja", ".j2")) or template[0] in "./~"):
         raise UsageError(f"chat_template_path: {template} does not exist. The working directory is {Path.cwd()}.")

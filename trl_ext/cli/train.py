@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,15 +16,15 @@ from trl_ext.cli.launch import Launched, launch_if_needed
 from trl_ext.cli.notices import notices
 from trl_ext.cli.options import Options, parse
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
-from trl_ext.core import FIRST_DEFAULTS, failing_together, group_kept_alive, write_text
+from trl_ext.core import FIRST_DEFAULTS, Row, failing_together, from_every_rank, group_kept_alive, write_text
 from trl_ext.errors import warn
 from trl_ext.load import is_local
-from trl_ext.model import RECIPE_FILE, TRAINER_STATE_FILE
+from trl_ext.model import RECIPE_FILE, TRAINER_STATE_FILE, half_precision_weights
 from trl_ext.prepare import steps_per_epoch
 from trl_ext.report import facts, headline
-from trl_ext.train import SaveCheck, SFTTrainer, last_complete_checkpoint
+from trl_ext.train import SaveCheck, SFTTrainer, last_complete_checkpoint, locked, without_secrets
 
-_NOT_REPEATED = ("hub_token", "resume_from_checkpoint", "local_rank")
+_NOT_REPEATED = ("resume_from_checkpoint", "local_rank")
 
 
 def run(arguments: list[str]) -> int:
@@ -31,7 +32,7 @@ def run(arguments: list[str]) -> int:
         options = parse("train", arguments, before_building=partial(launch_if_needed, arguments))
     except Launched as launched:
         return launched.status
-    with group_kept_alive():
+    with group_kept_alive(), locked(Path(options.config.output_dir)):
         _train(options)
     return PASSED
 
@@ -47,6 +48,35 @@ class _SaveBeforeTheLastEvaluation(TrainerCallback):
     on_epoch_end = on_step_end
 
 
+class _WriteRecipe(TrainerCallback):
+    """Writes the run's options as it starts, so that the same command can tell an unfinished run for its own."""
+
+    def __init__(self, recipe: Row) -> None:
+        self.recipe = recipe
+
+    def on_train_begin(self, args: TrainingArguments, *_: object, **__: object) -> None:
+        if args.should_save:
+            write_text(Path(args.output_dir, RECIPE_FILE), yaml.safe_dump(self.recipe, allow_unicode=True))
+
+
+def _recipe(options: Options) -> Row:
+    chosen = {name: value for name, value in without_secrets(options.chosen).items() if name not in _NOT_REPEATED}
+    if "model_init_kwargs" in chosen:  # as a flag it is text, which the config has parsed
+        chosen["model_init_kwargs"] = without_secrets(options.config.model_init_kwargs or {})
+    return chosen | {name: options.config.to_dict()[name] for name in FIRST_DEFAULTS}  # unnamed, they'd be the old ones
+
+
+def _unfinished(folder: Path, recipe: Row, trainer: SFTTrainer) -> str | None:
+    """Return the last checkpoint of a run in the folder that had these options and this data, and didn't finish."""
+    if (folder / TRAINER_STATE_FILE).exists() or not (folder / RECIPE_FILE).is_file():
+        return None
+    with suppress(ValueError, yaml.YAMLError):
+        if yaml.safe_load((folder / RECIPE_FILE).read_bytes()) == yaml.safe_load(yaml.safe_dump(recipe)):
+            checkpoint = last_complete_checkpoint(str(folder))
+            return checkpoint if trainer.has_the_data_of(checkpoint) else None
+    return None
+
+
 def _train(options: Options) -> None:
     config, model, folder = options.config, options.model, options.config.output_dir
     with usage_errors(), failing_together():
@@ -54,7 +84,7 @@ def _train(options: Options) -> None:
         _require_reporters(config.report_to)
     for notice in notices(options):
         warn(notice)
-    splits = splits_of(options)
+    splits, repeated = splits_of(options), _recipe(options)
     config.model_init_kwargs = loading_options(options)
     if "include_num_input_tokens_seen" not in options.chosen:
         # With this, transformers logs tokens per second. In a pack it would take a stop token for padding.
@@ -65,7 +95,7 @@ def _train(options: Options) -> None:
             config,
             train_dataset=splits["train"],
             eval_dataset=splits.get("eval"),
-            callbacks=[SaveCheck(will_save=True), _SaveBeforeTheLastEvaluation()],
+            callbacks=[SaveCheck(will_save=True), _WriteRecipe(repeated), _SaveBeforeTheLastEvaluation()],
             peft_config=get_peft_config(model),
             quantization_config=get_quantization_config(model),
         )
@@ -74,6 +104,10 @@ def _train(options: Options) -> None:
     for report in trainer.data_reports.values():
         say(headline(report), *(f"  {label}: {value}" for label, value in facts(report)), sep="\n")
 
+    if config.resume_from_checkpoint is None and (
+        checkpoint := from_every_rank(_unfinished(Path(folder), repeated, trainer))[0]
+    ):
+        say(f"Resuming the unfinished run from {checkpoint}. --resume_from_checkpoint false would start anew.")
     trainer.train(checkpoint)
     trainer.save_model(folder)
     trainer.save_state()
@@ -85,10 +119,6 @@ def _train(options: Options) -> None:
         else options.script.dataset_name
     )
     trainer.create_model_card(model_name=Path(folder).resolve().name, dataset_name=dataset_id)
-    if config.should_save:
-        repeated = {name: value for name, value in options.chosen.items() if name not in _NOT_REPEATED}
-        repeated |= {name: config.to_dict()[name] for name in FIRST_DEFAULTS}  # without them, those defaults hold
-        write_text(recipe, yaml.safe_dump(repeated, allow_unicode=True))
     if "eval" in splits:
         say(f"Evaluation loss: {trainer.evaluate()['eval_loss']:.4f}")
         trainer.save_state()
@@ -117,6 +147,10 @@ def _what_will_run(trainer: SFTTrainer) -> list[str]:
         else (sum(n for n, trains in sizes if trains), sum(n for n, _ in sizes))
     )
     weights = "quantized" if getattr(model, "is_quantized", False) else str(model.dtype).removeprefix("torch.")
+    if args.upcast_trainable_weights and any(weight.requires_grad for weight in half_precision_weights(model)):
+        weights += " weights, of which the trained ones become float32"
+    else:
+        weights += " weights"
     mixed = trainer.accelerator.mixed_precision
     factors = (args.per_device_train_batch_size, args.gradient_accumulation_steps, args.world_size)
     steps = (
@@ -126,7 +160,7 @@ def _what_will_run(trainer: SFTTrainer) -> list[str]:
     )
     return [
         f"{method} on {args.device.type}: {trainable:,} of {total:,} parameters are trainable",
-        f"  Precision: {weights} weights" + ("" if mixed == "no" else f", {mixed} mixed precision"),
+        f"  Precision: {weights}" + ("" if mixed == "no" else f", {mixed} mixed precision"),
         f"  Global batch: {math.prod(factors)} ({{}} a device x {{}} accumulated x {{}} processes)".format(*factors),
         f"  Steps: {steps:,}",
     ]

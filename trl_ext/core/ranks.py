@@ -16,6 +16,10 @@ def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized() and PartialState().num_processes > 1
 
 
+def is_main_process() -> bool:
+    return not is_distributed() or PartialState().is_main_process
+
+
 def from_every_rank(value: T) -> list[T]:
     return gather_object([value]) if is_distributed() else [value]
 

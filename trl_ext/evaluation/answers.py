@@ -1,14 +1,16 @@
 """What a model writes when it is given the prompts of held-out examples."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from accelerate.utils import is_peft_model
 from datasets import Dataset
 from tqdm.auto import tqdm
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from trl_ext.core import IGNORE, Tokenizer
 from trl_ext.model import Capacity
@@ -19,12 +21,14 @@ _LONGEST_ANSWER = 1024
 
 class Question(NamedTuple):
     row: str
+    turn: int  # counts the row's trained turns
     prompt: list[int]
     reference: list[int]
 
 
 class Answer(NamedTuple):
     row: str
+    turn: int
     prompt: str
     reference: str
     text: str
@@ -32,6 +36,7 @@ class Answer(NamedTuple):
     is_exact: bool
     expected_tool: str | None
     tool: str | None  # that a well-formed call names
+    has_right_arguments: bool
 
 
 def questions_in(
@@ -39,12 +44,18 @@ def questions_in(
 ) -> list[Question]:
     """Sample the trained turns that have a prompt and end in a stop token."""
     found: list[Question] = []
-    for index in np.random.default_rng(seed).permutation(len(examples)).tolist():
+    by_row: dict[str, list[int]] = defaultdict(list)
+    for index, row in enumerate(rows):
+        by_row[row].append(index)
+    for row in np.random.default_rng(seed).permutation(list(by_row)).tolist():
         if len(found) >= count:
             break
-        ids, is_trained = examples[index]["input_ids"], np.array(examples[index]["labels"]) != IGNORE
-        edges = np.flatnonzero(np.diff(is_trained, prepend=False, append=False)).reshape(-1, 2)
-        found += [Question(rows[index], ids[:a], ids[a:b]) for a, b in edges if a and ids[b - 1] in stop_ids]
+        turns = []
+        for example in examples.select(by_row[row]):
+            ids, is_trained = example["input_ids"], np.array(example["labels"]) != IGNORE
+            edges = np.flatnonzero(np.diff(is_trained, prepend=False, append=False)).reshape(-1, 2)
+            turns += [(ids[:a], ids[a:b]) for a, b in edges if a and ids[b - 1] in stop_ids]
+        found += [Question(row, turn, *sides) for turn, sides in enumerate(turns)]
     return found[:count]
 
 
@@ -60,6 +71,8 @@ def answer(
 ) -> list[Answer]:
     """Answer greedily. Without `max_new_tokens`, there is room for twice the batch's longest reference plus 32."""
     answers, pad = [], min(stop_ids, default=0)
+    # `generate` takes what isn't given from the model's config: penalties, beams, suppressed tokens.
+    (model.get_base_model() if is_peft_model(model) else model).generation_config = GenerationConfig()
     positions = Capacity(model).positions or math.inf
     for start in tqdm(range(0, len(questions), batch_size), "Answering", delay=1):
         batch = questions[start : start + batch_size]
@@ -79,10 +92,20 @@ def answer(
         for question, tokens in zip(batch, written[:, width:].tolist(), strict=True):
             end = next((at for at, token in enumerate(tokens) if token in stop_ids), None)
             text, reference = tokenizer.decode(tokens[:end]), tokenizer.decode(question.reference[:-1])
-            tools = [calls.tool_named(said) if calls else None for said in (reference, text)]
+            expected, made = (calls.call_in(said) if calls else None for said in (reference, text))
+            call = (expected and expected[0], made and made[0], bool(made) and made == expected)
             stops = end is not None
             is_exact = stops and text.strip() == reference.strip()
             answers.append(
-                Answer(question.row, tokenizer.decode(question.prompt), reference, text, stops, is_exact, *tools)
+                Answer(
+                    question.row,
+                    question.turn,
+                    tokenizer.decode(question.prompt),
+                    reference,
+                    text,
+                    stops,
+                    is_exact,
+                    *call,
+                )
             )
     return answers

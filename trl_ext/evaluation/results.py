@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from html import escape
+from types import SimpleNamespace
 
 import jinja2
+import numpy as np
 
 from trl_ext.core import Row
 from trl_ext.evaluation.answers import Answer
@@ -20,6 +22,7 @@ _FIGURES = {
     "exact_match": "Exact matches",
     "tool_calls_parsed": "Tool calls that parse",
     "tool_calls_right": "Calls of the right tool",
+    "tool_arguments_right": "Calls with the right arguments too",
 }
 
 
@@ -30,7 +33,10 @@ def figures(name: str, scores: list[Score], answers: list[Answer], sources: Iter
     def loss_of(parts: list[Score]) -> float:
         return sum(part.loss for part in parts) / (sum(part.weight for part in parts) or 1)
 
-    by_source = {source: [example for example in scores if example.source == source_id(source)] for source in sources}
+    by_source: Row = {}
+    for source in sources:
+        loss, weight = np.sum([example.by_source.get(source_id(source), (0, 0)) for example in scores], axis=0)
+        by_source |= {f"eval_loss/{source}": float(loss / weight)} if weight else {}
     by_row: dict[str, list[Score]] = defaultdict(list)
     for example in scores:
         by_row[example.row].append(example)
@@ -39,7 +45,7 @@ def figures(name: str, scores: list[Score], answers: list[Answer], sources: Iter
     return {
         "model": name,
         "eval_loss": loss_of(scores),
-        **{f"eval_loss/{source}": loss_of(parts) for source, parts in by_source.items() if parts},
+        **by_source,
         "token_accuracy": sum(example.correct for example in scores) / tokens,
         "rows": len(by_row),
         "trained_tokens": tokens,
@@ -49,6 +55,7 @@ def figures(name: str, scores: list[Score], answers: list[Answer], sources: Iter
         "tool_calls": len(calls),
         "tool_calls_parsed": share([answer.tool is not None for answer in calls]),
         "tool_calls_right": share([answer.tool == answer.expected_tool for answer in calls]),
+        "tool_arguments_right": share([answer.has_right_arguments for answer in calls]),
         "highest_loss": [
             {"row": row, "loss": losses[row]} for row in sorted(losses, key=lambda row: -losses[row])[:_ROWS_SHOWN]
         ],
@@ -60,7 +67,7 @@ def _table(results: list[Row]) -> list[list[str]]:
     rows = [["", *(result["model"] for result in results)]]
     by_source = {key: f"Loss of {key.partition('/')[2]}" for key in results[0] if key.startswith("eval_loss/")}
     for key, label in (_FIGURES | by_source).items():
-        if results[0][key] is not None:
+        if all(result.get(key) is not None for result in results):
             rows.append([label, *(format(result[key], ".4f" if "loss" in key else ".1%") for result in results)])
     return rows
 
@@ -72,14 +79,17 @@ def _extent(result: Row) -> str:
 
 
 def _exchanges(results: list[Row], count: int | None) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-    for answers in islice(zip(*(result["answers"] for result in results), strict=True), count):
+    # Under another template, the second model may have been asked in another order, or other questions.
+    others = {(answer["row"], answer["turn"]): answer for result in results[1:] for answer in result["answers"]}
+    for first in results[0]["answers"][:count]:
+        answers = [first, *filter(None, [others.get((first["row"], first["turn"]))])]
         lines = [("prompt ends", answers[0]["prompt"][-_CHARACTERS_SHOWN:]), ("reference", answers[0]["reference"])]
         for label, answer in zip(("answer", "base"), answers, strict=False):
             lines.append((label if answer["stops"] else f"{label} (runs on)", answer["text"]))
         yield answers[0]["row"], lines
 
 
-def evaluation_text(results: list[Row]) -> str:
+def _text(results: list[Row]) -> str:
     table = _table(results)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [_extent(results[0]), "", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
@@ -93,7 +103,7 @@ def evaluation_text(results: list[Row]) -> str:
     return "\n".join(printable(line.replace("\n", "↵")) for line in lines)
 
 
-def evaluation_page(results: list[Row]) -> str:
+def _page(results: list[Row]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("trl_ext", "evaluation"),
         autoescape=True,
@@ -101,3 +111,27 @@ def evaluation_page(results: list[Row]) -> str:
     )
     parts = {"extent": _extent(results[0]), "table": _table(results), "exchanges": _exchanges(results, None)}
     return environment.get_template("results.html").render(worst=results[0]["highest_loss"], **parts)
+
+
+class Evaluation(SimpleNamespace):
+    """A model's figures as attributes, such as `eval_loss`. `base` is the compared model's, if there is one."""
+
+    def __init__(self, figures: Row, base: Row | None = None) -> None:
+        super().__init__(**figures, base=base and Evaluation(base))
+
+    def to_dict(self) -> Row:
+        own = {name: value for name, value in vars(self).items() if name != "base"}
+        return own | {"base": self.base.to_dict()} if self.base else own
+
+    def _results(self) -> list[Row]:
+        return [vars(each) for each in (self, self.base) if each]
+
+    def __repr__(self) -> str:
+        return _text(self._results())
+
+    def to_html(self) -> str:
+        return _page(self._results())
+
+    def _repr_html_(self) -> str:
+        """Show the page in a frame, which keeps its styles from the notebook's."""
+        return f'<iframe srcdoc="{escape(self.to_html())}" style="width: 100%; height: 32em; border: 0"></iframe>'

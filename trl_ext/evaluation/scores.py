@@ -1,9 +1,11 @@
 """A model's loss on each held-out example."""
 
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
 from datasets import Dataset
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from trl_ext.core import SOURCES
@@ -18,7 +20,7 @@ class Score(NamedTuple):
     correct: int
     weight: float
     loss: float  # summed over its tokens, by their weights
-    source: int | None
+    by_source: dict[int, tuple[float, float]]  # the loss and the weight of each source's tokens
 
 
 @torch.no_grad()
@@ -32,6 +34,12 @@ def score(scorer: Scorer, examples: Dataset, rows: list[str], batch_size: int) -
         tokens = scorer.score(batch := collate(chosen))
         weights = target_weights(batch).to(tokens.log_probs)
         per_token = (tokens.has_label, tokens.is_top1, weights, -tokens.log_probs * weights)
-        sources = [row.get(SOURCES, [None])[0] for row in chosen]
+        sources = map(_by_source, batch[SOURCES][:, 1:], per_token[3], weights) if SOURCES in batch else repeat({})
         scores += map(Score, rows[start:], *(values.sum(1).tolist() for values in per_token), sources)
     return scores
+
+
+def _by_source(sources: Tensor, losses: Tensor, weights: Tensor) -> dict[int, tuple[float, float]]:
+    """Split one example's sums by source, as a pack of `wrapped` may have several."""
+    masks = {id_: (sources == id_).to(losses.device) for id_ in sources.unique().tolist()}
+    return {id_: (float(losses[mask].sum()), float(weights[mask].sum())) for id_, mask in masks.items()}

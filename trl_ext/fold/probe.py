@@ -1,8 +1,6 @@
 """Check a plan on the real model, on its device, with a few tiny documents. All ranks get the same answers."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from trl_ext.core import IGNORE, Tokenizer, from_every_rank, offsets_of, on_any_rank
+from trl_ext.core import IGNORE, Tokenizer, from_every_rank, offsets_of, on_any_rank, untouched, uses_tf32
 from trl_ext.fold.attention import TreeMask, attend, compute_dtype
 from trl_ext.fold.hooks import Folding, Plan
 from trl_ext.fold.tree import fold
@@ -34,7 +32,7 @@ class Probe:
         self.is_rough = (
             self.dtype != torch.float32
             or any(weight.dtype != torch.float32 for weight in folding.model.parameters())
-            or (device.type == "cuda" and _uses_tf32())
+            or (device.type == "cuda" and uses_tf32())
         )
         window = vars(self.config).get("sliding_window")
         prefix = self._random(max(12, window if isinstance(window, int) and window <= _LONGEST_WINDOW_TRIED else 0))
@@ -64,7 +62,7 @@ class Probe:
                 kept.append(output[0][:, -is_scored.shape[1] - 1 : -1][is_scored.to(output[0].device)])
 
         with (
-            _untouched(self.model, self.device),
+            untouched(self.model, self.device),
             self.folding.following(plan),
             self.folding.backbone.register_forward_hook(keep),
         ):
@@ -155,11 +153,6 @@ class Probe:
         return _of_any_rank(problem)
 
 
-def _uses_tf32() -> bool:
-    products = torch.backends.cuda.matmul
-    return products.fp32_precision == "tf32" if torch.__version__ >= (2, 9) else products.allow_tf32
-
-
 def _by_definition(states: list[Tensor], sees: Tensor) -> Tensor:
     query, key, value = (part.repeat_interleave(states[0].shape[1] // part.shape[1], 1).double() for part in states)
     scores = torch.einsum("qhf,khf->hqk", query, key) / math.sqrt(query.shape[-1])
@@ -172,18 +165,3 @@ def _of_any_rank(problem: str | None) -> str | None:
 
 def _distance(reference: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return (reference - other).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-12)
-
-
-@contextmanager
-def _untouched(model: nn.Module, device: torch.device) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    devices = [] if device.type in ("cpu", "xla") else [device]
-    for module, _ in modes:
-        # Dropout is off. But on a CPU, bitsandbytes repacks a quantized layer for good once it runs in eval mode.
-        module.training = any(hasattr(weight, "quant_state") for weight in module.parameters(recurse=False))
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-            yield
-    finally:
-        for module, was_training in modes:
-            module.training = was_training

@@ -5,16 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
 import pandas as pd
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from trl import DatasetMixtureConfig
 
-from trl_ext.core import AnyDataset, as_names
+from trl_ext.core import AnyDataset, Settings, as_names
 from trl_ext.load.files.paths import Location
 from trl_ext.load.files.typed_rows import dataset_records, read_frame, read_objects
 from trl_ext.load.loader import Loader
 from trl_ext.load.mixture import load_mixture
 from trl_ext.load.origin import as_stream
 from trl_ext.load.splits.chooser import Splits
+
+STREAMED_ROWS = 1000
 
 
 def load_data(
@@ -70,3 +72,9 @@ def load_data(
 
 def _is_location(item: object) -> bool:
     return isinstance(item, str | os.PathLike)
+
+
+def first_rows(stream: IterableDataset, settings: Settings) -> Dataset:
+    """Load the start of a stream, as much as `evaluate` takes."""
+    loader = Loader(None, settings.on_bad_rows, None, settings.dataset_text_field)
+    return loader.build([("row ", read_objects(stream.take(STREAMED_ROWS), loader.names))])

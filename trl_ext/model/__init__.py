@@ -1,10 +1,17 @@
 """Load, check, save and export a model."""
 
+from trl_ext.model.base import BASE_FOLDER, point_adapter_at, require_trained_weights_saved, save_base, why_base_differs
 from trl_ext.model.capacity import Capacity
-from trl_ext.model.checks import NAN_FIX, local_shard, require_finite, require_trainable, unmatched_targets
-from trl_ext.model.export import export_run
+from trl_ext.model.checks import NAN_FIX, local_shard, require_finite, require_targets_matched, require_trainable
+from trl_ext.model.exporting import DTYPES, export
+from trl_ext.model.fingerprint import Fingerprint, Logits, Trial
+from trl_ext.model.held_out import HeldOut
 from trl_ext.model.loading import base_of, context_of, is_adapter, load_model, load_processing_class
+from trl_ext.model.precision import half_precision_weights, upcast
+from trl_ext.model.record import ModelRecord
+from trl_ext.model.restoring import restore_weights
 from trl_ext.model.run_files import (
+    ADAPTER_FILE,
     RECIPE_FILE,
     STATE_FILE,
     STATE_VERSION,
@@ -12,6 +19,6 @@ from trl_ext.model.run_files import (
     stored_adapter,
     stored_run,
 )
-from trl_ext.model.saving import name_the_models_in_card, obstacle_to_saving, repair_generation_config, stale_files
-from trl_ext.model.stopping import ignored_stops, stop_ids_of, trained_stop_ids
+from trl_ext.model.saving import name_the_models_in_card, obstacle_to_saving, repair_generation_config, writing_weights
+from trl_ext.model.stopping import add_stops, require_whole_stops, stop_ids_of, trained_stop_ids
 from trl_ext.model.token_rows import adopt_rows, can_take_rows, expose_output_bias, teach_unlearned_tokens

@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 
 from trl_ext.core import Row, stored_json
-from trl_ext.model.loading import ADAPTER_FILE
 
+ADAPTER_FILE = "adapter_config.json"
 STATE_VERSION = 1
 STATE_FILE = "trl_ext_state.json"
+HELD_OUT_FILE = "trl_ext_held_out.json"
 RECIPE_FILE = "trl_ext_config.yaml"
 TRAINER_STATE_FILE = "trainer_state.json"
 

@@ -4,18 +4,17 @@ import json
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from accelerate.utils import is_peft_model
-from torch import nn
+from safetensors import SafetensorError
 from transformers import PreTrainedModel, TrainingArguments
 
-from trl_ext.core import ProcessingClass, chat_template_of, write_text
-from trl_ext.errors import warn
-from trl_ext.model.loading import ADAPTER_FILE
-
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+from trl_ext.core import ProcessingClass, write_text
+from trl_ext.errors import ModelError, warn
 
 
 def repair_generation_config(model: PreTrainedModel) -> None:
@@ -30,21 +29,6 @@ def repair_generation_config(model: PreTrainedModel) -> None:
             values = ", ".join(f"{name}={getattr(config, name)!r}" for name in idle)
             warn(f"Unset {values} in the generation config, as that has no effect without do_sample or beams.")
             vars(config).update(dict.fromkeys(idle))
-
-
-def stale_files(folder: Path, model: nn.Module, processing_class: ProcessingClass) -> str | None:
-    """Say why a model saved into `folder` would not load as itself, if so."""
-    has_adapter = bool(getattr(model, "peft_config", None))
-    is_own_base = has_adapter and folder.resolve() == Path(model.config.name_or_path or "/").resolve()
-    names = [ADAPTER_FILE] if not has_adapter else [] if is_own_base else list(_WEIGHT_FILES)
-    if not chat_template_of(processing_class):
-        names.append("chat_template.jinja")
-    if found := [name for name in names if (folder / name).exists()]:
-        return (
-            f"{folder} holds {' and '.join(found)} from an earlier run, which would be loaded together with this run's "
-            f"{'adapter' if has_adapter else 'weights'}. Choose another output_dir, or move the old files away."
-        )
-    return None
 
 
 def obstacle_to_saving(
@@ -76,3 +60,14 @@ def name_the_models_in_card(card: Path, base: str, saved_as: str) -> None:
         "[None](https://huggingface.co/None)", f"`{Path(base).name.replace('`', '') or 'a local model'}`"
     )
     write_text(card, text.replace('model="None"', f"model={json.dumps(saved_as)}"))
+
+
+@contextmanager
+def writing_weights(folder: Path) -> Iterator[None]:
+    """Turn a failed write, as on a full disk, into one message. torch reports it as a `RuntimeError`."""
+    try:
+        yield
+    except (OSError, SafetensorError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("file write failed|unexpected pos|iostream", str(error)):
+            raise
+        raise ModelError(f"Can't write {folder}: {error}. Make room on its disk, or choose another folder.") from error

@@ -1,7 +1,7 @@
 """A run's splits: choosing their rows, preparing them, and keeping their reports."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakSet
 
 import trl
-from datasets import IterableDataset
+from datasets import Dataset, IterableDataset
 from transformers import PreTrainedModel
 
 from trl_ext.core import (
@@ -23,13 +23,14 @@ from trl_ext.core import (
     write_json,
 )
 from trl_ext.errors import DataError, warn
-from trl_ext.load import origin_of, training_and_held_out
-from trl_ext.model import Capacity, context_of
+from trl_ext.load import first_rows, join, origin_of, training_and_held_out
+from trl_ext.model import Capacity, HeldOut, context_of
 from trl_ext.prepare import Preparation, Prepared, PreparedStream, Stream, steps_per_epoch, without_sources
 from trl_ext.report import REPORT_FILE, Report, enforce, report_document
 from trl_ext.train.collated_labels import SAMPLE_ROWS, SAMPLE_ROWS_WITH_IMAGES, Collate, sample_batches
 from trl_ext.train.data_mode import DataMode
 from trl_ext.train.resume import configured_checkpoint, run_identity, unprepared_identity, with_stored_options
+from trl_ext.train.run_folder import RunFolders
 
 EvalDatasets = AnyDataset | dict[str, AnyDataset] | str | None
 
@@ -37,12 +38,13 @@ EvalDatasets = AnyDataset | dict[str, AnyDataset] | str | None
 class Reports:
     """The report of each split, and the file in `output_dir` that holds them."""
 
-    def __init__(self, config: trl.SFTConfig) -> None:
-        self.config = config
+    def __init__(self, config: trl.SFTConfig, folders: RunFolders) -> None:
+        self.config, self.folders = config, folders
         self.by_split: dict[str, Report] = {}
 
     def save(self) -> None:
-        if self.config.should_save:
+        """Write the file, unless the folder is another run's."""
+        if self.config.should_save and self.folders.may_write_in(Path(self.config.output_dir)):
             write_json(Path(self.config.output_dir) / REPORT_FILE, report_document(self.by_split))
 
     @contextmanager
@@ -87,6 +89,7 @@ class TrainingData:
         self.settings, (training, evaluation) = settings, self._given_rows
         self.splits: dict[str, Prepared] = {}
         self._results: WeakSet[AnyDataset] = WeakSet()
+        self._held_out: HeldOut | None = None
         self.reports.by_split.clear()
         self.train_rows, held_out = training_and_held_out(training, settings, self.formatting_func)
         if settings.eval_fraction and self.train_rows is not training and evaluation is not None:
@@ -136,6 +139,18 @@ class TrainingData:
         prepared = self.prepared_as(dataset)
         data = prepared.identity() if prepared else self._unprepared_identity(dataset)
         return run_identity(data, self.config, isinstance(dataset, IterableDataset))
+
+    def held_out(self) -> HeldOut | None:
+        """Remember the evaluation rows for `trl-ext evaluate`, as one dataset."""
+        parts = list(eval_splits(self.eval_rows).values())
+        if self._held_out is None and parts and not self.mode.skips_preparation:
+            parts = [rows if isinstance(rows, Dataset) else first_rows(rows, self.settings) for rows in parts]
+            if (text_of := self.formatting_func) and "input_ids" not in parts[0].column_names:
+                name = self.settings.dataset_text_field
+                parts = [Dataset.from_dict({name: list(map(text_of, rows))}) for rows in parts]
+            with suppress(DataError):  # several prepared folders can't be joined
+                self._held_out = HeldOut.remember(parts[0] if len(parts) == 1 else join(parts), self.settings)
+        return self._held_out
 
     def require_fit(self, model: PreTrainedModel, splits: dict[str, AnyDataset]) -> None:
         """Raise if the model can't take the data. `BatchGuard` checks a custom collator's batches instead."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from accelerate import Accelerator, DistributedType
 from datasets import Dataset
 from torch import Tensor, nn
@@ -10,11 +11,12 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from trl_ext.core import ModelInputs, ProcessingClass, failing_together, on_any_rank
 from trl_ext.errors import ModelError, warn
-from trl_ext.model import NAN_FIX, Capacity, local_shard, obstacle_to_saving, require_finite, stale_files
+from trl_ext.model import NAN_FIX, Capacity, local_shard, obstacle_to_saving, require_finite
 from trl_ext.report import refusal
 from trl_ext.train.collated_labels import trained_positions
 from trl_ext.train.data import Reports
 from trl_ext.train.data_mode import DataMode
+from trl_ext.train.run_folder import RunFolders
 
 MAX_BAD_STEPS, MAX_SKIPPED_STEPS, MAX_IDLE_STEPS = 19, 100, 20
 
@@ -32,13 +34,60 @@ class SaveCheck(TrainerCallback):
         self, args: TrainingArguments, *_: object, model: nn.Module, processing_class: ProcessingClass, **__: object
     ) -> None:
         with failing_together():
-            if not args.should_save:
-                return
-            obstacle = obstacle_to_saving(model, processing_class, args)
-            if problem := obstacle or stale_files(Path(args.output_dir), model, processing_class):
-                if self.will_save or (obstacle and args.save_strategy != "no"):
-                    raise ModelError(problem)
-                warn(problem)
+            if args.should_save and (obstacle := obstacle_to_saving(model, processing_class, args)):
+                if self.will_save or args.save_strategy != "no":
+                    raise ModelError(obstacle)
+                warn(obstacle)
+
+
+class FolderClaim(TrainerCallback):
+    """Takes `output_dir` for this run, once all checks have passed and any checkpoint is loaded."""
+
+    def __init__(self, folders: RunFolders) -> None:
+        self.folders = folders
+        self.checkpoint: Path | None = None  # that the run resumes from
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: object, model: nn.Module, **__: object
+    ) -> None:
+        folder = Path(args.output_dir)
+        is_in_place = self.checkpoint and folder.resolve() in (
+            self.checkpoint.resolve(),
+            self.checkpoint.resolve().parent,
+        )
+        self.folders.start_a_run()
+        self.folders.claim(folder, model, state.global_step if is_in_place else None)
+
+
+class ChangeGuard(TrainerCallback):
+    """Raises at the end of a run whose weights never moved."""
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: object, model: nn.Module, **__: object
+    ) -> None:
+        self._first_step = state.global_step
+        self._start: list[Tensor] | None = _sums(model)  # until they have moved
+
+    def on_step_end(self, *_: object, model: nn.Module, **__: object) -> None:
+        if self._start is not None and on_any_rank(not all(map(torch.equal, self._start, _sums(model)))):
+            self._start = None
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
+        is_last_step_alone = self._first_step and state.global_step - self._first_step <= 1  # its rate may be near 0
+        if self._start is not None and not is_last_step_alone:
+            raise ModelError(
+                f"After {state.global_step} steps the weights are as they began, so nothing was learned. learning_rate "
+                f"is {args.learning_rate}, and a warm-up starts at the rate 0. Take more steps or fewer warmup_steps, "
+                "or raise the rate."
+            )
+
+
+@torch.no_grad()
+def _sums(model: nn.Module) -> list[Tensor]:
+    """Add up the bits of each trained weight, which any update changes."""
+    kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    shards = (local_shard(weight).detach() for weight in model.parameters() if weight.requires_grad)
+    return [shard.view(kinds[shard.element_size()]).sum(dtype=torch.int64) for shard in shards]
 
 
 class BatchGuard(TrainerCallback):

@@ -17,7 +17,7 @@ from transformers import BitsAndBytesConfig, TrainingArguments
 
 from trl_ext.core import Identity, Row, Settings, read_batches, stored_json, with_later_options, write_json
 from trl_ext.dialects import IMAGE_COLUMNS
-from trl_ext.errors import DataError, DataWarning, warn
+from trl_ext.errors import DataError, DataWarning, ModelError, warn
 from trl_ext.model import (
     RECIPE_FILE,
     STATE_FILE,
@@ -32,7 +32,8 @@ from trl_ext.report import Report
 
 _IN_THE_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _IN_THE_CONFIG = ("lr_scheduler_type", "warmup_steps", "max_grad_norm", "loss_type")
-_IN_THE_ADAPTER = ("r", "lora_alpha", "lora_dropout", "use_rslora")
+_IN_THE_WEIGHTS = ("r", "lora_alpha", "use_rslora")
+_IN_THE_ADAPTER = (*_IN_THE_WEIGHTS, "lora_dropout")
 
 
 def data_seed(args: TrainingArguments) -> int:
@@ -80,7 +81,7 @@ def _options(args: TrainingArguments) -> Row:
 
 
 def other_changes(checkpoint: Path, model: nn.Module, args: TrainingArguments) -> Iterator[str]:
-    """Yield what differs from the checkpoint's run besides the data, and which value is used."""
+    """Yield what differs from the checkpoint's run besides the data. Raise if the new value couldn't be used."""
     has_optimizer = any(any(checkpoint.glob(name)) for name in ("*optimizer*", "global_step*"))
     if checkpoint.is_dir() and not has_optimizer:
         yield (
@@ -96,12 +97,13 @@ def other_changes(checkpoint: Path, model: nn.Module, args: TrainingArguments) -
         now |= {name: getattr(adapter, name) for name in _IN_THE_ADAPTER if hasattr(adapter, name)}
     for name, value in now.items():
         if before.get(name, value) != value:
-            holds = (
-                f"The checkpoint's {before[name]!r}"
-                if has_optimizer and name in _IN_THE_OPTIMIZER
-                else f"The new {value!r}"
-            )
-            yield f"{name} was {before[name]!r} in {checkpoint} and is now {value!r}. {holds} holds."
+            change = f"{name} was {before[name]!r} in {checkpoint} and is now {value!r}"
+            if name in _IN_THE_WEIGHTS or (has_optimizer and name in _IN_THE_OPTIMIZER):
+                raise ModelError(
+                    f"Can't resume: {change}. Set it back. Or start a new run from those weights, by naming "
+                    f"{checkpoint} as the model."
+                )
+            yield f"{change}. Using the new value."
 
 
 def configured_checkpoint(args: TrainingArguments) -> Path | None:

@@ -5,11 +5,23 @@ from dataclasses import replace
 import trl
 from accelerate.utils import is_peft_model
 from datasets import Dataset
+from torch.nn.parallel import DistributedDataParallel
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_ext.core import Settings, tokenizer_of
+from trl_ext.errors import ModelError
 from trl_ext.fold import FoldOptions
-from trl_ext.model import can_take_rows, expose_output_bias, teach_unlearned_tokens, unmatched_targets
+from trl_ext.model import (
+    Capacity,
+    can_take_rows,
+    expose_output_bias,
+    repair_generation_config,
+    require_finite,
+    require_trainable,
+    require_trained_weights_saved,
+    teach_unlearned_tokens,
+    upcast,
+)
 from trl_ext.prepare import Prepared
 
 
@@ -43,17 +55,17 @@ def must_isolate(trainer: trl.SFTTrainer) -> bool:
 
 def complete_adapter(
     trainer: trl.SFTTrainer, base: object, prepared: Prepared | None, new_tokens: list[int]
-) -> list[str | None]:
-    """Give the adapter its base's revision and the embedding rows that it needs. Return notes on that."""
+) -> str | None:
+    """Give the adapter its base's revision and the embedding rows that it needs. Return a note on that."""
     model, args = trainer.model, trainer.args
     if not is_peft_model(model):
-        return []
+        return None
     revision = (args.model_init_kwargs or {}).get("revision")
     if isinstance(base, str) and revision not in (None, "main"):
         model.active_peft_config.revision = revision  # else the adapter would be put on another base
     expose_output_bias(model)
     if prepared is None or is_sharded(trainer):
-        return [*unmatched_targets(model)]
+        return None
     obstacle = None
     if not getattr(args, "train_unlearned_tokens", True):
         obstacle = "train_unlearned_tokens is off."
@@ -61,5 +73,40 @@ def complete_adapter(
         obstacle = "Name them in the adapter's trainable_token_indices."
     is_table = isinstance(prepared.dataset, Dataset)
     tables = [prepared.dataset.data.table] if is_table else [table for table, _ in prepared.examples()]
-    note = teach_unlearned_tokens(model, tokenizer_of(trainer.processing_class), tables, new_tokens, obstacle)
-    return [note, *unmatched_targets(model)]
+    return teach_unlearned_tokens(model, tokenizer_of(trainer.processing_class), tables, new_tokens, obstacle)
+
+
+def prepare_for_training(trainer: trl.SFTTrainer) -> list[str | None]:
+    """Check the model before step 1, and put right what would spoil the run. Return notes on that."""
+    model, notes = trainer.model, [_replace_unusable_pad_token(trainer)]
+    require_trainable(model)
+    require_trained_weights_saved(model)
+    repair_generation_config(model)
+    is_mixed = trainer.accelerator.mixed_precision != "no"
+    has_own_float32_copy = trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and is_mixed)
+    if getattr(trainer.args, "upcast_trainable_weights", True) and not has_own_float32_copy:
+        notes.append(upcast(model, is_autocast=is_mixed and is_peft_model(model)))
+    require_finite(model, "Before step 1")
+    is_ddp = any(isinstance(module, DistributedDataParallel) for module in trainer.model_wrapped.modules())
+    if trainer.args.world_size > 1 and not is_sharded(trainer) and not is_ddp:
+        # Evaluating marks the model as prepared. It would then get no DDP wrapper, and each rank would train alone.
+        vars(model).pop("_is_accelerate_prepared", None)
+        trainer.model_wrapped = model
+    return notes
+
+
+def _replace_unusable_pad_token(trainer: trl.SFTTrainer) -> str | None:
+    """Pad with EOS if the pad token lies beyond the embedding, as transformers then can't load the saved model."""
+    model, tokenizer = trainer.model, tokenizer_of(trainer.processing_class)
+    pad, size = tokenizer.pad_token, Capacity(model).vocabulary
+    if pad is None or tokenizer.pad_token_id < size:
+        return None
+    if tokenizer.eos_token is None or tokenizer.eos_token_id >= size:
+        raise ModelError(
+            f"The pad token {pad!r} has no row in the model's embedding. Call model.resize_token_embeddings(len(tokenizer))."
+        )
+    tokenizer.pad_token = tokenizer.eos_token
+    for owner in (model.config.get_text_config(), model.generation_config, trainer.data_collator):
+        if hasattr(owner, "pad_token_id"):
+            owner.pad_token_id = tokenizer.pad_token_id
+    return f"The pad token {pad!r} has no row in the model's embedding, so {tokenizer.pad_token!r} pads in its place."

@@ -2,10 +2,9 @@
 
 import inspect
 import math
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from torch.utils.data import DataLoader, Sampler
 from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils import ModelOutput
 
+from trl_ext.config import CHECKPOINT_MINUTES
 from trl_ext.core import (
     SOURCES,
     WEIGHTS,
@@ -26,27 +26,32 @@ from trl_ext.core import (
     ProcessingClass,
     Row,
     failing_together,
-    from_every_rank,
     tokenizer_of,
+    with_later_options,
 )
-from trl_ext.errors import ModelError, warn
+from trl_ext.errors import warn
 from trl_ext.fold import Scorer
 from trl_ext.model import (
+    ModelRecord,
+    add_stops,
     can_take_rows,
-    ignored_stops,
     name_the_models_in_card,
-    repair_generation_config,
     require_finite,
-    require_trainable,
-    stale_files,
+    require_targets_matched,
+    require_whole_stops,
+    restore_weights,
     stop_ids_of,
+    stored_run,
+    writing_weights,
 )
+from trl_ext.prepare import differences
+from trl_ext.train.checkpoints import UnaskedCheckpoints
 from trl_ext.train.collated_labels import Collate
 from trl_ext.train.collator import collator_for, marker_collator
 from trl_ext.train.data import EvalDatasets, Reports, TrainingData, eval_splits, has_weights, stream_in
 from trl_ext.train.data_mode import data_mode
 from trl_ext.train.eval_loss import EvalLoss
-from trl_ext.train.guards import BatchGuard, SaveCheck, StepGuard
+from trl_ext.train.guards import BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
 from trl_ext.train.loaders import filled_batch_note, keeping_the_last_batch, stream_loader, train_sampler
 from trl_ext.train.loss import SourceLosses, WeightedLoss, recorded_scores, require_weights_usable, weigh_update
 from trl_ext.train.resume import (
@@ -57,7 +62,9 @@ from trl_ext.train.resume import (
     other_changes,
     save_state,
 )
-from trl_ext.train.setup import complete_adapter, fold_options, is_sharded, must_isolate
+from trl_ext.train.run_folder import RunFolders, is_model_card, locked
+from trl_ext.train.saver import Recorder, hide_secrets
+from trl_ext.train.setup import complete_adapter, fold_options, is_sharded, must_isolate, prepare_for_training
 from trl_ext.train.trl_constructor import TrlConstructor, as_sft_config, check_seams, incompatible_trl
 
 
@@ -74,7 +81,8 @@ class SFTTrainer(trl.SFTTrainer):
         check_seams(trl.SFTTrainer)
         given = inspect.signature(trl.SFTTrainer).bind(*args, **kwargs).arguments
         config = given["args"] = as_sft_config(given.get("args"), given["model"])
-        self._reports = Reports(config)
+        self._folders = RunFolders()
+        self._reports = Reports(config, self._folders)
         self.data_reports = self._reports.by_split
         with self._reports.saving():
             mode = data_mode(config, given.get("train_dataset"), given.get("data_collator"))
@@ -83,27 +91,37 @@ class SFTTrainer(trl.SFTTrainer):
             stops_before = stop_ids_of(constructor.arguments["model"])
             with constructor.call(data.train_rows, data.eval_rows) as arguments:
                 super().__init__(**arguments)
+            hide_secrets(config)
+            if constructor.asked_targets:
+                require_targets_matched(self.model, constructor.asked_targets)
             if mode.skips_preparation:
                 self.data_collator = marker_collator(data.settings, config, self.processing_class) or self.data_collator
             elif prepared := data.prepared_as(self.train_dataset):
                 tokenizer = tokenizer_of(self.processing_class)
-                self._reports.warn(*ignored_stops(self.model, tokenizer, prepared.report.stop_tokens, stops_before))
+                self._reports.warn(*add_stops(self.model, tokenizer, prepared.report.stop_tokens, stops_before))
             else:
                 raise incompatible_trl("it no longer takes its training data from _prepare_dataset")
             self._check_collation(self._splits)
             self._chooses_token_rows = can_take_rows(self.model)
-            self._reports.warn(
-                *complete_adapter(self, given["model"], data.splits.get("train"), constructor.new_tokens)
-            )
+            self._reports.warn(complete_adapter(self, given["model"], data.splits.get("train"), constructor.new_tokens))
 
         self._weighted_loss, self._source_losses = WeightedLoss(), SourceLosses()
         self._eval_loss: EvalLoss | None = None  # during an evaluation
         self._batch_guard, self._step_guard = BatchGuard(mode, self._reports), StepGuard(self.accelerator)
-        for callback in (self.pop_callback(SaveCheck) or SaveCheck(), self._batch_guard, self._step_guard):
+        self._claim, self._checkpoints = (
+            FolderClaim(self._folders),
+            UnaskedCheckpoints(getattr(config, "checkpoint_minutes", CHECKPOINT_MINUTES)),
+        )
+        # First, as a logger may write into the folder.
+        self.callback_handler.callbacks[:0] = [self.pop_callback(SaveCheck) or SaveCheck(), self._claim]
+        for callback in (self._batch_guard, self._step_guard, ChangeGuard(), self._checkpoints):
             self.add_callback(callback)
         self._scorer = self._new_scorer()
         # A sharded model only runs once it is wrapped, and one for `bf16_full_eval` is moved later. Those wait.
-        if not is_sharded(self) and self.model.device.type == config.device.type:
+        can_run = not is_sharded(self) and self.model.device.type == config.device.type
+        loading = {"was_given_loaded": not isinstance(given["model"], str), "can_run": can_run}
+        self._recorder = Recorder(self._scorer.model, tokenizer_of(self.processing_class), config, **loading)
+        if can_run:
             packed = "seq_lengths" in (getattr(self.train_dataset, "column_names", None) or ())
             self._scorer.probe(packed=packed, must_isolate=must_isolate(self))
 
@@ -237,7 +255,7 @@ class SFTTrainer(trl.SFTTrainer):
 
     @contextmanager
     def _scoring(self, model: nn.Module, inputs: ModelInputs) -> Iterator[list[ModelOutput]]:
-        if self._scorer.model is not self.accelerator.unwrap_model(self.model, keep_torch_compile=False):
+        if self._scorer.model is not self._bare_model:
             self._scorer = self._new_scorer()
         wrapper = model if is_sharded(self) else None
         with (
@@ -246,9 +264,12 @@ class SFTTrainer(trl.SFTTrainer):
         ):
             yield scores
 
+    @property
+    def _bare_model(self) -> nn.Module:
+        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
     def _new_scorer(self) -> Scorer:
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        return Scorer(model, tokenizer_of(self.processing_class), fold_options(self, self._data.settings))
+        return Scorer(self._bare_model, tokenizer_of(self.processing_class), fold_options(self, self._data.settings))
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         # transformers puts the other steps' mean, or 0, in the place of a NaN.
@@ -291,20 +312,46 @@ class SFTTrainer(trl.SFTTrainer):
     # Starting, resuming and saving
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        with locked(Path(self.args.output_dir)):
+            with failing_together():
+                if resume_from_checkpoint is True:
+                    resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
+            self._claim.checkpoint = Path(resume_from_checkpoint) if resume_from_checkpoint else None
+            if self._claim.checkpoint:
+                self._match_checkpoint(self._claim.checkpoint)
+            else:
+                require_whole_stops(tokenizer_of(self.processing_class), self.data_reports["train"].stop_tokens)
+            self._data.require_fit(self.model, self._splits)
+            self._recorder.check_base(self._bare_model, is_sharded=is_sharded(self))
+            self._reports.warn(*prepare_for_training(self))
+            try:
+                with self._reports.saving(), self._checkpoints.catching_signals():
+                    return super().train(resume_from_checkpoint, *args, **kwargs)
+            finally:
+                self.is_in_train = False
+                self._reports.save()  # a stream's report grows as it is read
+
+    def has_the_data_of(self, checkpoint: str) -> bool:
+        """Whether this trainer would see the batches of the run that wrote the checkpoint."""
+        stored = with_later_options(stored_run(Path(checkpoint)).get("identity", {}))
+        return bool(stored) and not differences(stored, self._data.identity(self.train_dataset))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._restore(
+            Path(resume_from_checkpoint), partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        )
+
+    def _load_best_model(self) -> None:
+        self._restore(Path(self.state.best_model_checkpoint), super()._load_best_model)
+
+    def _restore(self, checkpoint: Path, load_as_stock: Callable[[], None]) -> None:
+        """Load a checkpoint's weights, and hold them to its record. Sharded checkpoints have the model's own names."""
+        if is_sharded(self):
+            return load_as_stock()
         with failing_together():
-            if resume_from_checkpoint is True:
-                resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
-        if resume_from_checkpoint:
-            self._match_checkpoint(Path(resume_from_checkpoint))
-        self._data.require_fit(self.model, self._splits)
-        require_trainable(self.model)
-        require_finite(self.model, "Before step 1")
-        repair_generation_config(self.model)
-        try:
-            with self._reports.saving():
-                return super().train(resume_from_checkpoint, *args, **kwargs)
-        finally:
-            self._reports.save()  # a stream's report grows as it is read
+            restore_weights(self._bare_model, checkpoint, load_as_stock)
+            if record := ModelRecord.read(checkpoint):
+                record.require_match(self._bare_model, checkpoint)
 
     def _match_checkpoint(self, checkpoint: Path) -> None:
         """Prepare again what the checkpoint's options change, and check that the run is the same."""
@@ -330,31 +377,36 @@ class SFTTrainer(trl.SFTTrainer):
             if self._chooses_token_rows:
                 match_token_rows(self.model, checkpoint)
 
-    def _save_run_state(self, folder: Path) -> None:
-        if self.args.should_save:
-            rows, report = self.train_dataset, self.data_reports["train"]
-            save_state(folder, self._data.identity(rows), stream_in(rows), self.model, self.args, report)
-
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         require_finite(self.model, f"At step {self.state.global_step}")
-        # First, so that no complete checkpoint lacks it.
-        self._save_run_state(Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}")
         self._reports.save()
-        super()._save_checkpoint(model, trial)
+        with writing_weights(Path(self._get_output_dir(trial))):
+            super()._save_checkpoint(model, trial)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if not _internal_call:
-            folder = Path(output_dir or self.args.output_dir)
-            require_finite(self.model, "When saving")
-            if stale := from_every_rank(stale_files(folder, self.model, self.processing_class))[0]:
-                beside = from_every_rank(f"{folder.resolve()}-{uuid.uuid4().hex[:6]}")[0]
-                self.save_model(beside)
-                raise ModelError(f"{stale} So that the run isn't lost, the model was saved in {beside}.")
-            self._save_run_state(folder)
-        super().save_model(output_dir, _internal_call)
+        folder, model = Path(output_dir or self.args.output_dir), self._bare_model
+        home = folder.parent if _internal_call and output_dir else folder  # of a checkpoint, its run's folder
+        with locked(home):
+            if home is folder:
+                require_finite(model, "When saving")
+                self._folders.claim(folder, model)
+            wrapper = self.model_wrapped if is_sharded(self) else None
+            can_run = not self._scorer.options.splits_sequences and (wrapper is None or self.state.global_step > 0)
+            with self._recorder.saving(model, folder, home, wrapper=wrapper, can_run=can_run):
+                if self.args.should_save:
+                    rows, report = self.train_dataset, self.data_reports["train"]
+                    save_state(folder, self._data.identity(rows), stream_in(rows), model, self.args, report)
+                    if held_out := self._data.held_out():
+                        held_out.write(folder)
+                super().save_model(str(folder), _internal_call=True)
+        self._reports.save()
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        card = Path(self.args.output_dir, "README.md")
+        if card.exists() and not is_model_card(card):  # the user's own
+            return
         super().create_model_card(*args, **kwargs)
         if self.is_world_process_zero():
-            folder = self.args.output_dir
-            name_the_models_in_card(Path(folder, "README.md"), self.model.config.name_or_path, Path(folder).name)
+            name_the_models_in_card(card, self.model.config.name_or_path, card.parent.name)

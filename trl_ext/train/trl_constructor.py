@@ -1,5 +1,6 @@
 """What we must do to TRL's constructor, so that it sets up the model and the collator and leaves the data to us."""
 
+import copy
 import inspect
 import os
 from collections.abc import Iterator
@@ -8,20 +9,33 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import torch
 import trl
 from datasets import Dataset
-from transformers import PreTrainedModel, TrainingArguments, set_seed
+from peft import LoraConfig
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    TrainingArguments,
+    set_seed,
+)
 from trl import clone_chat_template
 
 from trl_ext.config import SFTConfig
 from trl_ext.core import AnyDataset, ProcessingClass, is_template_file
 from trl_ext.dialects import IMAGE_COLUMNS
 from trl_ext.errors import BadRow, warn
-from trl_ext.model import is_adapter, load_model, load_processing_class
+from trl_ext.model import ModelRecord, is_adapter, load_model, load_processing_class, stored_adapter
 from trl_ext.render import ChatTemplate
 from trl_ext.train.collated_labels import Collate
 from trl_ext.train.data_mode import DataMode
+from trl_ext.train.resume import configured_checkpoint
 
+_HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir")
 _CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
 # The private methods that we override or call, and the arguments that they must start with.
 _SEAMS = {
@@ -34,7 +48,8 @@ _SEAMS = {
     "_get_collator_with_removed_columns": ["data_collator"],
     "_remove_unused_columns": ["dataset"],
     "_set_signature_columns_if_needed": [],
-    "_prepare_inputs": ["inputs"],
+    "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
+    "_load_best_model": [],
 }
 
 
@@ -72,6 +87,12 @@ class TrlConstructor:
         self.new_tokens: list[int] = []  # those that a borrowed template added, where we loaded the model
         self._overrides = _config_overrides(mode, given.get("data_collator"))
         self._load_if_trl_cant()
+        self._load_tokenizer_if_processor_cant()
+        adapter = self.arguments.get("peft_config")
+        lists = (getattr(adapter, name, None) for name in ("target_modules", "modules_to_save"))
+        self.asked_targets = {name for names in lists if not isinstance(names, str) for name in names or ()}
+        if isinstance(adapter, LoraConfig) and adapter.target_modules == "all-linear":
+            self.arguments["peft_config"] = self._with_experts(adapter)
 
     @contextmanager
     def call(self, train_rows: AnyDataset, eval_rows: object) -> Iterator[dict[str, Any]]:
@@ -106,21 +127,76 @@ class TrlConstructor:
 
     def _processing_class(self) -> ProcessingClass:
         model, loading = self.arguments["model"], self._loading_options()
-        options = {name: loading.get(name) for name in ("revision", "trust_remote_code")}
+        options = {name: loading[name] for name in _HUB_OPTIONS if name in loading}
         name = model if isinstance(model, str) else model.config.name_or_path
         return self.arguments.get("processing_class") or load_processing_class(name, **options)
 
     def _loading_options(self) -> dict[str, Any]:
         return {"trust_remote_code": self.config.trust_remote_code, **(self.config.model_init_kwargs or {})}
 
+    def _load_tokenizer_if_processor_cant(self) -> None:
+        """For a model that sees images, TRL loads a processor. Text needs neither it nor the libraries it imports."""
+        if (
+            self.arguments.get("processing_class")
+            or self.mode.has_images
+            or not hasattr(self._model_config(), "vision_config")
+        ):
+            return
+        model, loading = self.arguments["model"], self._loading_options()
+        options = {name: loading[name] for name in _HUB_OPTIONS if name in loading}
+        name = model if isinstance(model, str) else model.config.name_or_path
+        try:
+            AutoProcessor.from_pretrained(name, **options)
+        except (ImportError, OSError, ValueError):
+            self.arguments["processing_class"] = AutoTokenizer.from_pretrained(name, **options)
+            if self.config.ddp_find_unused_parameters is None:  # as TRL sets it beside a processor
+                self.config.ddp_find_unused_parameters = True
+
+    def _model_config(self) -> PreTrainedConfig | None:
+        if not isinstance(model := self.arguments["model"], str):
+            return getattr(model, "config", None)
+        loading = self._loading_options()
+        with suppress(OSError, ValueError):  # TRL says what is wrong
+            return AutoConfig.from_pretrained(
+                model, **{name: loading[name] for name in _HUB_OPTIONS if name in loading}
+            )
+        return None
+
+    def _with_experts(self, adapter: LoraConfig) -> LoraConfig:
+        """Let "all-linear" reach experts that are stacked in one tensor, as PEFT does for only some models."""
+        model, config = self.arguments["model"], self._model_config()
+        checkpoint = configured_checkpoint(self.config)
+        is_without = checkpoint and not stored_adapter(checkpoint).get("target_parameters")
+        if adapter.target_parameters is not None or is_without or "expert" not in str(config):
+            return adapter
+        if isinstance(model, str):
+            with torch.device("meta"):
+                model = AutoModel.from_config(config, trust_remote_code=self._loading_options()["trust_remote_code"])
+        stacks = {
+            ".".join(name.split(".")[-2:])
+            for name, w in model.named_parameters()
+            if len(getattr(w, "ds_shape", w.shape)) == 3
+        }
+        if not (experts := sorted(name for name in stacks if name.startswith("experts."))):
+            return adapter
+        if adapter.lora_dropout:
+            warn(f"lora_dropout={adapter.lora_dropout} is turned off, as PEFT can't apply it to this model's experts.")
+        adapter = copy.copy(adapter)
+        adapter.target_parameters, adapter.lora_dropout = experts, 0.0
+        return adapter
+
     def _load_if_trl_cant(self) -> None:
-        """TRL takes no adapter's folder. And when a borrowed template adds tokens, its new adapter doesn't work."""
+        """Load an adapter's folder, which TRL doesn't take, and a run of ours, which must be held to its record.
+
+        So too when a borrowed template adds tokens, as the adapter that TRL then makes doesn't work.
+        """
         arguments, config = self.arguments, self.config
         name, donor, peft_config = arguments["model"], config.chat_template_path, arguments.get("peft_config")
         continues, borrows = isinstance(name, str) and is_adapter(name), donor and not is_template_file(donor)
         is_sharded = config.deepspeed_plugin or config.fsdp or os.environ.get("ACCELERATE_USE_FSDP") == "true"
         adds_rows = borrows and not is_sharded and getattr(peft_config, "trainable_token_indices", 0) is None
-        if not continues and not adds_rows:
+        has_record = isinstance(name, str) and ModelRecord.read(name) is not None
+        if not continues and not adds_rows and not (has_record and not is_sharded):
             return
         set_seed(config.seed)
         model, processing_class = name, self._processing_class()
@@ -131,9 +207,9 @@ class TrlConstructor:
             model, self._overrides["model_init_kwargs"] = load_model(name, is_trainable=True, **options), None
         if continues and arguments.pop("peft_config", None):
             warn(f"{name} is an adapter, and training continues it with its own rank and targets, not the new ones.")
-        if borrows:
+        if borrows and (continues or adds_rows):
             self._overrides["chat_template_path"] = None
-        if borrows and not continues:
+        if adds_rows and not continues:
             rows = len(model.get_input_embeddings().weight)
             model, processing_class, added = clone_chat_template(model, processing_class, donor)
             self.new_tokens = sorted({*added, *range(rows, len(processing_class))})
@@ -144,6 +220,7 @@ def _config_overrides(mode: DataMode, given_collator: Collate | None) -> dict[st
     settings = mode.settings
     # For text, TRL would swap the template under assistant_only_loss, or fail on one that it doesn't know.
     overrides: dict[str, object] = {"assistant_only_loss": mode.has_images and bool(settings.assistant_only_loss)}
+    overrides["enable_jit_checkpoint"] = False  # it reports a stopped run as finished, and we save on a signal anyway
     if settings.is_auto:
         overrides["max_length"] = None
     if mode.has_images:

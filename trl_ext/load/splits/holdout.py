@@ -86,6 +86,11 @@ def hold_out(
     return training, select_rows(dataset, np.flatnonzero(is_held_out), keep_skipped=False)
 
 
+def row_digests(dataset: Dataset, settings: Settings) -> list[int]:
+    """Return a digest of each row through its last answer, whatever its dialect. A row that can't be read has 0."""
+    return [keys[1] if keys else 0 for keys in _keys(dataset, settings, None)]
+
+
 def _groups(keys: Sequence[_Keys | None], count: int) -> tuple[np.ndarray, set[int]]:
     """Return the first row of each row's group.
 

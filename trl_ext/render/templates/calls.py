@@ -14,13 +14,17 @@ class CallForm:
         self._closing_tags = grammar.lexer.tags(after)
         self._is_json = '{"key":' in between.replace(" ", "")
 
-    def tool_named(self, text: str) -> str | None:
-        """Return the tool of the first call in `text`, if that call is well-formed."""
+    def call_in(self, text: str) -> tuple[str, object] | None:
+        """Return the tool and the arguments of the first call in `text`, if that call is well-formed.
+
+        Arguments in JSON are parsed, so their order and spacing don't count. Others are kept as text.
+        """
         if not (call := self._start.search(text)) or not all(tag in text[call.end() :] for tag in self._closing_tags):
             return None
+        if not self._is_json:
+            end = text.index(self._closing_tags[-1], call.end()) if self._closing_tags else len(text)
+            return call[1], text[call.end() : end].strip()
         try:
-            if self._is_json:
-                json.JSONDecoder().raw_decode(text, text.index("{", call.start()))
+            return call[1], json.JSONDecoder().raw_decode(text, text.index("{", call.start()))[0]
         except ValueError:
             return None
-        return call[1]

@@ -1,0 +1,28 @@
+"""Run a model for a check, without changing it or the run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+
+def uses_tf32() -> bool:
+    products = torch.backends.cuda.matmul
+    return products.fp32_precision == "tf32" if torch.__version__ >= (2, 9) else products.allow_tf32
+
+
+@contextmanager
+def untouched(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Turn gradients and dropout off for the block, and restore the modes and the random state after it."""
+    modes = [(module, module.training) for module in model.modules()]
+    devices = [] if device.type in ("cpu", "xla") else [device]
+    for module, _ in modes:
+        # Dropout is off. But on a CPU, bitsandbytes repacks a quantized layer for good once it runs in eval mode.
+        module.training = any(hasattr(weight, "quant_state") for weight in module.parameters(recurse=False))
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+            yield
+    finally:
+        for module, was_training in modes:
+            module.training = was_training

@@ -1,0 +1,175 @@
+"""Evaluate a saved model: on the rows that its run held out, with the options that its run had."""
+
+import math
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import yaml
+from datasets import Dataset, IterableDataset
+from transformers import AutoTokenizer
+
+from trl_ext.core import AnyDataset, Row, Settings, Tokenizer, context_length, tokenizer_of
+from trl_ext.dialects import has_images
+from trl_ext.errors import DataError, ModelError, warn
+from trl_ext.evaluation.answers import answer
+from trl_ext.evaluation.examples import held_out_questions, single_examples
+from trl_ext.evaluation.results import Evaluation, figures
+from trl_ext.evaluation.scores import score
+from trl_ext.fold import FoldOptions, Scorer
+from trl_ext.load import STREAMED_ROWS, DataSpec, first_rows, join, load_data, load_splits, origin_of
+from trl_ext.model import (
+    RECIPE_FILE,
+    Capacity,
+    HeldOut,
+    ModelRecord,
+    base_of,
+    is_adapter,
+    load_model,
+    load_processing_class,
+    trained_stop_ids,
+)
+from trl_ext.prepare import Preparation
+from trl_ext.render import Renderer
+from trl_ext.train import stored_options
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    data: object = None,
+    *,
+    compare: bool | str = False,
+    samples: int = 32,
+    max_new_tokens: int | None = None,
+    batch_size: int = 8,
+    trust_remote_code: bool = False,
+) -> Evaluation:
+    """Score a run, a checkpoint or an export, and let it answer some rows.
+
+    Args:
+        data: A dataset, or what `load_data` takes. Unset, or if it is the run's own data, the run's held-out rows.
+        compare: True to also evaluate the base, or the name of another model.
+        samples: How many answers to generate.
+        max_new_tokens: Room for an answer. Unset, about twice its reference.
+    """
+    name = os.fspath(run)
+    settings = replace(settings_of_run(name, Settings()), eval_fraction=None)
+    splits = {}
+    if isinstance(data, str | os.PathLike):
+        splits = load_splits(DataSpec(os.fspath(data)), settings, only_eval=True)
+    elif data is not None:
+        splits = {"train": data if isinstance(data, AnyDataset) else load_data(data, split="all")}
+    owner = name if Path(name, "tokenizer_config.json").is_file() else base_of(name)
+    tokenizer = AutoTokenizer.from_pretrained(owner, trust_remote_code=trust_remote_code)
+    evaluator = Evaluator(samples, max_new_tokens, batch_size, {"trust_remote_code": trust_remote_code})
+    return evaluator.run(name, tokenizer, rows_to_evaluate(name, splits, settings), settings, compare)
+
+
+def settings_of_run(run: str, settings: Settings, chosen: Collection[str] = ()) -> Settings:
+    """Give the data options that aren't `chosen` the values that they had in the run."""
+    stored, names = stored_options(Path(run)), {spec.name for spec in fields(Settings)}.difference(chosen)
+    return replace(settings, **{name: value for name, value in stored.items() if name in names})
+
+
+def rows_to_evaluate(run: str, splits: dict[str, AnyDataset], settings: Settings) -> Dataset:
+    """Choose among the `splits` of the data that was named. Only what the data itself holds out is taken on trust.
+
+    A draw by `eval_fraction` changes with the seed and the file, so the run's own record goes before it.
+    """
+    held_out = HeldOut.read(run)
+    if not splits:
+        if held_out and (rows := held_out.cached_rows()) is not None:
+            return rows
+        cause = (
+            "The rows that it held out aren't in this machine's cache" if held_out else "It records no held-out rows"
+        )
+        raise DataError(f"Name the data to evaluate {run} on, as `data` or --dataset_name. {cause}.")
+    if any(isinstance(rows, IterableDataset) for rows in splits.values()):
+        warn(f"Of a stream, the first {STREAMED_ROWS:,} rows are evaluated.")
+    loaded = {name: rows if isinstance(rows, Dataset) else first_rows(rows, settings) for name, rows in splits.items()}
+    if held_out and "train" in loaded and not origin_of(loaded["train"]).prepared:
+        whole = join(list(loaded.values())) if len(loaded) > 1 else loaded["train"]
+        if (rows := held_out.found_in(whole, settings)) is not None:
+            return rows
+    if "eval" not in loaded and not held_out:
+        warn("No rows are held out, so all of the data is evaluated. If the model was trained on it, that flatters it.")
+    return loaded.get("eval", loaded.get("train"))
+
+
+@dataclass
+class Evaluator:
+    samples: int
+    max_new_tokens: int | None
+    batch_size: int
+    loading: Row  # for `load_model`
+    mixed_precision: torch.dtype | None = None
+    share_prefixes: bool = True
+
+    def __post_init__(self) -> None:
+        if self.samples < 0 or (self.max_new_tokens is not None and self.max_new_tokens < 1):
+            raise ValueError("samples must be at least 0, and max_new_tokens at least 1.")
+
+    def run(
+        self, name: str, tokenizer: Tokenizer, rows: Dataset, settings: Settings, compare: bool | str
+    ) -> Evaluation:
+        """The base is asked in the run's own template. Another model has its own tokenizer, and template if any."""
+        if has_images(rows, settings.ignore_columns):
+            raise DataError(
+                "The rows have images, which `evaluate` can't give the model. Use the trainer's evaluate()."
+            )
+        other = _trained_from(name) if compare is True else compare
+        own = self._figures(name, tokenizer, rows, settings, self.loading)
+        if not math.isfinite(own["eval_loss"]):
+            raise ModelError(f"The loss of {name} is NaN. Its weights contain NaN, or overflow in this dtype.")
+        if not other:
+            return Evaluation(own)
+        loading = {key: value for key, value in self.loading.items() if key != "revision"}
+        if compare is True and (record := ModelRecord.read(name)):
+            loading = record.loading_options() | {"revision": record.revision} | loading
+        elif compare is not True:
+            theirs = tokenizer_of(load_processing_class(other, trust_remote_code=loading["trust_remote_code"]))
+            if theirs.get_vocab() != tokenizer.get_vocab() and "input_ids" in rows.column_names:
+                raise DataError(
+                    f"The rows are tokenized already, and {other} has another vocabulary. Give it the text."
+                )
+            theirs.chat_template, tokenizer = theirs.chat_template or tokenizer.chat_template, theirs
+        return Evaluation(own, self._figures(other, tokenizer, rows, settings, loading))
+
+    def _figures(self, name: str, tokenizer: Tokenizer, rows: Dataset, settings: Settings, loading: Row) -> Row:
+        model = load_model(name, **loading)
+        if len(tokenizer) > Capacity(model).vocabulary and not ModelRecord.read(name):
+            model.resize_token_embeddings(len(tokenizer))  # a base, under a template that adds tokens
+        absent: Row = {
+            option: None
+            for option in ("weight_column", "source_column")
+            if getattr(settings, option) not in rows.column_names
+        }
+        settings = replace(
+            settings,
+            shuffle_dataset=False,
+            source_shares=None,
+            context=context_length(model.config),
+            **absent,
+        )
+        prepared = Preparation(rows, tokenizer, settings, "eval").run()
+        autocast = partial(torch.autocast, model.device.type, self.mixed_precision, bool(self.mixed_precision))
+        scorer = Scorer(model, tokenizer, FoldOptions(share_prefixes=self.share_prefixes, autocast=autocast))
+        scores = score(scorer, *single_examples(prepared, settings), self.batch_size)
+        stops, calls = trained_stop_ids(name, model, tokenizer), Renderer(tokenizer, settings).call_form()
+        questions = held_out_questions(rows, tokenizer, settings, stops, self.samples)
+        answers = answer(model, tokenizer, questions, stops, calls, self.batch_size, self.max_new_tokens)
+        return figures(name, scores, answers, prepared.report.sources)
+
+
+def _trained_from(name: str) -> str:
+    if is_adapter(name):
+        return base_of(name)
+    if (record := ModelRecord.read(name)) and record.base:
+        return record.base
+    for recipe in (Path(name, RECIPE_FILE), Path(name).parent / RECIPE_FILE):
+        if recipe.is_file():
+            return yaml.safe_load(recipe.read_bytes())["model_name_or_path"]
+    raise ValueError(f"{name} doesn't say what it was tuned from. Name the model to compare it with.")

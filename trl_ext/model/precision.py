@@ -1,0 +1,27 @@
+"""Keep small updates: in half precision, most of an optimizer's step rounds away."""
+
+import torch
+from torch import nn
+
+
+def half_precision_weights(model: nn.Module) -> list[nn.Parameter]:
+    """Return the weights to upcast, so that each trained one is in float32 and the model still runs."""
+    halves = [weight for weight in model.parameters() if weight.dtype in (torch.bfloat16, torch.float16)]
+    trained = [weight for weight in halves if weight.requires_grad]
+    # LoRA casts its own input. Any other layer needs its neighbours' dtype.
+    own = {id(weight) for name, weight in model.named_parameters() if "lora_" in name}
+    return trained if all(id(weight) in own for weight in trained) else halves
+
+
+def upcast(model: nn.Module, *, is_autocast: bool) -> str | None:
+    """Turn the trained weights to float32, and return a note if any weren't. Under autocast, frozen ones can stay."""
+    weights = [weight for weight in half_precision_weights(model) if weight.requires_grad or not is_autocast]
+    if not weights:
+        return None
+    dtype, size = str(weights[0].dtype).removeprefix("torch."), sum(weight.numel() for weight in weights)
+    for weight in weights:
+        weight.data = weight.data.float()
+    return (
+        f"In {dtype}, small updates would round away, so {size:,} weights are kept and saved in float32. "
+        "upcast_trainable_weights=False leaves them, at half the memory."
+    )

@@ -1,0 +1,127 @@
+"""The record that is saved with a model: how to load it again, and what it must then give."""
+
+import json
+import os
+import re
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import torch
+import transformers
+from accelerate.utils import is_peft_model
+from torch import nn
+from transformers import BitsAndBytesConfig, PreTrainedConfig
+
+from trl_ext.core import Row, stored_json, write_json
+from trl_ext.errors import ModelError
+from trl_ext.model.fingerprint import Fingerprint, Logits, Trial, coarser, dtype_name
+
+RECORD_FILE, RECORD_VERSION = "trl_ext_model.json", 1
+# Loading sets these itself, or they don't change what the weights compute.
+_NOT_OVERRIDDEN = re.compile(
+    r"_.*|.*_token_id|vocab_size|use_cache|dtype|architectures|transformers_version|id2label|label2id|quantization_config|auto_map"
+)
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    architecture: str | None  # its class in transformers, or None for one that comes with the model
+    config: Row
+    dtype: str
+    quantization: Row | None
+    attention: str | None  # if it must be "eager"
+    base: str | None  # what training started from: a name, or a path
+    base_is_relative: bool  # to the folder of this record, as the run saved that base itself
+    revision: str | None
+    fingerprint: Fingerprint | None  # None for a model that couldn't run outside a training step
+
+    @classmethod
+    def of(cls, model: nn.Module, fingerprint: Fingerprint | None, revision: str | None = None) -> "ModelRecord":
+        inner = model.get_base_model() if is_peft_model(model) else model
+        kind = next(kind for kind in type(inner).__mro__ if not kind.__name__.startswith("FSDP"))
+        known = (each for each in kind.__mro__ if each.__module__.startswith("transformers.models."))
+        config, quantization = inner.config, getattr(inner.config, "quantization_config", None)
+        return cls(
+            None
+            if kind.__module__.startswith("transformers_modules")
+            else getattr(next(known, None), "__name__", None),
+            _settings_in(config),
+            dtype_name(inner),
+            quantization.to_dict() if isinstance(quantization, BitsAndBytesConfig) else None,
+            "eager" if config.get_text_config()._attn_implementation == "eager" else None,
+            config.name_or_path or None,
+            False,
+            revision,
+            fingerprint,
+        )
+
+    def with_own_base(self, base: Path, folder: Path) -> "ModelRecord":
+        return replace(self, base=Path(os.path.relpath(base, folder)).as_posix(), base_is_relative=True, revision=None)
+
+    def write(self, folder: Path) -> None:
+        document = {"format_version": RECORD_VERSION, **vars(self)}
+        if found := self.fingerprint:
+            untrained = found.untrained and found.untrained.to_dict()
+            document["fingerprint"] = {**vars(found.trial), "trained": found.trained.to_dict(), "untrained": untrained}
+        write_json(folder / RECORD_FILE, document)
+
+    @classmethod
+    def read(cls, folder: str | Path) -> "ModelRecord | None":
+        """Return the folder's record. A model that we didn't save, or saved before 0.2.0, has none."""
+        if not Path(folder, RECORD_FILE).is_file():
+            return None
+        with stored_json(Path(folder, RECORD_FILE), RECORD_VERSION) as document:
+            if found := document["fingerprint"]:
+                untrained = found["untrained"] and Logits.from_dict(found["untrained"])
+                trial = Trial(found["ids"], found["columns"])
+                document["fingerprint"] = Fingerprint(trial, Logits.from_dict(found["trained"]), untrained)
+            return cls(**{spec.name: document[spec.name] for spec in fields(cls)})
+
+    def loading_options(self) -> Row:
+        """Return the arguments of TRL's `create_model_from_path` that give the recorded class and precision."""
+        options = {
+            "architecture": getattr(transformers, self.architecture or "", None),
+            "dtype": self.dtype,
+            "attn_implementation": self.attention,
+            "quantization_config": self.quantization and BitsAndBytesConfig.from_dict(self.quantization),
+        }
+        return {name: value for name, value in options.items() if value}
+
+    def overrides(self, base_config: PreTrainedConfig) -> Row:
+        """Return the settings in which the trained model's config differed from its base's."""
+        return _changed(self.config, _settings_in(base_config), base_config)
+
+    def require_match(
+        self, model: nn.Module, folder: str | Path, wrapper: nn.Module | None = None, device: torch.device | None = None
+    ) -> None:
+        """Raise unless the model gives what the trained one gave. One that is quantized otherwise can't."""
+        if self.fingerprint is None or bool(self.quantization) != bool(ModelRecord.of(model, None).quantization):
+            return
+        rounding = coarser(self.dtype, dtype_name(model))
+        if mismatch := self.fingerprint.mismatch(self.fingerprint.trial.run(model, wrapper, device), rounding):
+            fixes = [f"load it in {self.dtype}, as it was trained"] if rounding != "float32" else []
+            if is_peft_model(model):
+                fixes.append(f"check that its base {self.base!r} and that base's options are as they were")
+            raise ModelError(
+                f"What {folder} loads as is not the model that was trained: {mismatch}. To mend that, "
+                f"{'; '.join([*fixes, 'copy the folder again if its files were changed'])}."
+            )
+
+
+def _settings_in(config: PreTrainedConfig) -> Row:
+    def kept(values: Row, owner: PreTrainedConfig) -> Row:
+        parts = {name: getattr(owner, name, None) for name in owner.sub_configs}
+        return {
+            name: kept(value, parts[name]) if isinstance(parts.get(name), PreTrainedConfig) else value
+            for name, value in values.items()
+            if not _NOT_OVERRIDDEN.fullmatch(name)
+        }
+
+    return kept(json.loads(config.to_json_string(use_diff=False)), config)
+
+
+def _changed(now: Row, before: Row, owner: PreTrainedConfig) -> Row:
+    changed = {name: value for name, value in now.items() if name in before and value != before[name]}
+    for name in changed.keys() & owner.sub_configs.keys():
+        changed[name] = _changed(now[name], before[name], getattr(owner, name))
+    return changed

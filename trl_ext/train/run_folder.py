@@ -1,0 +1,151 @@
+"""A run's `output_dir`: one run at a time uses it, and an earlier run's files are moved aside, never replaced."""
+
+import math
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from itertools import count
+from pathlib import Path
+
+from accelerate.utils import is_peft_model
+from filelock import FileLock, Timeout
+from torch import nn
+
+from trl_ext.core import failing_together, from_every_rank, is_main_process, main_first, write_text
+from trl_ext.errors import ModelError, warn
+from trl_ext.model import ADAPTER_FILE, BASE_FOLDER, point_adapter_at, writing_weights
+
+# `push_to_hub` leaves out what starts with an underscore.
+_OWNER_FILE, _LOCK_FILE, _ASIDE = "_trl_ext_run", "_trl_ext.lock", "_earlier-run-{}"
+_MODEL_FILES = re.compile(
+    r"checkpoint-\d+|trl_ext_base|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(adapter_|generation_|tokenizer_|processor_|preprocessor_|video_preprocessor_)?config\.json|global_step\d+"
+    r"|tokenizer\.(json|model)|training_args\.bin|trainer_state\.json|trl_ext_(state|model|held_out)\.json"
+)
+# These go with those, and alone show no run.
+_COMPANIONS = re.compile(
+    r"data_report\.json|trl_ext_config\.yaml|chat_template\.(jinja|json)|additional_chat_templates|latest|merges\.txt"
+    r"|vocab\.(json|txt)|(special_tokens_map|added_tokens|(all|train|eval|test|predict)_results)\.json|zero_to_fp32\.py"
+)
+
+
+def is_model_card(path: Path) -> bool:
+    """Whether this is the README that TRL or PEFT writes."""
+    text = path.read_bytes() if path.name == "README.md" and path.is_file() else b""
+    return b"- generated_from_trainer" in text or b"library_name: peft" in text
+
+
+def _step_of(path: Path) -> int | None:
+    return int(found[1]) if (found := re.fullmatch(r"checkpoint-(\d+)", path.name)) else None
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(folder.iterdir()) if folder.is_dir() else []
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes' runs out of the folder for the block, which may nest. Every rank must enter it."""
+    with ExitStack() as stack:
+        with failing_together():
+            if is_main_process():
+                try:
+                    stack.enter_context(_lock(folder))
+                except Timeout:
+                    raise ModelError(
+                        f"Another run is still going in {folder}. Wait for it, or choose another output_dir."
+                    ) from None
+                except (OSError, NotImplementedError):
+                    pass  # the folder can't be written, which `SaveCheck` says, or its file system has no locks
+        yield
+
+
+def _lock(folder: Path) -> FileLock:
+    return FileLock(folder.resolve() / _LOCK_FILE, timeout=0, is_singleton=True)
+
+
+class RunFolders:
+    """The folders that one run writes to. It marks each as its own before it writes a model there."""
+
+    def __init__(self) -> None:
+        self.start_a_run()
+
+    def start_a_run(self) -> None:
+        self._id = from_every_rank(uuid.uuid4().hex)[0]
+
+    def _owns(self, folder: Path) -> bool:
+        return (folder / _OWNER_FILE).is_file() and (folder / _OWNER_FILE).read_text() == self._id
+
+    def may_write_in(self, folder: Path) -> bool:
+        """Whether a report can be written without replacing another run's."""
+        if self._owns(folder) or not folder.is_dir():
+            return True
+        if any(_MODEL_FILES.fullmatch(path.name) for path in _entries(folder)):
+            return False
+        with suppress(Timeout), _lock(folder) if (folder / _LOCK_FILE).exists() else nullcontext():
+            return True
+        return False
+
+    def claim(self, folder: Path, model: nn.Module, resumed_step: int | None = None) -> None:
+        """Move other runs' files aside. A run that resumes here keeps its checkpoints up to `resumed_step`.
+
+        Every rank must call this. One rank on each disk does the work.
+        """
+
+        def work() -> None:
+            if not self._owns(folder):
+                files = _earlier_files(folder, resumed_step)
+                _require_base_untouched(model, folder, files)
+                with writing_weights(folder):
+                    _move_aside(folder, files)
+                    write_text(folder / _OWNER_FILE, self._id)
+
+        main_first(work)
+
+
+def _earlier_files(folder: Path, resumed_step: int | None) -> list[Path]:
+    """Return what an earlier run wrote, with the checkpoints last and the earliest of those at the end."""
+
+    def is_kept(path: Path) -> bool:
+        return resumed_step is not None and (path.name == BASE_FOLDER or (_step_of(path) or math.inf) <= resumed_step)
+
+    def is_companion(path: Path) -> bool:
+        has_logs = path.name == "runs" and resumed_step is None and any(path.rglob("events.out.tfevents*"))
+        return bool(_COMPANIONS.fullmatch(path.name)) or has_logs or is_model_card(path)
+
+    files = [path for path in _entries(folder) if _MODEL_FILES.fullmatch(path.name) and not is_kept(path)]
+    if files or _unfinished_move(folder):
+        files += filter(is_companion, _entries(folder))
+    return sorted(files, key=lambda path: -(_step_of(path) or math.inf))
+
+
+def _require_base_untouched(model: nn.Module, folder: Path, moved: list[Path]) -> None:
+    """A full run may start from a checkpoint that is moved. An adapter needs its base where it is."""
+    if not (name := model.config.name_or_path) or not Path(name).is_dir():
+        return
+    places = [folder, *(moved if is_peft_model(model) else ())]
+    if any(Path(name).resolve() == place.resolve() for place in places):
+        raise ModelError(
+            f"The model was loaded from {name}, which a run in {folder} would replace. Choose another output_dir."
+        )
+
+
+def _unfinished_move(folder: Path) -> Path | None:
+    return next(iter(sorted(folder.glob(_ASIDE.format("*.partial")))), None)
+
+
+def _move_aside(folder: Path, files: list[Path]) -> None:
+    """Gather the files in a folder that gets its name last, so that a move which was killed is taken up again."""
+    if not files and not _unfinished_move(folder):
+        return
+    target = next(path for number in count(1) if not (path := folder / _ASIDE.format(number)).exists())
+    partial = _unfinished_move(folder) or target.with_name(f"{target.name}.partial")
+    partial.mkdir(exist_ok=True)
+    for file in files:
+        file.rename(partial / file.name)
+    if (partial / BASE_FOLDER).is_dir():
+        for adapter in partial.rglob(ADAPTER_FILE):
+            point_adapter_at(target / BASE_FOLDER, adapter.parent)
+    partial.rename(target)
+    warn(f"{folder} contained the files of an earlier run. They are now in {target}.")

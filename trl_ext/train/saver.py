@@ -1,0 +1,102 @@
+"""What a run saves beside the weights, so that the model which is loaded later is the one that was trained."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import trl
+from accelerate.utils import is_peft_model
+from torch import nn
+
+from trl_ext.core import Row, Tokenizer, failing_together, from_every_rank, is_main_process
+from trl_ext.errors import ModelError, warn
+from trl_ext.model import (
+    BASE_FOLDER,
+    Fingerprint,
+    Logits,
+    ModelRecord,
+    Trial,
+    point_adapter_at,
+    save_base,
+    why_base_differs,
+    writing_weights,
+)
+
+
+class _Secret(str):
+    """A token that is used as any text, and pickled as None, as in `training_args.bin`."""
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: object) -> "_Secret":
+        return self
+
+
+def hide_secrets(config: trl.SFTConfig) -> None:
+    """Keep the Hub's tokens out of all that is made of the config. The model is loaded, so it needs its own no more."""
+    if isinstance(config.hub_token, str):
+        config.hub_token = _Secret(config.hub_token)
+    if config.model_init_kwargs:
+        config.model_init_kwargs = without_secrets(config.model_init_kwargs)
+
+
+def without_secrets(options: Row) -> Row:
+    return {name: value for name, value in options.items() if name not in ("hub_token", "token", "use_auth_token")}
+
+
+class Recorder:
+    """Records the model in memory at each save, and saves an adapter's base where its name wouldn't give it again."""
+
+    def __init__(
+        self, model: nn.Module, tokenizer: Tokenizer, config: trl.SFTConfig, *, was_given_loaded: bool, can_run: bool
+    ) -> None:
+        self.config, self.tokenizer, self._was_given_loaded = config, tokenizer, was_given_loaded
+        self._trial = Trial.of(model, tokenizer)
+        self._untrained = self._logits(model, None) if can_run else None
+        self._base_problem: str | None = None
+        self._has_checked_base = False
+
+    def _logits(self, model: nn.Module, wrapper: nn.Module | None) -> Logits | None:
+        with suppress(ValueError, TypeError, IndexError, AttributeError):  # such as a model that needs an image
+            return self._trial.run(model, wrapper, None if wrapper is None else self.config.device)
+        return None
+
+    def check_base(self, model: nn.Module, *, is_sharded: bool) -> None:
+        """Find out whether the adapter's base must be saved with it. Every rank must call this."""
+        problem = None
+        if is_peft_model(model) and is_main_process():
+            problem = why_base_differs(model, was_given_loaded=self._was_given_loaded)
+        self._base_problem, self._has_checked_base = from_every_rank(problem)[0], True
+        if self._base_problem and is_sharded:
+            raise ModelError(
+                f"The adapter would not load as it is trained, as {self._base_problem}. Save the base with "
+                "save_pretrained, and train a plainly initialized adapter on that folder."
+            )
+
+    @contextmanager
+    def saving(
+        self, model: nn.Module, folder: Path, home: Path, *, wrapper: nn.Module | None, can_run: bool
+    ) -> Iterator[None]:
+        """Write the record, and the base into `home` if need be, and then let the block save the model.
+
+        The record comes first, so that no model lacks it. Every rank must enter the block.
+        """
+        if not self._has_checked_base and wrapper is None:
+            self.check_base(model, is_sharded=False)
+        logits = self._logits(model, wrapper) if can_run else None
+        fingerprint = logits and Fingerprint(self._trial, logits, self._untrained)
+        record, base = (
+            ModelRecord.of(model, fingerprint, (self.config.model_init_kwargs or {}).get("revision")),
+            home / BASE_FOLDER,
+        )
+        with failing_together(), writing_weights(folder):
+            if self.config.should_save and self._base_problem and not base.is_dir():
+                save_base(model, base)
+                warn(f"The adapter's base is saved in {base}, as {self._base_problem}.")
+            if self.config.should_save:
+                (record.with_own_base(base, folder) if self._base_problem else record).write(folder)
+        with writing_weights(folder):
+            yield
+            if self.config.should_save and self._base_problem:
+                point_adapter_at(base, folder)
