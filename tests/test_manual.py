@@ -1,6 +1,7 @@
 """The docs' examples and the notebooks run. A tiny model with SmolLM2's tokenizer stands in for SmolLM2."""
 
 import dataclasses
+import itertools
 import re
 import shlex
 import shutil
@@ -10,7 +11,9 @@ import nbformat
 import pytest
 import trl
 from helpers import ROOT
+from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
+from nbclient.util import run_sync
 from vocabularies import SMOLLM, tiny_model, tokenizer
 
 from trl_ext import SFTConfig
@@ -50,10 +53,38 @@ def test_the_examples_of_a_page_run(page, stand_in, capsys):
                 assert main(shlex.split(command, comments=True)) == 0, command
 
 
+def anchors(markdown):
+    """GitHub's anchors: each heading in lower case, without punctuation, with hyphens for spaces. Repeats are numbered."""
+    found = []
+    for heading in re.findall(r"^#{1,6} +(.*?)[ #]*$", BLOCK.sub("", markdown), re.MULTILINE):
+        text = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", heading)
+        slug = re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-")
+        numbered = (f"{slug}-{n}" if n else slug for n in itertools.count())
+        found.append(next(name for name in numbered if name not in found))
+    return found
+
+
+def broken_links(page):
+    def leads_somewhere(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target.read_text()))
+
+    links = re.findall(r"\]\((?!https?:)([^)]+)", BLOCK.sub("", page.read_text()))
+    return [link for link in links if not leads_somewhere(link)]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", BLOCK.sub("", page.read_text()))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert broken_links(page) == []
+
+
+def test_a_link_to_a_missing_file_or_anchor_is_found():
+    Path("b.md").write_text("# `a_b.json` isn't [x-y](a.md)\n## Twice\n## Twice\n```yaml\n# comment\n```\n")
+    good = ["#here", "b.md", "b.md#a_bjson-isnt-x-y", "b.md#twice", "b.md#twice-1"]
+    bad = ["#twice", "c.md", "b.md#here", "b.md#twice-2", "b.md#comment"]
+    Path("a.md").write_text("# Here\n" + " ".join(f"[x]({link})" for link in good + bad))
+    assert broken_links(Path("a.md")) == bad
 
 
 def test_each_option_cause_and_event_is_documented():
@@ -64,6 +95,16 @@ def test_each_option_cause_and_event_is_documented():
     assert [name for name in CAUSES | EVENTS if f"`{name}`" not in (ROOT / "docs/guard.md").read_text()] == []
 
 
+@pytest.fixture(scope="module")
+def kernel():
+    """One for all notebooks, as it takes longer to import the libraries than to run most of them."""
+    manager = AsyncKernelManager()
+    yield manager
+    if manager.has_kernel:
+        run_sync(manager.shutdown_kernel)(now=True)
+
+
+@pytest.mark.xdist_group("notebooks")
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -83,13 +124,19 @@ def test_each_option_cause_and_event_is_documented():
         ("3_packing_strategies", ["with 5 Axes", "with 3 Axes"]),
     ],
 )
-def test_a_notebook_runs(name, expected, stand_in):
+def test_a_notebook_runs(name, expected, stand_in, kernel):
     shutil.copytree(ROOT / "examples", "examples")
     Path("notebooks").mkdir()
     notebook = nbformat.reads(
         (ROOT / f"notebooks/{name}.ipynb").read_text().replace(SMOLLM, stand_in).replace("epochs: 8", "epochs: 1"), 4
     )
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": "notebooks"}}).execute()
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n%cd -q {Path('notebooks').resolve()}"))
+    client = NotebookClient(notebook, kernel, timeout=300)
+    try:
+        client.execute()
+    finally:
+        if client.kc:
+            client.kc.stop_channels()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     shown = "".join(output.get("text", "") + "".join(output.get("data", {}).values()) for output in outputs)
     assert [text for text in expected if text not in shown] == []
