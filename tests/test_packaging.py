@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import forked
 import pytest
 from helpers import ROOT, numbered_chats, python, write_jsonl
 
@@ -41,6 +42,6 @@ def test_an_installed_copy_checks_and_trains(source, model_folder):
     ]
     outside = {"PYTHONPATH": os.path.abspath("installed")}
     assert "prepare" in python("installed/bin/trl-ext", "--help", **outside).stdout
-    python("-c", BOTH_COMMANDS, *flags, **outside)
+    forked.python("-c", BOTH_COMMANDS, *flags, **outside)
     assert "<svg" in Path("page.html").read_text()
     assert Path("out/model.safetensors").exists() and Path("installed/trl_ext/py.typed").exists()

@@ -15,10 +15,10 @@ from trl_ext import DataError, load_data
 from trl_ext.core.values import MAX_ROW_CHARACTERS
 
 
-def inflating(name, opening, filling="x"):
+def inflating(name, prefix, filling="x"):
     """A few MiB that inflate to 3 GiB."""
     mebibyte = gzip.compress((filling * ((1 << 20) // len(filling))).encode())
-    Path(name).write_bytes(gzip.compress(opening.encode()) + mebibyte * 3072)
+    Path(name).write_bytes(gzip.compress(prefix.encode()) + mebibyte * 3072)
     return len(load_data(name))
 
 

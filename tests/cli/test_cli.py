@@ -3,6 +3,7 @@ import json
 import re
 from pathlib import Path
 
+import forked
 import pytest
 from datasets import Dataset, DatasetDict, load_from_disk
 from helpers import HOSTILE, Page, chat, numbered_chats, prepare, python, say, write_jsonl
@@ -177,7 +178,7 @@ def test_a_damaged_file_in_a_folder_and_a_broken_template_are_named(run):
 
 def test_a_data_error_is_a_message_and_no_traceback(model_folder):
     write_jsonl("data.jsonl", [chat("Anyone?")])
-    done = python(
+    done = forked.python(
         "-m",
         "trl_ext",
         "train",

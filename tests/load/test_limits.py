@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import under_a_cap
-from helpers import python
+from forked import python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on memory")

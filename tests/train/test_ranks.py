@@ -10,7 +10,8 @@ import on_two_ranks
 import pytest
 import trl
 import weights
-from helpers import environment, numbered_chats, python, two_ranks, write_jsonl
+from forked import python
+from helpers import environment, numbered_chats, two_ranks, write_jsonl
 from recording import Recording, token_rows
 
 pytestmark = pytest.mark.xdist_group("ranks")

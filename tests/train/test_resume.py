@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import concatenate_datasets
-from helpers import dataset, numbered_chats, python, write_jsonl
+from forked import python
+from helpers import dataset, numbered_chats, write_jsonl
 from recording import Recording, sharded_stream, token_rows
 from safetensors.torch import load_file
 
