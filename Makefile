@@ -1,30 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-# The floor in pyproject.toml. `make test` runs TRAINER_TESTS on it too, unless it is the pinned version.
-OLDEST_TRL := 1.20.0
-OLDER_TRL := $(if $(shell grep -Fx trl==$(OLDEST_TRL) constraints.txt),,.venv/trl-$(OLDEST_TRL))
-# What meets TRL's own code. Resuming, the table of architectures and launching rest on libraries that both passes share.
-TRAINER_TESTS := $(addprefix tests/train/test_,$(addsuffix .py,ranks trainer collator weights)) \
-	tests/fold/test_folding.py tests/report/test_guard.py --deselect tests/fold/test_folding.py::test_two_steps_equal \
-	--deselect tests/train/test_ranks.py::test_the_command_starts
 # The tests build the real Qwen, Llama and Mistral tokenizers from data files in their makers' packages.
 VOCABULARIES := dashscope llama-models mistral-common
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install quickstart test lint floors deepspeed architectures templates gpu
+.PHONY: install quickstart test lint floors deepspeed architectures round-trips templates gpu
 
 install: .venv/installed
 
 quickstart: install
 	$(BIN)/python examples/quickstart.py
 
-test: lint $(OLDER_TRL)
+test: lint
 	$(BIN)/pytest --quiet --numprocesses 2
-ifdef OLDER_TRL
-	PYTHONPATH=$(CURDIR)/$(OLDER_TRL) $(BIN)/pytest --quiet --numprocesses 2 $(TRAINER_TESTS)
-endif
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -39,6 +29,10 @@ floors: .venv-floors/installed
 
 architectures: .venv/installed-dev
 	$(BIN)/pytest --quiet --numprocesses 2 tests/architectures.py
+
+# Each architecture, fully tuned and with LoRA, is resumed and exported.
+round-trips: .venv/installed-dev
+	$(BIN)/pytest --quiet --numprocesses 2 tests/round_trips.py
 
 # TRL's templates, or each *.jinja file in the folder TEMPLATES, against the reference that renders every prefix.
 templates: .venv/installed-dev
@@ -73,9 +67,6 @@ deepspeed: .venv/installed-dev .venv/deepspeed
 	$(@D)/bin/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(@D)/vocabularies \
 		$(VOCABULARIES)
 	touch $@
-
-.venv/trl-$(OLDEST_TRL): | .venv/installed
-	$(BIN)/pip install --quiet --no-deps --target $@ trl==$(OLDEST_TRL)
 
 .venv/deepspeed: | .venv/installed
 	DS_ACCELERATOR=cpu $(INSTALL) --no-deps --target $@ deepspeed einops hjson msgpack ninja py-cpuinfo

@@ -4,6 +4,7 @@ import gc
 import json
 import math
 import os
+import signal
 import warnings
 from pathlib import Path
 
@@ -13,9 +14,11 @@ import weights
 from datasets import IterableDataset
 from helpers import numbered_chats
 from recording import Recording, sharded_stream, token_rows
+from transformers import TrainerCallback
 from vocabularies import chatml_tokenizer, tiny_model
 
 from trl_ext import SFTTrainer
+from trl_ext.errors import Interrupted
 
 RANK = int(os.environ.get("RANK", 0))
 MASKED = {"input_ids": [5, 6], "labels": [-100, -100]}
@@ -84,6 +87,30 @@ def weighted(kind, rows=None, **options):
     return weights.first_step(rows or weights.weighted_chats(), **weights.KINDS[kind], **sizes, **options)
 
 
+def trained_after(first):
+    """The weights after a run that began with `first`, if anything."""
+    trainer = Recording(token_rows(38), token_rows(8), **SAME_BATCH)
+    if first:
+        getattr(trainer, first)(trainer.eval_dataset)
+    trainer.train()
+    return trainer.model.model.norm.weight.tolist()
+
+
+def stopped_on_rank_one():
+    class Signalling(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if RANK == 1 and state.global_step == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    options = SAME_BATCH | {"output_dir": "stopped"}
+    try:
+        train(token_rows(38), callbacks=[Signalling()], **options)
+    except Interrupted as stop:
+        resumed = Recording(token_rows(38), **options)
+        resumed.train(True)
+        return {"said": str(stop), "weights": resumed.model.model.norm.weight.tolist()}
+
+
 def turns_masked():
     yield from [{"input_ids": [5, 6], "labels": [5, 6]}] * 1000
     yield from [MASKED] * 1000
@@ -106,6 +133,8 @@ SCENARIOS = {
     **{f"weights: {kind}": lambda kind=kind: weighted(kind) for kind in weights.KINDS},
     "weights: not averaged": lambda: weighted("all", average_tokens_across_devices=False),
     "weights: stream": lambda: weighted("all", sharded_stream(weights.weighted_chats())),
+    **{f"after {first}": lambda first=first: trained_after(first) for first in (None, "evaluate", "predict")},
+    "stopped": stopped_on_rank_one,
     "nan": lambda: train_with_nan_on_rank_one(),
     "loss": lambda: train(token_rows(38), gradient_accumulation_steps=2, **SAME_BATCH),
     "folded": lambda: folded("llama", per_device_train_batch_size=2, gradient_accumulation_steps=2),

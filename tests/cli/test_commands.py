@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -49,17 +50,29 @@ def test_the_model_is_saved_before_the_last_evaluation(run, monkeypatch, strateg
     assert Path("out/model.safetensors").exists() and "None" not in Path("out/README.md").read_text()
 
 
-def test_an_adapter_is_continued_and_a_full_run_into_its_folder_is_refused(run):
+def test_an_adapter_is_continued_and_a_full_run_into_its_folder_moves_it_aside(run):
     assert run("train", **LORA)[0] == 0
     assert run("check", model_name_or_path="out")[0] == 0
     status, out, err = run("train", model_name_or_path="out", output_dir="more", **LORA)
     assert status == 0 and "training continues it" in err and "LoRA of rank 16" in out
     status, out, err = run("train", logging_steps=1)
-    assert status == 1 and "adapter_config.json from an earlier run" in err and "'loss'" not in out
+    assert status == 0 and "now in out/_earlier-run-1" in err and not Path("out/adapter_config.json").exists()
+
+
+def test_a_result_that_couldnt_be_saved_is_refused_before_step_one(run, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1))
+    status, out, err = run("train", logging_steps=1, save_strategy="no")
+    assert status == 1 and "Make room first" in err and "'loss'" not in out
+
+
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_lora_options_without_use_peft_are_refused(run, command):
+    status, _, err = run(command, lora_r=8)
+    assert status == 2 and "lora_r: these are for LoRA. Set use_peft" in err
 
 
 def test_nan_ends_the_command_with_a_message(run):
-    status, _, err = run("train", dtype="float16", optim="adamw_torch")
+    status, _, err = run("train", dtype="float16", optim="adamw_torch", upcast_trainable_weights=False)
     assert status == 1 and "ModelError" in err and "NaN" in err and not Path("out/model.safetensors").exists()
 
 
@@ -79,7 +92,6 @@ def test_a_validation_file_is_named_on_its_own(run):
 @pytest.mark.parametrize(
     ("recipe", "words"),
     [
-        ({"lora_r": 8}, "lora_r: no effect without use_peft"),
         ({"datasets": [{"path": "data.jsonl"}]}, "dataset_name has no effect"),
         ({"eval_steps": 5}, "eval_steps has no effect"),
         ({"packing_strategy": "bfd_split"}, "packing_strategy has no effect"),

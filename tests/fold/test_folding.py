@@ -9,7 +9,7 @@ import trl
 from folds import NO_DROPOUT, assert_same_steps, run, sharing_rows
 from helpers import dataset
 from peft import LoraConfig, PromptTuningConfig
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from vocabularies import chatml_tokenizer, tiny_model
 
 from trl_ext import SFTTrainer
@@ -86,15 +86,6 @@ def test_other_ways_to_take_the_same_step(name, options):
     assert_same_steps(run(SFTTrainer, model(name), **options), stock(name))
 
 
-class InFloat32(TrainerCallback):
-    """TRL 1.16 casts a quantized model's adapter to bfloat16 even with bf16 off, which rounds above the tolerance."""
-
-    def on_train_begin(self, args, state, control, model, **_):
-        for weight in model.parameters():
-            if weight.requires_grad:
-                weight.data = weight.data.float()
-
-
 @pytest.mark.parametrize("case", ["lora", "qlora", "dft", "selective checkpointing", "longrope"])
 def test_other_steps_equal_stocks(case):
     def one(kind):
@@ -122,10 +113,8 @@ def test_other_steps_equal_stocks(case):
             "dft": {"loss_type": "dft", "learning_rate": 10},
             "selective checkpointing": {"activation_checkpointing_kwargs": {"selective": True}},
         }
-        return run(kind, base, given=given | {"callbacks": [InFloat32()]}, **options.get(case, {}))
+        return run(kind, base, given=given, **options.get(case, {}))
 
-    if case.startswith("selective") and trl.__version__.startswith("1.16."):
-        pytest.skip("TRL added it later")
     ours = one(SFTTrainer)
     assert_same_steps(ours, one(trl.SFTTrainer))
     assert ours.tokens[0] <= len(NEEDED) + 1 and not ours.warnings
@@ -266,7 +255,7 @@ def test_neftunes_noise_keeps_the_size_that_the_batchs_width_gives():
     built.model.layers[0].register_forward_pre_hook(
         lambda layer, args: noise.append(float(args[0].abs().max()) * layer.training)
     )
-    run(SFTTrainer, built, neftune_noise_alpha=5, learning_rate=0.0)
+    run(SFTTrainer, built, neftune_noise_alpha=5, max_steps=1)
     assert max(noise) == pytest.approx(5 / (54 * 32) ** 0.5, rel=0.01)
 
 
@@ -311,7 +300,7 @@ def test_a_loop_of_the_users_own_gets_the_fold_and_its_gradients(name, reentrant
         trainer = run(
             kind,
             model(name),
-            learning_rate=0.0,
+            learning_rate=1e-7,
             activation_checkpointing_kwargs={"use_reentrant": reentrant},
             **options,
         ).trainer

@@ -41,7 +41,7 @@ def test_generate_callbacks_and_the_saved_model_never_meet_our_attention():
 
         on_save = on_step_end
 
-    options = {"max_steps": 2, "learning_rate": 0.0, "save_strategy": "steps", "save_steps": 1}
+    options = {"max_steps": 2, "learning_rate": 1e-7, "save_strategy": "steps", "save_steps": 1}
     built = trainer(numbered_chats(12), given={"callbacks": [Looking()]}, **PACKED, **options)
     prompt = torch.tensor([[40, 41, 42]])
     expected = tiny_model(chatml_tokenizer()).generate(prompt, max_new_tokens=5)

@@ -38,7 +38,8 @@ def logged(built):
 
 @pytest.mark.parametrize(("steps", "options"), [(50, {"logging_steps": 1}), (1, {}), (50, STEPWISE)])
 def test_adam_in_float16_is_stopped_and_nothing_of_it_saved(steps, options):
-    built = trainer(ROWS, model=tiny_model(chatml_tokenizer()).half(), optim="adamw_torch", max_steps=steps, **options)
+    options = options | {"optim": "adamw_torch", "max_steps": steps, "upcast_trainable_weights": False}
+    built = trainer(ROWS, model=tiny_model(chatml_tokenizer()).half(), **options)
     with pytest.raises(ModelError, match="NaN.*bfloat16"):
         built.train()
     with pytest.raises(ModelError, match="NaN"):
@@ -197,40 +198,18 @@ def test_whatever_else_would_fail_the_save_is_found_first():
         assert train().global_step == 1
 
 
-def test_a_target_that_matches_nothing_is_warned_of():
-    with pytest.warns(DataWarning, match="'v_prj', which matches nothing.*'v_proj'") as caught:
-        trainer(ROWS, given=lora(target_modules=["q_proj", "v_prj"]))
-    assert sum("matches nothing" in str(warning.message) for warning in caught) == 1
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "words"), [(lora, dict, "adapter_config.json"), (dict, lora, "model.safetensors")]
-)
-def test_old_files_that_would_change_what_loads_are_neither_joined_nor_deleted(model_folder, first, second, words):
-    from_folder(model_folder, given=first()).save_model()
-    from_folder(model_folder, given=first()).save_model()
-    built = from_folder(model_folder, given=second())
-    with pytest.warns(DataWarning, match=words):
-        built.train()
-    with pytest.raises(ModelError, match=f"{words}.*was saved in"):
-        built.save_model()
-    assert len(list(Path().glob("out-*/*.safetensors"))) == 1
-    built.save_model("elsewhere")
-    assert len(list(Path("out").glob("*.safetensors"))) == 1
-
-
 @pytest.mark.parametrize("is_released", [False, True])
-def test_resuming_says_what_differs_and_which_value_holds(adapter, model_folder, is_released):
+def test_resuming_uses_a_changed_option_or_refuses_it(adapter, model_folder, is_released):
     if is_released:
         state = Path("adapter/checkpoint-1/trl_ext_state.json")
         state.write_text(json.dumps({k: v for k, v in json.loads(state.read_text()).items() if k != "options"}))
-    built = from_folder(model_folder, given=lora(lora_alpha=32), learning_rate=0.5, max_steps=4, logging_steps=1)
-    with pytest.warns(DataWarning) as caught:
+    for given, rate, words in ((lora(), 0.5, "learning_rate was 0.1"), (lora(lora_alpha=32), 0.1, "lora_alpha was 8")):
+        with pytest.raises(ModelError, match=f"Can't resume: {words} .* Set it back"):
+            from_folder(model_folder, given=given, learning_rate=rate, max_steps=4).train("adapter/checkpoint-1")
+    built = from_folder(model_folder, given=lora(lora_dropout=0.5), learning_rate=0.1, max_steps=4)
+    with pytest.warns(DataWarning, match="lora_dropout was 0.0 .* Using the new value"):
         built.train("adapter/checkpoint-1")
-    said = " ".join(str(warning.message) for warning in caught)
-    assert "is now 0.5. The checkpoint's 0.1 holds" in said and "is now 32. The new 32 holds" in said
-    assert built.lr_scheduler.base_lrs[0] == 0.1
-    assert built.model.base_model.model.model.layers[0].self_attn.q_proj.scaling["default"] == 32 / 8
+    assert built.model.base_model.model.model.layers[0].self_attn.q_proj.lora_dropout["default"].p == 0.5
 
 
 def test_resuming_from_the_final_folder_checks_the_data_and_says_that_the_optimizer_is_new(adapter, model_folder):
@@ -241,7 +220,7 @@ def test_resuming_from_the_final_folder_checks_the_data_and_says_that_the_optimi
 
 
 def test_an_adapters_folder_is_continued(adapter):
-    built = from_folder(adapter, learning_rate=0.0)
+    built = from_folder(adapter, learning_rate=1e-7)
     built.train()
     built.save_model()
     torch.testing.assert_close(*(load_file(f"{folder}/adapter_model.safetensors") for folder in (adapter, "out")))

@@ -59,10 +59,9 @@ def test_clean_data_gives_stock_trls_ids_and_trained_text(shape, name):
     ).train_dataset
     ours = prepare_dataset(dataset(rows), tok, stock_config(**options)).dataset
     assert list(ours["input_ids"]) == list(stock["input_ids"])
-    # Stock also trains the newline behind a stop token, and in 1.16 the one that ends the header.
-    trim = str.strip if trl.__version__.startswith("1.16.") else str.rstrip
+    # Stock also trains the newline after a stop token.
     assert [[run.rstrip("\n") for run in trained_runs(row, tok)] for row in ours] == [
-        [trim(run, "\n") for run in trained_runs(row, tok)] for row in stock
+        [run.rstrip("\n") for run in trained_runs(row, tok)] for row in stock
     ]
 
 

@@ -8,8 +8,7 @@ from torch import nn
 
 
 def uses_tf32() -> bool:
-    products = torch.backends.cuda.matmul
-    return products.fp32_precision == "tf32" if torch.__version__ >= (2, 9) else products.allow_tf32
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @contextmanager

@@ -48,8 +48,6 @@ class Probe:
             rows = [documents[:3], documents[3:]] if len(documents) > 3 else [documents]
             packs = [{"input_ids": sum(row, []), "seq_lengths": list(map(len, row))} for row in rows]
             batch = DataCollatorForLanguageModeling(0, padding_free=self.flattens)(packs)
-            if "position_ids" not in batch:  # before 1.17, TRL packs only flattened batches
-                batch = DataCollatorForLanguageModeling(0, padding_free=True)(packs)
         else:
             batch = DataCollatorForLanguageModeling(0)([{"input_ids": ids} for ids in documents])
         batch = {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in batch.items()}

@@ -22,7 +22,6 @@ def applies(query: Tensor, value: Tensor) -> bool:
     """The kernel needs half precision and Ampere or later."""
     return (
         query.is_cuda
-        and torch.__version__ >= (2, 11)
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
         and query.dtype in (torch.float16, torch.bfloat16)
         and query.shape[-1] == value.shape[-1] <= 256

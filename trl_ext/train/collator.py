@@ -80,7 +80,7 @@ class DataCollatorForCompletionOnlyLM:
     def torch_call(self, examples: Sequence[Row | Sequence[int]]) -> ModelInputs:
         rows = self._labelled([row if isinstance(row, Mapping) else {"input_ids": row} for row in examples])
         pad_id = next((id_ for id_ in (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id) if id_ is not None), 0)
-        # Before 1.17, TRL keeps the documents of a pack apart only in a flattened batch.
+        # Packs go in one row, the form in which flash attention keeps their documents apart under any trainer.
         flatten = self.padding_free or "seq_lengths" in rows[0]
         batch = DataCollatorForLanguageModeling(
             pad_id, padding_free=flatten, pad_to_multiple_of=self.pad_to_multiple_of

@@ -103,7 +103,8 @@ def _replace_unusable_pad_token(trainer: trl.SFTTrainer) -> str | None:
         return None
     if tokenizer.eos_token is None or tokenizer.eos_token_id >= size:
         raise ModelError(
-            f"The pad token {pad!r} has no row in the model's embedding. Call model.resize_token_embeddings(len(tokenizer))."
+            f"The pad token {pad!r} has no row in the model's embedding. "
+            "Call model.resize_token_embeddings(len(tokenizer))."
         )
     tokenizer.pad_token = tokenizer.eos_token
     for owner in (model.config.get_text_config(), model.generation_config, trainer.data_collator):
