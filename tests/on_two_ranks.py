@@ -87,9 +87,10 @@ def weighted(kind, rows=None, **options):
     return weights.first_step(rows or weights.weighted_chats(), **weights.KINDS[kind], **sizes, **options)
 
 
-def trained_after(first):
+def trained_after(first, **options):
     """The weights after a run that began with `first`, if anything."""
-    trainer = Recording(token_rows(38), token_rows(8), **SAME_BATCH)
+    rows = [row | {"w": 1 + n % 3} for n, row in enumerate(token_rows(38))]
+    trainer = Recording(rows, token_rows(8), **SAME_BATCH, **options)
     if first:
         getattr(trainer, first)(trainer.eval_dataset)
     trainer.train()
@@ -134,6 +135,7 @@ SCENARIOS = {
     "weights: not averaged": lambda: weighted("all", average_tokens_across_devices=False),
     "weights: stream": lambda: weighted("all", sharded_stream(weights.weighted_chats())),
     **{f"after {first}": lambda first=first: trained_after(first) for first in (None, "evaluate", "predict")},
+    "static graph": lambda: trained_after(None, weight_column="w", ddp_static_graph=True),
     "stopped": stopped_on_rank_one,
     "nan": lambda: train_with_nan_on_rank_one(),
     "loss": lambda: train(token_rows(38), gradient_accumulation_steps=2, **SAME_BATCH),

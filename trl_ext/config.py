@@ -144,11 +144,11 @@ class SFTConfig(trl.SFTConfig):
     # The run
     upcast_trainable_weights: bool = field(
         default=True,
-        metadata={"help": "Keep trained weights in float32, as small updates round away in half precision."},
+        metadata={"help": "Keep trained weights in float32."},
     )
     checkpoint_minutes: float | None = field(
         default=CHECKPOINT_MINUTES,
-        metadata={"help": "Also save a checkpoint this long after the last one. Only the latest of these is kept."},
+        metadata={"help": "The most time between two checkpoints."},
     )
 
     def to_dict(self) -> dict[str, Any]:

@@ -3,6 +3,9 @@
 import contextlib
 import json
 import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +117,20 @@ def test_both_ranks_stop_with_the_same_exception(seen, name, words):
     assert first == second and first.startswith(words)
 
 
+def test_the_command_forwards_a_signal_to_its_processes(model_folder):
+    write_jsonl("data.jsonl", numbered_chats(20))
+    flags = f"--model_name_or_path {model_folder} --dataset_name data.jsonl --output_dir out --max_steps 9999 --logging_steps 1"
+    command = [sys.executable, "-u", "-m", "trl_ext", "train", "--num_processes", "2", *flags.split()]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=environment(PYTHONUNBUFFERED="1"), **pipes) as run:
+        assert any("'loss'" in line for line in run.stdout)
+        run.terminate()
+        said = run.communicate(timeout=100)[0]
+    step = re.search(r"Stopped by SIGTERM at step (\d+) of 9,999", said)[1]
+    assert run.returncode == 143 and Path(f"out/checkpoint-{step}/trainer_state.json").exists()
+    assert Path(f"out/checkpoint-{step}/rng_state_1.pth").exists() and not Path("out/model.safetensors").exists()
+
+
 def test_the_command_starts_its_processes_speaks_once_and_ends(model_folder):
     # Keeping the GIL from Gloo's threads makes a deadlock at shutdown likely instead of rare.
     Path("sitecustomize.py").write_text("import sys; sys.setswitchinterval(0.5)")
@@ -134,3 +151,15 @@ def test_the_command_starts_its_processes_speaks_once_and_ends(model_folder):
     assert done.stdout.count("20 in = 20 kept") == 1
     report = json.loads(Path("out/data_report.json").read_text())["splits"]["train"]
     assert report["steps_per_epoch"] == -(-report["packs"] // 4) and Path("out/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", ["after evaluate", "after predict", "static graph"])
+def test_the_ranks_train_one_model(seen, name):
+    first, second = seen(name)
+    assert first == second != [1.0] * len(first)
+    assert name == "static graph" or first == seen("after None")[0]
+
+
+def test_a_signal_to_one_rank_stops_both_at_the_same_update_and_they_resume(seen):
+    for result in seen("stopped"):
+        assert "SIGTERM at step 2 of 3" in result["said"] and result["weights"] == seen("after None")[0]

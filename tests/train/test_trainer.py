@@ -302,3 +302,17 @@ def test_a_moved_seam_fails_clearly():
             train_dataset=dataset([{"input_ids": [5, 6]}]),
             processing_class=chatml_tokenizer(),
         )
+
+
+def test_a_subclass_may_format_the_rows_and_choose_its_columns_after_the_constructor():
+    class Own(SFTTrainer):
+        def _prepare_dataset(self, dataset, processing_class, args, packing, formatting_func, name):
+            return super()._prepare_dataset(dataset, processing_class, args, packing, lambda row: row["text"] * 2, name)
+
+        def _set_signature_columns_if_needed(self):
+            self._signature_columns = self.columns
+
+    tok = chatml_tokenizer()
+    built = Own(tiny_model(tok), config(max_steps=1), None, dataset([{"text": "ab"}]), None, tok)
+    built.columns = ["input_ids", "labels"]
+    assert tok.decode(built.train_dataset[0]["input_ids"]) == "abab<|im_end|>" and built.train().training_loss > 0

@@ -14,7 +14,7 @@ from weights import KINDS, first_step, formula, new_model, weighted_chats
 
 from trl_ext import DataError, MaskedDataError, SFTTrainer, load_data
 from trl_ext.cli import main
-from trl_ext.train.loss import weigh_update
+from trl_ext.train.loss import WeightedLoss
 
 MODES = {
     "one batch": {"share_prefixes": False},
@@ -97,8 +97,8 @@ def test_a_weight_that_first_appears_late_counts(streams, packing):
 def test_in_an_update_with_weights_the_batches_without_any_get_1():
     labels = torch.tensor([[-100, 5, 6]])
     batches = [{"labels": labels}, {"labels": labels, "trl_ext_weights": torch.tensor([[9, 0.5, 3]])}]
-    assert weigh_update(batches[:1]) is None and list(batches[0]) == ["labels"]
-    assert weigh_update(batches) == 5.5 and batches[0]["trl_ext_weights"].tolist() == [[1, 1, 1]]
+    assert not WeightedLoss().start_update(batches[:1]) and list(batches[0]) == ["labels"]
+    assert WeightedLoss().start_update(batches) and batches[0]["trl_ext_weights"].tolist() == [[1, 1, 1]]
 
 
 def test_data_without_weights_gets_no_column():
@@ -181,6 +181,38 @@ def test_with_equal_weights_a_routers_loss_is_added_as_without_them(counts_token
 
     assert loss(weight_column="w") == pytest.approx(loss(), abs=1e-5)
     assert loss() > loss(router_aux_loss_coef=0) + 0.4
+
+
+class OwnStep(SFTTrainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        assert num_items_in_batch == sum(
+            int((row != -100).sum()) for row in map(torch.tensor, self.train_dataset["labels"])
+        )
+        loss = self.compute_loss(model.train(), inputs) / self.current_gradient_accumulation_steps
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+class CastingAsDeepSpeed(SFTTrainer):
+    def _prepare_input(self, data):
+        return data.half() if torch.is_tensor(data) and data.is_floating_point() else super()._prepare_input(data)
+
+
+@pytest.mark.parametrize("kind", [OwnStep, CastingAsDeepSpeed])
+def test_the_weights_and_the_sources_count_whoever_calls_the_loss(kind):
+    rows = [row | {"w": row["w"] * 1e5} for row in weighted_chats()]
+    steps = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "max_steps": 1, "logging_steps": 1}
+    built = kind(
+        new_model(),
+        config(weight_column="w", source_column="origin", **steps),
+        None,
+        dataset(rows),
+        None,
+        chatml_tokenizer(),
+    )
+    built.train()
+    expected = [formula(part, weight_column="w") for part in (rows, rows[:3])]
+    assert [built.state.log_history[0][key] for key in ("loss", "loss/b")] == pytest.approx(expected, abs=2e-4)
 
 
 def test_the_samples_show_weights():

@@ -62,6 +62,10 @@ class Scorer:
         with self._folding.following(self._planner.plan):
             yield
 
+    @property
+    def is_folding(self) -> bool:
+        return self._folding.is_active
+
     def fold_backward_too(self, result: Tensor) -> None:
         """Let the backward pass of `result` come after the block of `folding` that computed it has ended."""
         self._folding.follow_in_backward(result)

@@ -1,5 +1,6 @@
 """An adapter is saved without its base. Find out whether the base in memory can be had again, and if not, save it."""
 
+import json
 import re
 from contextlib import suppress
 from itertools import groupby
@@ -49,15 +50,25 @@ def why_base_differs(model: PeftModel, *, was_given_loaded: bool) -> str | None:
     init, name = str(getattr(model.active_peft_config, "init_lora_weights", "")), model.config.name_or_path
     if init.startswith(_INITS_THAT_CHANGE_THE_BASE):
         return f"init_lora_weights={init!r} changes the base's weights"
+    folder = folder_of(name, getattr(model.config, "_commit_hash", None)) if name else None
+    if folder and not Path(name).is_dir() and _loses_a_resize(model, folder):
+        return "its embedding was resized"
     if not was_given_loaded:
         return None
     if not name or (Path(name).is_absolute() and not Path(name).is_dir()):
         return "the base was not loaded from a folder that exists"
-    folder = folder_of(name, getattr(model.config, "_commit_hash", None))
     if folder is None or getattr(model, "is_quantized", False) or not (stored := stored_tensors(folder)):
         return None  # nothing to compare with, so the check on loading decides
     changed = _first_changed(model, stored)
     return changed and f"{changed} is not as in {name}"
+
+
+def _loses_a_resize(model: PeftModel, folder: Path) -> bool:
+    """PEFT saves a resized embedding with the adapter only if it can ask the Hub for the base's size."""
+    stored, size = json.loads((folder / "config.json").read_bytes()), model.config.get_text_config().vocab_size
+    if stored.get("text_config", stored).get("vocab_size", size) == size:
+        return False
+    return not any(tensor.shape[:1] == (size,) for tensor in get_peft_model_state_dict(model).values())
 
 
 def folder_of(name: str, revision: str | None = None) -> Path | None:

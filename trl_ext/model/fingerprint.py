@@ -90,6 +90,8 @@ class Trial:
     def run(self, model: nn.Module, wrapper: nn.Module | None = None, device: torch.device | None = None) -> Logits:
         """Compute the model's logits. A sharded model runs through its `wrapper`, on all ranks."""
         device = device or model.device
+        if max(self.columns) >= Capacity(model).vocabulary:  # a smaller model than the one that this is for
+            return Logits(torch.zeros(0), "float32")
 
         def logits() -> Tensor:
             ids = torch.tensor([self.ids], device=device)

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import trl
 from peft import PeftConfig, PeftModel, load_peft_weights
 from safetensors import SafetensorError
@@ -129,7 +130,12 @@ def misplaced_weights(model: PeftModel, folder: str | Path, *, is_trainable: boo
     result = model.load_adapter(
         str(folder), model.active_adapter, is_trainable=is_trainable, strict_adapter_check="ignore"
     )
-    return key_problem(result.missing_keys, result.unexpected_keys)
+    # PEFT stores a tied or a wrapped tensor twice, and loads one of the two.
+    stored = load_peft_weights(str(folder), device="cpu") if result.unexpected_keys else {}
+    unplaced = {key.replace(f".{model.active_adapter}", "") for key in result.unexpected_keys}
+    placed = [tensor for key, tensor in stored.items() if key not in unplaced]
+    lost = [key for key in unplaced if key not in stored or not any(torch.equal(stored[key], twin) for twin in placed)]
+    return key_problem(result.missing_keys, lost)
 
 
 def key_problem(missing: Collection[str], unexpected: Collection[str]) -> str | None:

@@ -50,7 +50,7 @@ from trl_ext.prepare.stages import Pipeline
 from trl_ext.prepare.streams import Stream
 from trl_ext.prepare.tokens.duplicates import Digests, DuplicateTracker, digests_of
 from trl_ext.prepare.tokens.examples import Examples
-from trl_ext.prepare.whole_dataset import run_on_dataset
+from trl_ext.prepare.whole_dataset import run_on_dataset, settle_weights
 from trl_ext.report import Counts, Report, Sample, enforce, warn_of_losses
 
 
@@ -195,6 +195,7 @@ class Preparation:
             dataset, report, row_numbers, digests = cached(key, build)
         else:
             dataset, report, row_numbers, digests = build(collect)
+        dataset = settle_weights(dataset)
         shown_by = pipeline if pipeline.engine.name == "fastokens" else reference  # a shown row may be a whole book
         others = [name for name in self.columns if name not in pipeline.columns]  # no part of the cache's key
         for batch in read_batches(rows, others) if others else ():

@@ -60,47 +60,49 @@ def run_on_dataset(rows: Dataset, pipeline: Pipeline, sink: Sink, training: Dige
                 bar.update(counts.rows_in)
                 yield fitted.table()
 
-    examples = _collect_examples(example_tables(), pipeline)
-    row_numbers, order = np.concatenate(row_parts), np.arange(len(examples))
-    if settings.source_shares and len(examples):
-        enforce(pipeline.origin.added_to(pipeline.report(total)), settings)  # a masked source can have no share
-        mixable = MixableRows.of(examples.data.table, row_numbers, np.concatenate(trained_parts))
-        order, total = _mixed(mixable, row_numbers, total, settings)
-    if pipeline.packs:
-        tables = _packs(examples.data.table, order, settings)
+    # A message's weight may turn up in any batch, so the column is there from the start, and null until then.
+    schema = pipeline.schema(weighted=True)
+    tables = (_with_null_weights(table, schema) for table in example_tables())
+    if pipeline.packs or settings.source_shares:
+        unsettled = collect(tables, schema)
+        examples, row_numbers = settle_weights(unsettled), np.concatenate(row_parts)
+        order = np.arange(len(examples))
+        if settings.source_shares and len(examples):
+            enforce(pipeline.origin.added_to(pipeline.report(total)), settings)  # a masked source can have no share
+            mixable = MixableRows.of(examples.data.table, row_numbers, np.concatenate(trained_parts))
+            order, total = _mixed(mixable, row_numbers, total, settings)
+        final = (
+            _packs(examples.data.table, order, settings)
+            if pipeline.packs
+            else read_batches(examples.select(order, keep_in_memory=True), examples.column_names)
+        )
+        dataset = sink(final, pipeline.final_schema(weighted=WEIGHTS in examples.column_names))
+        row_numbers = row_numbers[order]
+        discard(unsettled)
     else:
-        tables = read_batches(examples.select(order, keep_in_memory=True), examples.column_names)
-    dataset = sink(tables, pipeline.final_schema(weighted=WEIGHTS in examples.column_names))
-    discard(examples)
+        dataset, row_numbers = sink(tables, schema), np.concatenate(row_parts)
     report = pipeline.report(total + count_packs(dataset.data.table, settings))
     if pipeline.packs or pipeline.is_packed_already:
         report.packing, report.packs = report.packing or "in the input", len(dataset)
     if pipeline.packs and settings.strategy.shares:
         packs = dataset.data.table
         report.distinct_tokens = sum(distinct_tokens(documents_of(packs.slice(at, 1))) for at in range(len(packs)))
-    return PipelineOutput(dataset, report, row_numbers[order], duplicates.rows.as_array())
+    return PipelineOutput(dataset, report, row_numbers, duplicates.rows.as_array())
 
 
-def _collect_examples(tables: Iterable[pa.Table], pipeline: Pipeline) -> Dataset:
-    """Collect the examples, with a column of weights only if some have weights.
+def _with_null_weights(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    if WEIGHTS not in table.column_names:
+        table = table.append_column(WEIGHTS, pa.nulls(len(table), schema.field(WEIGHTS).type))
+    return table.select(schema.names)
 
-    A message's weight may turn up in any batch, so the column is there from the start, and null until then.
-    """
-    schema = pipeline.schema(weighted=True)
 
-    def in_schema(table: pa.Table) -> pa.Table:
-        if WEIGHTS not in table.column_names:
-            table = table.append_column(WEIGHTS, pa.nulls(len(table), schema.field(WEIGHTS).type))
-        return table.select(schema.names)
-
-    examples = collect(map(in_schema, tables), schema)
-    if not (unweighted := examples.data[WEIGHTS].null_count):
+def settle_weights(examples: Dataset) -> Dataset:
+    """Drop the column of weights if no example has any. Otherwise give those that have none the weight 1."""
+    if WEIGHTS not in examples.column_names or not (unweighted := examples.data[WEIGHTS].null_count):
         return examples
     if unweighted == len(examples):
         return examples.remove_columns(WEIGHTS)
-    filled = collect(map(with_weights, read_batches(examples, schema.names)), schema)
-    discard(examples)
-    return filled
+    return collect(map(with_weights, read_batches(examples, examples.column_names)), examples.data.schema)
 
 
 def _mixed(rows: MixableRows, row_numbers: np.ndarray, read: Counts, settings: Settings) -> tuple[np.ndarray, Counts]:

@@ -1,6 +1,6 @@
 """A run's splits: choosing their rows, preparing them, and keeping their reports."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -17,6 +17,7 @@ from trl_ext.core import (
     AnyDataset,
     Identity,
     ProcessingClass,
+    Row,
     Settings,
     failing_together,
     tokenizer_of,
@@ -105,7 +106,13 @@ class TrainingData:
         return True
 
     def prepare(
-        self, dataset: AnyDataset, name: str, processing_class: ProcessingClass, *, keeps_columns: bool
+        self,
+        dataset: AnyDataset,
+        name: str,
+        processing_class: ProcessingClass,
+        formatting_func: Callable[[Row], str] | None,
+        *,
+        keeps_columns: bool,
     ) -> AnyDataset:
         """Prepare a split. The first is the training split, and `train_rows` are taken in place of what TRL saw."""
         if dataset in self._results:  # `evaluate` sends each set of a dict through here twice
@@ -121,7 +128,7 @@ class TrainingData:
                 settings = replace(settings, **settings.inherited(folder.identity))
             settings, name = settings.for_evaluation(self.config.eval_packing), _eval_name(name)
         prepared = Preparation(
-            dataset, processing_class, settings, name, self.formatting_func, keeps_columns, training=training
+            dataset, processing_class, settings, name, formatting_func, keeps_columns, training=training
         ).run_on_every_rank()
         if self.mode.collator:  # it would not know what to do with the column
             prepared.dataset = without_sources(prepared.dataset)

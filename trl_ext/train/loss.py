@@ -32,20 +32,6 @@ def target_weights(batch: ModelInputs) -> Tensor:
     return batch[WEIGHTS][:, 1:].float() * is_trained if WEIGHTS in batch else is_trained.float()
 
 
-def weigh_update(batches: list[ModelInputs]) -> float | None:
-    """Return the mean of the ranks' total weights, or None if no batch has weights. All ranks must call it.
-
-    If any batch has weights, the others get the weight 1, so that the whole update has one loss.
-    """
-    own = sum(float(target_weights(batch).double().sum()) for batch in batches)
-    found = from_every_rank((any(WEIGHTS in batch for batch in batches), own))
-    if not any(is_weighted for is_weighted, _ in found):
-        return None
-    for batch in batches:
-        batch.setdefault(WEIGHTS, torch.ones_like(batch["labels"], dtype=torch.float32))
-    return sum(total for _, total in found) / len(found)
-
-
 def require_weights_usable(trainer: trl.SFTTrainer) -> None:
     parallelism = trainer.accelerator.parallelism_config
     obstacles = {
@@ -84,10 +70,25 @@ class WeightedLoss:
 
     def __init__(self) -> None:
         self._calls = 0
+        self._update_weight: float | None = None
 
-    def __call__(self, output: ModelOutput, batch: ModelInputs, total_weight: float | None) -> Tensor:
+    def start_update(self, batches: list[ModelInputs]) -> bool:
+        """Add up the update's weight, and return whether any batch has weights. All ranks must call it.
+
+        If one has, the others get the weight 1, so that the whole update has one loss.
+        """
+        own = sum(float(target_weights(batch).double().sum()) for batch in batches)
+        found = from_every_rank((any(WEIGHTS in batch for batch in batches), own))
+        self._update_weight = sum(total for _, total in found) / len(found)  # as DDP takes the ranks' mean
+        is_weighted = any(has_weights for has_weights, _ in found)
+        for batch in batches if is_weighted else ():
+            batch.setdefault(WEIGHTS, torch.ones_like(batch["labels"], dtype=torch.float32))
+        return is_weighted
+
+    def __call__(self, output: ModelOutput, batch: ModelInputs, *, is_in_update: bool) -> Tensor:
+        """Return the batch's part of its update's loss, or outside an update the batch's own mean."""
         self._calls += 1
-        return weighted_loss(output.log_probs, target_weights(batch), total_weight)
+        return weighted_loss(output.log_probs, target_weights(batch), self._update_weight if is_in_update else None)
 
     @contextmanager
     def required_for(self, batch: ModelInputs) -> Iterator[None]:

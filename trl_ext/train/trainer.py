@@ -53,7 +53,7 @@ from trl_ext.train.data_mode import data_mode
 from trl_ext.train.eval_loss import EvalLoss
 from trl_ext.train.guards import BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
 from trl_ext.train.loaders import filled_batch_note, keeping_the_last_batch, stream_loader, train_sampler
-from trl_ext.train.loss import SourceLosses, WeightedLoss, recorded_scores, require_weights_usable, weigh_update
+from trl_ext.train.loss import SourceLosses, WeightedLoss, recorded_scores, require_weights_usable
 from trl_ext.train.resume import (
     check_state,
     data_seed,
@@ -145,14 +145,15 @@ class SFTTrainer(trl.SFTTrainer):
             type(self)._set_signature_columns_if_needed is not trl.SFTTrainer._set_signature_columns_if_needed
         )
         keeps_columns = has_own_list or not args.remove_unused_columns
-        return self._data.prepare(dataset, dataset_name, processing_class, keeps_columns=keeps_columns)
+        return self._data.prepare(dataset, dataset_name, processing_class, formatting_func, keeps_columns=keeps_columns)
 
     def _adapt_collation(self, dataset: AnyDataset) -> None:
         """Let the columns that our collators read reach them. The user may have replaced the collator since."""
         self.data_collator = collator_for(dataset, self.data_collator)
-        self._set_signature_columns_if_needed()
-        columns = [name for name in self._signature_columns if name not in (WEIGHTS, SOURCES)]
-        self._signature_columns = list(dict.fromkeys([*columns, *getattr(self.data_collator, "further_columns", ())]))
+        if (further := getattr(self.data_collator, "further_columns", ())) or self._signature_columns:
+            self._set_signature_columns_if_needed()
+            columns = [name for name in self._signature_columns if name not in (WEIGHTS, SOURCES)]
+            self._signature_columns = list(dict.fromkeys([*columns, *further]))
         if has_weights(dataset):
             require_weights_usable(self)
 
@@ -195,29 +196,28 @@ class SFTTrainer(trl.SFTTrainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[ModelInputs], num_batches: int, device: torch.device
     ) -> tuple[list[ModelInputs], Tensor | None]:
-        """Return an update's batches, and what divides their losses: their trained tokens, or their weight."""
         # A stream may fail on one rank alone, and the others would wait for it in the next collective.
         with failing_together():
             batches = list(islice(epoch_iterator, num_batches))
         self._batch_guard.observe(batches, self.state.global_step + 1)
         batches, tokens = super().get_batch_samples(iter(batches), num_batches, device)
-        if not batches or not has_weights(self.train_dataset):
-            return batches, tokens
-        require_weights_usable(self)
-        if (weight := weigh_update(batches)) is not None:
-            # Where transformers counts no tokens, it divides each batch's loss by the number of batches.
-            return batches, torch.tensor(weight / (len(batches) if tokens is None else 1), device=device)
-        if not stream_in(self.train_dataset):  # whose first rows may have none
-            raise ValueError(
-                f"The data has loss weights, and its column {WEIGHTS!r} doesn't reach the batches. Keep it in your "
-                "signature columns, and collate with the trainer's data_collator."
-            )
+        if batches and has_weights(self.train_dataset):
+            require_weights_usable(self)
+            if not self._weighted_loss.start_update(batches) and not stream_in(self.train_dataset):
+                raise ValueError(
+                    f"The data has loss weights, and its column {WEIGHTS!r} doesn't reach the batches. Keep it in your "
+                    "signature columns, and collate with the trainer's data_collator."
+                )
         return batches, tokens
 
+    def _prepare_inputs(self, inputs: ModelInputs) -> ModelInputs:
+        """Keep the weights in float32. Under DeepSpeed, each float would be cast to the model's dtype."""
+        prepared = super()._prepare_inputs(inputs)
+        return prepared | {WEIGHTS: inputs[WEIGHTS].to(self.args.device)} if WEIGHTS in inputs else prepared
+
     def training_step(self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any) -> Tensor:
-        with self._scoring(model, inputs) as scores, self._weighted_loss.required_for(inputs):
+        with self._scoring(model, inputs), self._weighted_loss.required_for(inputs):
             loss = super().training_step(model, inputs, *args, **kwargs)
-        self._source_losses.add(inputs, scores)
         self._step_guard.losses.append(loss)
         return loss
 
@@ -225,11 +225,10 @@ class SFTTrainer(trl.SFTTrainer):
         self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any
     ) -> tuple[Tensor | None, ...]:
         inputs = self._eval_loss.without_repeats(inputs) if self._eval_loss else inputs
-        with self._scoring(model, inputs) as scores, self._weighted_loss.required_for(inputs):
+        with self._scoring(model, inputs), self._weighted_loss.required_for(inputs):
             result = super().prediction_step(model, inputs, *args, **kwargs)
         if self._eval_loss and result[0] is not None:
             self._eval_loss.add(result[0], inputs)
-            self._eval_loss.sources.add(inputs, scores)
         return result
 
     def compute_loss(
@@ -240,29 +239,34 @@ class SFTTrainer(trl.SFTTrainer):
         num_items_in_batch: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, ModelOutput]:
         """Return TRL's loss, or the weighted one in its place. TRL's call also gathers the metrics."""
-        with self._scoring(model, inputs) as scores:
+        # The scores are the wrapper's, as DDP must see the backward pass go through its output.
+        with self._scoring(model, inputs), recorded_scores(model, inputs) as scores:
             result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         loss = result[0] if return_outputs else result
         if WEIGHTS in inputs:
-            total = float(num_items_in_batch) if self.is_in_train and num_items_in_batch is not None else None
-            loss = self._weighted_loss(scores[0], inputs, total)
+            is_in_update = self.is_in_train and model.training
+            loss = self._weighted_loss(scores[0], inputs, is_in_update=is_in_update)
+            batches = self.current_gradient_accumulation_steps if is_in_update else 1
             if self.aux_loss_enabled:
-                is_summed = total is not None and self.model_accepts_loss_kwargs
-                batches = self.current_gradient_accumulation_steps if is_summed else 1
                 loss = loss + self.router_aux_loss_coef * scores[0].aux_loss / batches
+            if num_items_in_batch is None:  # the caller then divides by the number of batches
+                loss = loss * batches
         self._scorer.fold_backward_too(loss)  # in a loop of the user's, that comes later
         return (loss, result[1]) if return_outputs else loss
 
     @contextmanager
-    def _scoring(self, model: nn.Module, inputs: ModelInputs) -> Iterator[list[ModelOutput]]:
+    def _scoring(self, model: nn.Module, inputs: ModelInputs) -> Iterator[None]:
+        """Fold the block's passes, and count the batch's loss by source. Of nested blocks, the outermost does both."""
         if self._scorer.model is not self._bare_model:
             self._scorer = self._new_scorer()
-        wrapper = model if is_sharded(self) else None
+        is_outermost, wrapper = not self._scorer.is_folding, model if is_sharded(self) else None
         with (
             self._scorer.folding(inputs, wrapper=wrapper, must_isolate=must_isolate(self)),
             recorded_scores(self._scorer.model, inputs) as scores,
         ):
-            yield scores
+            yield
+        if is_outermost and (self._eval_loss or model.training):
+            (self._eval_loss.sources if self._eval_loss else self._source_losses).add(inputs, scores)
 
     @property
     def _bare_model(self) -> nn.Module:

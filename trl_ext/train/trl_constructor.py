@@ -50,6 +50,7 @@ _SEAMS = {
     "_set_signature_columns_if_needed": [],
     "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
     "_load_best_model": [],
+    "_prepare_inputs": ["inputs"],
 }
 
 
