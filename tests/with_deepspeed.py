@@ -19,7 +19,9 @@ def launch(stage, model, **options):
     batch = dict.fromkeys(
         ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
     )
-    Path("zero.json").write_text(json.dumps(batch | {"zero_optimization": {"stage": stage}}))
+    Path("zero.json").write_text(
+        json.dumps(batch | {"zero_optimization": {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True}})
+    )
     flags = (
         f"{FLAGS} --model_name_or_path {model} --per_device_train_batch_size 2 --deepspeed zero.json --output_dir zero"
     )
@@ -47,6 +49,8 @@ def test_two_ranks_give_the_losses_of_one_plain_process(stage, model_folder):
     )
     assert len(losses("plain")) == 4
     assert losses("zero") == pytest.approx(losses("plain"), rel=1e-3)
+    assert json.loads(Path("zero/trl_ext_model.json").read_text())["fingerprint"]
+    assert main(["export", "zero", "--output_dir", "exported"]) == 0
 
 
 def test_the_probe_refuses_a_leaking_model_that_is_sharded():

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from released.freeze import DATA, Recording, sources, surface
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+import trl_ext
 from trl_ext import DataError, SFTConfig, load_data, prepare_dataset
 from trl_ext.report.report import Report
 
@@ -83,6 +85,13 @@ def test_the_prepared_folder_holds_what_preparing_gives_today():
 def test_the_checkpoint_resumes_onto_the_same_batches(source):
     seen, unbroken = resume(source)
     assert seen == unbroken[2:] and len(seen) == 4
+
+
+def test_the_checkpoint_exports_with_its_weights():
+    trl_ext.export(CHECKPOINT, "plain")
+    torch.testing.assert_close(
+        *(load_file(f"{folder}/model.safetensors") for folder in (CHECKPOINT, "plain")), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("option", CHANGES)

@@ -82,6 +82,13 @@ def test_an_adapter_exports_with_its_trained_token_rows():
     assert logits.tolist() == pytest.approx(read("facts.json")["adapter's logits"], abs=1e-5)
 
 
+@pytest.mark.parametrize("run", ["chat-run", CHECKPOINT])
+def test_a_full_run_exports_with_its_weights(run):
+    assert main(["export", run, "--output_dir=export"]) == 0
+    weights = [AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in (run, "export")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
 def test_a_weighted_folder_opens_with_the_options_that_made_it():
     tokenizer, then = AutoTokenizer.from_pretrained("model"), {"max_length": 1024, "assistant_only_loss": False}
     opened = prepare_dataset(load_data("weighted"), tokenizer, SFTConfig())

@@ -104,7 +104,7 @@ def test_the_bases_own_folder_is_refused(adapter):
     before = contents(save_base())
     with pytest.raises(ModelError, match="loaded from base, which a run in base would replace"):
         tune("base", adapter, output_dir="base")
-    assert contents("base") == before
+    assert contents("base") == before and len(os.listdir("base")) == len(before)
 
 
 def test_the_folder_of_a_run_that_is_still_going_is_refused():

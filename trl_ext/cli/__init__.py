@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except Interrupted as stopped:
             print(f"{printable(str(stopped))} The same command does that.", file=sys.stderr)
             return 128 + stopped.signal
-        except (DataError, ModelError, UsageError) as error:
-            label = "Error" if isinstance(error, UsageError) else type(error).__name__
+        except (DataError, ModelError, UsageError, OSError) as error:
+            label = "Error" if isinstance(error, UsageError | OSError) else type(error).__name__
             print(f"{label}: {printable(str(error))}", file=sys.stderr)
             return USAGE_ERROR if isinstance(error, UsageError) else DATA_FAILURE

@@ -19,7 +19,7 @@ from trl_ext.cli.status import PASSED, UsageError, usage_errors
 from trl_ext.core import FIRST_DEFAULTS, Row, failing_together, from_every_rank, group_kept_alive, write_text
 from trl_ext.errors import warn
 from trl_ext.load import is_local
-from trl_ext.model import RECIPE_FILE, TRAINER_STATE_FILE, half_precision_weights
+from trl_ext.model import RECIPE_FILE, TRAINER_STATE_FILE, base_of, half_precision_weights
 from trl_ext.prepare import steps_per_epoch
 from trl_ext.report import facts, headline
 from trl_ext.train import SaveCheck, SFTTrainer, last_complete_checkpoint, locked, without_secrets
@@ -32,7 +32,7 @@ def run(arguments: list[str]) -> int:
         options = parse("train", arguments, before_building=partial(launch_if_needed, arguments))
     except Launched as launched:
         return launched.status
-    with group_kept_alive(), locked(Path(options.config.output_dir)):
+    with group_kept_alive(), locked(Path(options.config.output_dir), base_of(options.model.model_name_or_path)):
         _train(options)
     return PASSED
 

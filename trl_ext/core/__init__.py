@@ -30,7 +30,7 @@ from trl_ext.core.columns import (
     plain_name,
     without_token_columns,
 )
-from trl_ext.core.inspection import untouched, uses_tf32
+from trl_ext.core.inspection import is_peft_model, untouched, uses_tf32
 from trl_ext.core.ragged import cut_into_pieces, join_slices, list_array, offsets_of, ranges, shared_prefixes
 from trl_ext.core.ranks import (
     failing_together,

@@ -1,4 +1,4 @@
-"""Run a model for a check, without changing it or the run."""
+"""Look at a model, or run it for a check, without changing it or the run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,3 +25,8 @@ def untouched(model: nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         for module, was_training in modes:
             module.training = was_training
+
+
+def is_peft_model(model: nn.Module) -> bool:
+    """Whether PEFT wraps the model. accelerate's function reads the packages' metadata at each call."""
+    return hasattr(model, "active_peft_config")

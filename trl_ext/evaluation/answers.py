@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from accelerate.utils import is_peft_model
 from datasets import Dataset
 from tqdm.auto import tqdm
 from transformers import GenerationConfig, PreTrainedModel
 
-from trl_ext.core import IGNORE, Tokenizer
+from trl_ext.core import IGNORE, Tokenizer, is_peft_model
 from trl_ext.model import Capacity
 from trl_ext.render import CallForm
 

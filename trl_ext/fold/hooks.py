@@ -12,11 +12,10 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from trl_ext.core import IGNORE
+from trl_ext.core import IGNORE, is_peft_model
 from trl_ext.fold.attention import TreeMask, mask_of_this_pass, tree_attention
 from trl_ext.fold.recurrence import BOUNDARY_ARGUMENTS, ByDocument, Method, recurrent_layers
 from trl_ext.fold.tree import Tree, documents_in, fold, lengths_through, side_by_side

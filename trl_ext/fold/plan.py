@@ -5,10 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
-from accelerate.utils import is_peft_model
 from torch import nn
 
-from trl_ext.core import Tokenizer
+from trl_ext.core import Tokenizer, is_peft_model
 from trl_ext.errors import warn
 from trl_ext.fold.hooks import Folding, Plan
 from trl_ext.fold.probe import Probe

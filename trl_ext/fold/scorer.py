@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from trl.trainer.utils import add_fused_lm_head
 
-from trl_ext.core import ModelInputs, Tokenizer, without_token_columns
+from trl_ext.core import ModelInputs, Tokenizer, is_peft_model, without_token_columns
 from trl_ext.fold.plan import FoldOptions, Planner
 
 

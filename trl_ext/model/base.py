@@ -7,7 +7,6 @@ from itertools import groupby
 from pathlib import Path
 
 import torch
-from accelerate.utils import is_peft_model
 from huggingface_hub import snapshot_download
 from peft import PeftModel, get_peft_model_state_dict
 from peft.utils.save_and_load import get_base_model_state_dict
@@ -15,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from trl_ext.core import new_folder, write_json
+from trl_ext.core import is_peft_model, new_folder, write_json
 from trl_ext.errors import ModelError
 from trl_ext.model.restoring import stored_tensors
 from trl_ext.model.run_files import ADAPTER_FILE, stored_adapter
@@ -28,9 +27,9 @@ def require_trained_weights_saved(model: nn.Module) -> None:
     """Raise if a weight of the base is trained beside an adapter that won't contain it."""
     if not is_peft_model(model):
         return
-    of_base = {tensor.data_ptr() for tensor in get_base_model_state_dict(model).values()} - {0}
+    of_base = set(map(_address, get_base_model_state_dict(model).values())) - {0}
     trained = {name: w for name, w in model.named_parameters() if w.requires_grad and _address(w) in of_base}
-    saved = {tensor.data_ptr() for tensor in get_peft_model_state_dict(model).values()} if trained else set()
+    saved = set(map(_address, get_peft_model_state_dict(model).values())) if trained else set()
     if lost := [name for name, weight in trained.items() if weight.data_ptr() not in saved]:
         modules = sorted(
             {name.removesuffix(".base_layer.weight").removesuffix(".weight").rpartition(".")[2] for name in lost}

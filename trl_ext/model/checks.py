@@ -4,11 +4,10 @@ import difflib
 from collections.abc import Collection
 
 import torch
-from accelerate.utils import is_peft_model
 from peft import PeftModel
 from torch import Tensor, nn
 
-from trl_ext.core import failing_together
+from trl_ext.core import failing_together, is_peft_model
 from trl_ext.errors import ModelError
 
 NAN_FIX = (

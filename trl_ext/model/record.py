@@ -8,11 +8,10 @@ from pathlib import Path
 
 import torch
 import transformers
-from accelerate.utils import is_peft_model
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig
 
-from trl_ext.core import Row, stored_json, write_json
+from trl_ext.core import Row, is_peft_model, stored_json, write_json
 from trl_ext.errors import ModelError
 from trl_ext.model.fingerprint import Fingerprint, Logits, Trial, coarser, dtype_name
 

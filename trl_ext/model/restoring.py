@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import is_peft_model
 from peft import PeftModel
 from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedModel
 
+from trl_ext.core import is_peft_model
 from trl_ext.errors import ModelError
 from trl_ext.model.loading import key_problem, misplaced_weights, reading_weights
 

@@ -9,11 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from accelerate.utils import is_peft_model
 from safetensors import SafetensorError
 from transformers import PreTrainedModel, TrainingArguments
 
-from trl_ext.core import ProcessingClass, write_text
+from trl_ext.core import ProcessingClass, is_peft_model, write_text
 from trl_ext.errors import ModelError, warn
 
 

@@ -5,10 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from accelerate.utils import is_peft_model
 from transformers import GenerationConfig, PreTrainedModel
 
-from trl_ext.core import Settings, Tokenizer, stored_json
+from trl_ext.core import Settings, Tokenizer, is_peft_model, stored_json
 from trl_ext.errors import ModelError
 from trl_ext.model.run_files import stored_run
 from trl_ext.render import Renderer

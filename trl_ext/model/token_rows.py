@@ -7,12 +7,11 @@ from collections.abc import Collection
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from accelerate.utils import is_peft_model
 from peft import PeftModel
 from peft.utils.other import TrainableTokensWrapper, set_additional_trainable_modules
 from torch import nn
 
-from trl_ext.core import Row, Tokenizer
+from trl_ext.core import Row, Tokenizer, is_peft_model
 
 # Rows that pre-training never used stay together. In SmolLM2-135M, <|im_end|> lies 0.02 typical distances from the
 # next row; in its instruct variant 0.20, and a word about 1.

@@ -8,11 +8,10 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
 
-from accelerate.utils import is_peft_model
 from filelock import FileLock, Timeout
 from torch import nn
 
-from trl_ext.core import failing_together, from_every_rank, is_main_process, main_first, write_text
+from trl_ext.core import failing_together, from_every_rank, is_main_process, is_peft_model, main_first, write_text
 from trl_ext.errors import ModelError, warn
 from trl_ext.model import ADAPTER_FILE, BASE_FOLDER, point_adapter_at, writing_weights
 
@@ -45,8 +44,12 @@ def _entries(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes' runs out of the folder for the block, which may nest. Every rank must enter it."""
+def locked(folder: Path, base: str | None) -> Iterator[None]:
+    """Keep other processes' runs out of the folder for the block, which may nest. Every rank must enter it.
+
+    `base` is where the model's weights were loaded from, which no run may write to.
+    """
+    _require_apart(base, folder, [folder])
     with ExitStack() as stack:
         with failing_together():
             if is_main_process():
@@ -96,7 +99,8 @@ class RunFolders:
         def work() -> None:
             if not self._owns(folder):
                 files = _earlier_files(folder, resumed_step)
-                _require_base_untouched(model, folder, files)
+                if is_peft_model(model):  # a full run may start from a checkpoint that is moved, as it needs it no more
+                    _require_apart(model.config.name_or_path, folder, files)
                 with writing_weights(folder):
                     _move_aside(folder, files)
                     write_text(folder / _OWNER_FILE, self._id)
@@ -120,14 +124,10 @@ def _earlier_files(folder: Path, resumed_step: int | None) -> list[Path]:
     return sorted(files, key=lambda path: -(_step_of(path) or math.inf))
 
 
-def _require_base_untouched(model: nn.Module, folder: Path, moved: list[Path]) -> None:
-    """A full run may start from a checkpoint that is moved. An adapter needs its base where it is."""
-    if not (name := model.config.name_or_path) or not Path(name).is_dir():
-        return
-    places = [folder, *(moved if is_peft_model(model) else ())]
-    if any(Path(name).resolve() == place.resolve() for place in places):
+def _require_apart(base: str | None, folder: Path, places: list[Path]) -> None:
+    if base and Path(base).is_dir() and any(Path(base).resolve() == place.resolve() for place in places):
         raise ModelError(
-            f"The model was loaded from {name}, which a run in {folder} would replace. Choose another output_dir."
+            f"The model was loaded from {base}, which a run in {folder} would replace. Choose another output_dir."
         )
 
 

@@ -5,10 +5,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import trl
-from accelerate.utils import is_peft_model
 from torch import nn
 
-from trl_ext.core import Row, Tokenizer, failing_together, from_every_rank, is_main_process
+from trl_ext.core import Row, Tokenizer, failing_together, from_every_rank, is_main_process, is_peft_model
 from trl_ext.errors import ModelError, warn
 from trl_ext.model import (
     BASE_FOLDER,

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 import trl
-from accelerate.utils import is_peft_model
 from datasets import Dataset
 from torch.nn.parallel import DistributedDataParallel
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from trl_ext.core import Settings, tokenizer_of
+from trl_ext.core import Settings, is_peft_model, tokenizer_of
 from trl_ext.errors import ModelError
 from trl_ext.fold import FoldOptions
 from trl_ext.model import (

@@ -56,6 +56,7 @@ from trl_ext.train.loaders import filled_batch_note, keeping_the_last_batch, str
 from trl_ext.train.loss import SourceLosses, WeightedLoss, recorded_scores, require_weights_usable
 from trl_ext.train.resume import (
     check_state,
+    configured_checkpoint,
     data_seed,
     last_complete_checkpoint,
     match_token_rows,
@@ -92,7 +93,7 @@ class SFTTrainer(trl.SFTTrainer):
             with constructor.call(data.train_rows, data.eval_rows) as arguments:
                 super().__init__(**arguments)
             hide_secrets(config)
-            if constructor.asked_targets:
+            if constructor.asked_targets and not configured_checkpoint(config):
                 require_targets_matched(self.model, constructor.asked_targets)
             if mode.skips_preparation:
                 self.data_collator = marker_collator(data.settings, config, self.processing_class) or self.data_collator
@@ -316,7 +317,7 @@ class SFTTrainer(trl.SFTTrainer):
     # Starting, resuming and saving
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        with locked(Path(self.args.output_dir)):
+        with locked(Path(self.args.output_dir), self._bare_model.config.name_or_path):
             with failing_together():
                 if resume_from_checkpoint is True:
                     resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
@@ -390,7 +391,7 @@ class SFTTrainer(trl.SFTTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder, model = Path(output_dir or self.args.output_dir), self._bare_model
         home = folder.parent if _internal_call and output_dir else folder  # of a checkpoint, its run's folder
-        with locked(home):
+        with locked(home, model.config.name_or_path):
             if home is folder:
                 require_finite(model, "When saving")
                 self._folders.claim(folder, model)
