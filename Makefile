@@ -70,3 +70,12 @@ deepspeed: .venv/installed-dev .venv/deepspeed
 
 .venv/deepspeed: | .venv/installed
 	DS_ACCELERATOR=cpu $(INSTALL) --no-deps --target $@ deepspeed einops hjson msgpack ninja py-cpuinfo
+
+# Exports in transformers 4.57, which stays out of the environment. It needs older releases of two other packages.
+TRANSFORMERS_4 ?= .venv/transformers-4.57
+.PHONY: transformers4
+transformers4: .venv/installed-dev $(TRANSFORMERS_4)
+	TRANSFORMERS_4=$(abspath $(TRANSFORMERS_4)) $(BIN)/pytest --quiet tests/with_transformers_4.py
+
+$(TRANSFORMERS_4): | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2

@@ -11,8 +11,9 @@ from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 from trl.trainer.utils import create_model_from_path
 
-from trl_ext.core import Row, new_folder, require_unused, tokenizer_of
+from trl_ext.core import ProcessingClass, Row, chat_template_of, new_folder, require_unused, tokenizer_of
 from trl_ext.errors import ModelError, require_choice
+from trl_ext.model.export_folder import complete_folder
 from trl_ext.model.fingerprint import Fingerprint, Trial, dtype_name, trial_ids
 from trl_ext.model.loading import base_of, is_adapter, load_model, load_processing_class
 from trl_ext.model.record import ModelRecord
@@ -36,7 +37,7 @@ def export(
     Args:
         output_dir: A folder that is new or empty.
         dtype: "float32", "bfloat16" or "float16". Unset, that of the run's weights.
-        base_model: The base to merge into, if not the one that the adapter names.
+        base_model: The base to merge into, and to take other files from, if not the one that the run names.
     """
     run, target, trust = os.fspath(run), Path(output_dir), {"trust_remote_code": trust_remote_code}
     _require_a_run(run)
@@ -46,7 +47,7 @@ def export(
     model, fingerprint, lines = _as_trained(run, base_model, trust)
     processing_class = load_processing_class(run, **trust)
     tokenizer, trained_in = tokenizer_of(processing_class), dtype_name(model)
-    ids, is_merged, dtype = trial_ids(tokenizer), isinstance(model, PeftModel), dtype or trained_in
+    is_merged, dtype = isinstance(model, PeftModel), dtype or trained_in
     if is_merged:
         model = _merged(model.float() if dtype == "float32" else model)
     stops = trained_stop_ids(run, model, tokenizer)
@@ -54,11 +55,11 @@ def export(
     model.config.get_text_config().use_cache = True  # training turns it off
     model.generation_config.use_cache = None
     repair_generation_config(model)
-    record = ModelRecord.of(model, None)
+    record, config = ModelRecord.of(model, None), model.config
     with writing_weights(target), new_folder(target.resolve()) as partial:
         _cast(model, dtype).save_pretrained(partial)
-        processing_class.save_pretrained(partial)
         del model
+        lines += complete_folder(partial, run, config, processing_class, base_model=base_model, **trust)
         reloaded = create_model_from_path(
             str(partial), **record.loading_options() | {"dtype": dtype, "device_map": None}, **trust
         )
@@ -66,7 +67,7 @@ def export(
         if mismatch := fingerprint.mismatch(found, dtype if is_merged or dtype != trained_in else "float32"):
             fix = "" if dtype == "float32" else f" Rounding to {dtype} may cause that: try --dtype float32."
             raise ModelError(f"The export was not kept, as {mismatch}.{fix}")
-        if trial_ids(tokenizer_of(load_processing_class(str(partial), **trust))) != ids:
+        if _behaviour(load_processing_class(str(partial), **trust)) != _behaviour(processing_class):
             raise ModelError(f"The export's tokenizer or template differs from that of {run}, so it was not kept.")
         of_run = ModelRecord.read(run) or record
         base = base_of(run) if of_run.base_is_relative else of_run.base
@@ -81,6 +82,13 @@ def export(
         0, f"Reloaded in {dtype}, its logits differ from the trained model's by {difference:.1e} of their spread."
     )
     return "\n".join([*lines, f"It stops on {', '.join(tokenizer.convert_ids_to_tokens(stops))}."])
+
+
+def _behaviour(processing_class: ProcessingClass) -> tuple[object, ...]:
+    """Return what saving must not change: the template, the ids of a chat and of plain text, and the added tokens."""
+    tokenizer = tokenizer_of(processing_class)
+    template = chat_template_of(processing_class)
+    return template, trial_ids(tokenizer), tokenizer.encode("A text."), tokenizer.get_added_vocab()
 
 
 def _require_a_run(run: str) -> None:

@@ -1,0 +1,70 @@
+"""Make the trained template fit for serving: with the run's system prompt, and with a parser for its answers."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import jinja2
+from trl.chat_template_utils import add_response_schema
+
+from trl_ext.core import ProcessingClass, Tokenizer, chat_template_of, tokenizer_of
+from trl_ext.dialects import SYSTEM_ROLES
+
+# No whitespace control at its end, so that the template's own first line is read as it was.
+_BEFORE = (
+    f"{{%- if messages and messages[0]['role'] not in {list(SYSTEM_ROLES)} %}}"
+    "{%- set messages = [{'role': 'system', 'content': '"
+)
+_AFTER = "'}] + (messages | list) %}{%- endif %}\n"
+_EARLIER_DEFAULT = re.compile(rf"\A{re.escape(_BEFORE)}.*{re.escape(_AFTER)}")
+# The escapes that every Jinja engine knows. `{%` is cut in two for the tools that search a template for tags.
+_ESCAPES = {"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "{%": "{' + '%"}
+
+
+def prepare_template(processing_class: ProcessingClass, system_prompt: str | None) -> Iterator[str]:
+    """Give the tokenizer its response schema, and each template the default prompt. Yield a remark on the prompt."""
+    tokenizer, trained = tokenizer_of(processing_class), chat_template_of(processing_class)
+    if not trained:
+        return
+    templates = dict(trained) if isinstance(trained, dict) else {"default": trained}
+    _add_response_schema(tokenizer, templates.get("tool_use") or templates.get("default", ""))
+    if system_prompt:
+        fitting = [name for name, text in templates.items() if _takes_default(tokenizer, text, system_prompt)]
+        templates |= {name: with_default_prompt(templates[name], system_prompt) for name in fitting}
+        if others := [name for name in templates if name not in fitting]:
+            yield f"The template {others[0]!r} can't take the run's system_prompt as a default. Send it with each chat."
+        else:
+            yield "The run's system_prompt is the template's default."
+    served = templates if isinstance(trained, dict) else templates["default"]
+    processing_class.chat_template = tokenizer.chat_template = served
+
+
+def with_default_prompt(template: str, prompt: str) -> str:
+    """Put one line before the template that opens a chat with `prompt`, unless the chat has a system message."""
+    for character, escaped in _ESCAPES.items():
+        prompt = prompt.replace(character, escaped)
+    return _BEFORE + prompt + _AFTER + _EARLIER_DEFAULT.sub("", template)
+
+
+def _takes_default(tokenizer: Tokenizer, template: str, prompt: str) -> bool:
+    """Whether the default gives the text that training gave. A template that needs more than a chat gets it untried."""
+    chat = [{"role": "user", "content": "Hello."}]
+
+    def render(messages: list[dict[str, str]], source: str) -> str | None:
+        with suppress(jinja2.TemplateError, TypeError, ValueError):
+            return tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False)
+        return None
+
+    trained = render([{"role": "system", "content": prompt}, *chat], template)
+    if trained is None:
+        return render(chat, template) is None
+    return render(chat, with_default_prompt(template, prompt)) == trained
+
+
+def _add_response_schema(tokenizer: Tokenizer, template: str) -> None:
+    """TRL knows a template by its exact text, so it is shown the one template, without an earlier export's prompt."""
+    shown = copy.copy(tokenizer)
+    shown.chat_template = _EARLIER_DEFAULT.sub("", template)
+    with suppress(ValueError):  # a template that TRL doesn't know
+        tokenizer.response_template = add_response_schema(shown).response_template

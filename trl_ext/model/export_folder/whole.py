@@ -1,0 +1,39 @@
+"""Turn a folder of saved weights into a whole export."""
+
+from pathlib import Path
+
+from transformers import PreTrainedConfig
+
+from trl_ext.core import ProcessingClass, tokenizer_of
+from trl_ext.model.export_folder.base_files import copy_other_files
+from trl_ext.model.export_folder.extra_tensors import copy_extra_tensors
+from trl_ext.model.export_folder.older_config import add_older_names
+from trl_ext.model.export_folder.older_tokenizer import widen_tokenizer_config
+from trl_ext.model.export_folder.sources import sources_of
+from trl_ext.model.export_folder.template import prepare_template
+from trl_ext.model.run_files import stored_run
+
+
+def complete_folder(
+    folder: Path,
+    run: str,
+    config: PreTrainedConfig,
+    processing_class: ProcessingClass,
+    *,
+    base_model: str | None,
+    trust_remote_code: bool,
+) -> list[str]:
+    """Add the tokenizer, what the base had beside its model, and the settings' older names. Return remarks on those.
+
+    `processing_class` gets the template that is saved.
+    """
+    tokenizer = tokenizer_of(processing_class)
+    remarks = list(prepare_template(processing_class, stored_run(Path(run)).get("identity", {}).get("system_prompt")))
+    processing_class.save_pretrained(folder)
+    sources, gaps = sources_of(run, base_model)
+    for source in sources:
+        remarks += copy_other_files(source, folder, tokenizer, trust_remote_code=trust_remote_code)
+    remarks += copy_extra_tensors(sources[-1], folder, config)
+    remarks += add_older_names(folder, type(config))
+    widen_tokenizer_config(folder, tokenizer)
+    return [*remarks, *gaps]
