@@ -38,7 +38,8 @@ def plain_rope(theta):
 
 def sentencepiece():
     tok = tokenizer("qwen2_5", "sentencepiece")
-    tok.chat_template = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content + eos_token }}{% endfor %}"
+    turns = "{% for m in messages %}[{{ m.role }}]\n{{ m.content + eos_token }}{% endfor %}"
+    tok.chat_template = "{{ bos_token }}" + turns + "{% if add_generation_prompt %}[assistant]\n{% endif %}"
     return tok
 
 

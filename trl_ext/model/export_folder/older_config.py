@@ -1,6 +1,5 @@
 """Repeat a model's settings under the names that transformers 4 and Ollama read."""
 
-import copy
 import json
 import warnings
 from collections.abc import Iterator
@@ -19,14 +18,14 @@ def add_older_names(folder: Path, kind: type[PreTrainedConfig]) -> Iterator[str]
     transformers 5 prefers some of the older names, so a name is left out if it would change what that reads.
     """
     stored = json.loads((folder / "config.json").read_bytes())
-    expected = _rope_as_read(stored, kind)
+    expected = _rope_as_read(stored, folder, kind)
     for section in list(_sections(stored)):
         if section.get("dtype"):
             section["torch_dtype"] = section["dtype"]
         for name, value in _older_rope(section).items():
             before = dict(section)
             section[name] = value
-            if _rope_as_read(stored, kind) != expected:
+            if _rope_as_read(stored, folder, kind) != expected:
                 section.clear()
                 section.update(before)
                 if value:
@@ -63,12 +62,13 @@ def _older_rope(section: Row) -> Row:
     return older | {"rope_scaling": None if scaling == {"rope_type": "default"} else scaling}
 
 
-def _rope_as_read(stored: Row, kind: type[PreTrainedConfig]) -> list[Row] | None:
-    """Return each section's `rope_parameters` as the installed transformers reads them, or None if it refuses."""
+def _rope_as_read(stored: Row, folder: Path, kind: type[PreTrainedConfig]) -> list[Row] | None:
+    """Write the config, and return each section's `rope_parameters` as transformers reads them, or None if it can't."""
+    write_json(folder / "config.json", stored)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            read = kind.from_dict(copy.deepcopy(stored)).to_dict()
+            read = kind.from_pretrained(folder).to_dict()
     except Exception:  # each config class validates in its own way
         return None
     ropes = (section.get("rope_parameters") or {} for section in _sections(read))
