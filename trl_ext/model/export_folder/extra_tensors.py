@@ -91,7 +91,8 @@ def _in_shards(files: dict[str, Path]) -> Iterator[dict[str, Tensor]]:
 
 def _write_index(shards: list[Path], folder: Path) -> None:
     """Number the shards as transformers does, and list their tensors."""
-    weight_map, size = {}, 0
+    weight_map: dict[str, str] = {}
+    size = 0
     for number, shard in enumerate(shards, 1):
         file = shard.rename(folder / f"model-{number:05}-of-{len(shards):05}.safetensors")
         weight_map |= dict.fromkeys(_names_in(file), file.name)

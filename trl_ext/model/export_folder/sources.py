@@ -78,14 +78,16 @@ def _base_of(run: Source) -> tuple[str | None, str | None]:
     if record and record.base_is_relative:
         raise UnreachableError(f"the run names only its own copy of the base's weights, {BASE_FOLDER}.")
     if is_adapter(run.name):
-        return base_of(run.name), stored_adapter(Path(run.name)).get("revision") or (record and record.revision)
+        return base_of(run.name), stored_adapter(Path(run.name)).get("revision") or (
+            record.revision if record else None
+        )
     if record is None:
         raise UnreachableError(f"{run.name} has no record of its base. Name it with --base_model.")
     return record.base, record.revision
 
 
 def _in_folder(name: str, revision: str | None, folder: Path) -> Source:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for parent, folders, files in os.walk(folder):
         folders[:] = [each for each in folders if not each.startswith(".")]
         paths = (Path(parent, file) for file in files)
