@@ -51,7 +51,7 @@ def tune(*arguments, resume=None, **options):
 
 @torch.no_grad()
 def logits(model):
-    return model.eval()(input_ids=torch.arange(20, 60)[None]).logits.float()
+    return model.eval()(input_ids=torch.arange(20, 60)[None], use_cache=False).logits.float()
 
 
 def plain(folder):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from architectures import tiny
+from folds import sharing_rows
 from helpers import numbered_chats
 from peft import AutoPeftModelForCausalLM, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -190,3 +192,22 @@ def test_the_saved_model_stops_on_the_trained_token_in_every_dialect(rows):
     tok.eos_token = "<|eos|>"
     tune(tiny_model(tok), rows=rows, given={"processing_class": tok}, max_steps=1)
     assert tok.convert_tokens_to_ids("<|im_end|>") in plain("out").generation_config.eos_token_id
+
+
+@pytest.mark.parametrize("architecture", ["youtu", "xglm", "exaone"])
+def test_a_config_that_would_build_another_model_is_put_right(architecture):
+    """The first zeroes the pad token's row on loading, the second fails on it, and the third shares Llama's class."""
+    base = tiny(architecture)[0]
+    base.config.pad_token_id = None if architecture == "youtu" else 1
+    trainer = tune(save_base(base), given={"processing_class": chatml_tokenizer()}, rows=sharing_rows())
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained("out")), logits(trainer.model))
+    trl_ext.export("out", "plain")
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained("plain")), logits(trainer.model))
+
+
+def test_an_adapter_that_peft_would_not_load_again_is_refused_before_step_one():
+    trainer = build(
+        save_base(tiny("laguna")[0]), lora(), given={"processing_class": chatml_tokenizer()}, rows=sharing_rows()
+    )
+    with pytest.raises(ModelError, match="PEFT would not load .*shared_experts"):
+        trainer.train()

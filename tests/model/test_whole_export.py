@@ -32,7 +32,7 @@ from vocabularies import (
 
 import trl_ext
 from trl_ext.cli import main
-from trl_ext.model.export_folder import base_files, extra_tensors, sources
+from trl_ext.model.export_folder import base_files, extra_tensors, lineage
 from trl_ext.model.export_folder.older_config import add_older_names
 from trl_ext.model.export_folder.template import prepare_template
 
@@ -200,8 +200,8 @@ def test_only_what_is_needed_is_fetched_from_the_hub(monkeypatch, is_sharded):
         fetched.add(file)
         return f"base/{file}"
 
-    monkeypatch.setattr(sources, "HfApi", Hub)
-    monkeypatch.setattr(sources, "hf_hub_download", download)
+    monkeypatch.setattr(lineage, "HfApi", Hub)
+    monkeypatch.setattr(lineage, "hf_hub_download", download)
     assert "lacks" not in trl_ext.export("out", "plain")
     assert fetched == needed and files_in() >= KEPT.keys()
     if is_sharded:

@@ -13,7 +13,7 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--output_dir", required=True, metavar="FOLDER", help="A folder that is new or empty.")
     parser.add_argument("--dtype", choices=DTYPES, help="Unset, that of the run's weights.")
     parser.add_argument(
-        "--base_model", metavar="NAME", help="The base to merge into, if not the one that the adapter names."
+        "--base_model", metavar="NAME", help="The base to merge into and take files from, if not the run's."
     )
     parser.add_argument("--trust_remote_code", action="store_true", help="Run the code that comes with the model.")
     asked = parser.parse_args(arguments)

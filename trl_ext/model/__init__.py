@@ -1,6 +1,13 @@
 """Load, check, save and export a model."""
 
-from trl_ext.model.base import BASE_FOLDER, point_adapter_at, require_trained_weights_saved, save_base, why_base_differs
+from trl_ext.model.base import (
+    BASE_FOLDER,
+    point_adapter_at,
+    require_adapter_loads,
+    require_trained_weights_saved,
+    save_base,
+    why_base_differs,
+)
 from trl_ext.model.capacity import Capacity
 from trl_ext.model.checks import NAN_FIX, local_shard, require_finite, require_targets_matched, require_trainable
 from trl_ext.model.exporting import DTYPES, export
@@ -19,6 +26,12 @@ from trl_ext.model.run_files import (
     stored_adapter,
     stored_run,
 )
-from trl_ext.model.saving import name_the_models_in_card, obstacle_to_saving, repair_generation_config, writing_weights
+from trl_ext.model.saving import (
+    name_the_models_in_card,
+    obstacle_to_saving,
+    repair_config,
+    repair_generation_config,
+    writing_weights,
+)
 from trl_ext.model.stopping import add_stops, require_whole_stops, stop_ids_of, trained_stop_ids
 from trl_ext.model.token_rows import adopt_rows, can_take_rows, expose_output_bias, teach_unlearned_tokens

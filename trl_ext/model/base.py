@@ -2,13 +2,12 @@
 
 import json
 import re
-from contextlib import suppress
+import warnings
 from itertools import groupby
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
-from peft import PeftModel, get_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils.save_and_load import get_base_model_state_dict
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from trl_ext.core import is_peft_model, new_folder, write_json
 from trl_ext.errors import ModelError
 from trl_ext.model.restoring import stored_tensors
-from trl_ext.model.run_files import ADAPTER_FILE, stored_adapter
+from trl_ext.model.run_files import ADAPTER_FILE, folder_of, stored_adapter
 
 BASE_FOLDER = "trl_ext_base"
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -40,16 +39,28 @@ def require_trained_weights_saved(model: nn.Module) -> None:
         )
 
 
+def require_adapter_loads(model: PeftModel) -> None:
+    """Raise if PEFT can't load what it would save of this adapter, as where its renaming of the keys goes wrong."""
+    with warnings.catch_warnings(action="ignore"):
+        own = get_peft_model_state_dict(model, save_embedding_layers=False)
+        unplaced = set_peft_model_state_dict(model, dict(own)).unexpected_keys
+    if lost := [key for key in unplaced if ".lora_" in key]:
+        raise ModelError(
+            f"PEFT would not load {len(lost)} weights of this adapter again, such as {min(lost)}. Leave those modules "
+            "out, with exclude_modules or target_modules."
+        )
+
+
 def _address(weight: Tensor) -> int:
     return 0 if hasattr(weight, "to_local") else weight.data_ptr()
 
 
-def why_base_differs(model: PeftModel, *, was_given_loaded: bool) -> str | None:
+def why_base_differs(model: PeftModel, revision: str | None, *, was_given_loaded: bool) -> str | None:
     """Say why the base in memory isn't the one that its name gives, if so."""
     init, name = str(getattr(model.active_peft_config, "init_lora_weights", "")), model.config.name_or_path
     if init.startswith(_INITS_THAT_CHANGE_THE_BASE):
         return f"init_lora_weights={init!r} changes the base's weights"
-    folder = folder_of(name, getattr(model.config, "_commit_hash", None)) if name else None
+    folder = folder_of(name, revision) if name else None
     if folder and not Path(name).is_dir() and _loses_a_resize(model, folder):
         return "its embedding was resized"
     if not was_given_loaded:
@@ -68,15 +79,6 @@ def _loses_a_resize(model: PeftModel, folder: Path) -> bool:
     if stored.get("text_config", stored).get("vocab_size", size) == size:
         return False
     return not any(tensor.shape[:1] == (size,) for tensor in get_peft_model_state_dict(model).values())
-
-
-def folder_of(name: str, revision: str | None = None) -> Path | None:
-    """Return the folder that a model was loaded from, which for a Hub name is in the cache."""
-    if Path(name).is_dir():
-        return Path(name)
-    with suppress(OSError, ValueError):
-        return Path(snapshot_download(name, revision=revision, local_files_only=True))
-    return None
 
 
 def _first_changed(model: PeftModel, stored: dict[str, Path]) -> str | None:

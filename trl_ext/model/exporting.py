@@ -13,12 +13,12 @@ from trl.trainer.utils import create_model_from_path
 
 from trl_ext.core import ProcessingClass, Row, chat_template_of, new_folder, require_unused, tokenizer_of
 from trl_ext.errors import ModelError, require_choice
-from trl_ext.model.export_folder import complete_folder
+from trl_ext.model.export_folder.whole import complete_folder
 from trl_ext.model.fingerprint import Fingerprint, Trial, dtype_name, trial_ids
 from trl_ext.model.loading import base_of, is_adapter, load_model, load_processing_class
 from trl_ext.model.record import ModelRecord
 from trl_ext.model.run_files import HELD_OUT_FILE, STATE_FILE, stored_run
-from trl_ext.model.saving import repair_generation_config, writing_weights
+from trl_ext.model.saving import repair_config, repair_generation_config, writing_weights
 from trl_ext.model.stopping import trained_stop_ids
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -55,6 +55,7 @@ def export(
     model.config.get_text_config().use_cache = True  # training turns it off
     model.generation_config.use_cache = None
     repair_generation_config(model)
+    repair_config(model)
     record, config = ModelRecord.of(model, None), model.config
     with writing_weights(target), new_folder(target.resolve()) as partial:
         _cast(model, dtype).save_pretrained(partial)
@@ -70,9 +71,12 @@ def export(
         if _behaviour(load_processing_class(str(partial), **trust)) != _behaviour(processing_class):
             raise ModelError(f"The export's tokenizer or template differs from that of {run}, so it was not kept.")
         of_run = ModelRecord.read(run) or record
-        base = base_of(run) if of_run.base_is_relative else of_run.base
         replace(
-            record, dtype=dtype, base=base, revision=of_run.revision, fingerprint=replace(fingerprint, trained=found)
+            record,
+            dtype=dtype,
+            base=of_run.base,
+            revision=of_run.revision,
+            fingerprint=replace(fingerprint, trained=found),
         ).write(partial)
         for name in (STATE_FILE, HELD_OUT_FILE):  # for `evaluate`
             if Path(run, name).is_file():

@@ -36,11 +36,7 @@ def base_of(name: str) -> str:
     """Return the model that an adapter is for, or `name` if it is none."""
     if not is_adapter(name):
         return name
-    if (
-        (record := ModelRecord.read(name))
-        and record.base_is_relative
-        and (own := Path(name, record.base or "")).is_dir()
-    ):
+    if (record := ModelRecord.read(name)) and record.own_base and (own := Path(name, record.own_base)).is_dir():
         return str(own.resolve())
     return PeftConfig.from_pretrained(name).base_model_name_or_path
 
@@ -84,8 +80,10 @@ def _load_adapter(
     if not any(Path(name, file).is_file() for file in ("adapter_model.safetensors", "adapter_model.bin")):
         raise ModelError(f"{name} was not saved to the end: it has no weights. Use the run's last checkpoint.")
     adapter = PeftConfig.from_pretrained(name)
-    if adapter.revision and not base and options.get("revision") in (None, "main"):
-        options["revision"] = adapter.revision
+    is_recorded = record and record.base == adapter.base_model_name_or_path  # the user may have corrected that name
+    revision = record.revision if record and is_recorded else adapter.revision
+    if revision and not base and options.get("revision") in (None, "main"):
+        options["revision"] = revision
     # Without a record, the adapter's keys show whether it was trained on a multimodal base's text class.
     for architecture in [options.pop("architecture", None), *([] if record else [AutoModelForCausalLM])]:
         model = _load_base(name, base or base_of(name), record, options | {"architecture": architecture})

@@ -14,6 +14,7 @@ from transformers import BitsAndBytesConfig, PreTrainedConfig
 from trl_ext.core import Row, is_peft_model, stored_json, write_json
 from trl_ext.errors import ModelError
 from trl_ext.model.fingerprint import Fingerprint, Logits, Trial, coarser, dtype_name
+from trl_ext.model.run_files import folder_of
 
 RECORD_FILE, RECORD_VERSION = "trl_ext_model.json", 1
 # Loading sets these itself, or they don't change what the weights compute.
@@ -30,7 +31,7 @@ class ModelRecord:
     quantization: Row | None
     attention: str | None  # if it must be "eager"
     base: str | None  # what training started from: a name, or a path
-    base_is_relative: bool  # to the folder of this record, as the run saved that base itself
+    own_base: str | None  # the base as the run saved it, if it did, from the folder of this record
     revision: str | None
     fingerprint: Fingerprint | None  # None for a model that couldn't run outside a training step
 
@@ -40,6 +41,8 @@ class ModelRecord:
         kind = next(kind for kind in type(inner).__mro__ if not kind.__name__.startswith("FSDP"))
         known = (each for each in kind.__mro__ if each.__module__.startswith("transformers.models."))
         config, quantization = inner.config, getattr(inner.config, "quantization_config", None)
+        name = config.name_or_path
+        cached = folder_of(name, revision) if name and not Path(name).is_dir() else None
         return cls(
             None
             if kind.__module__.startswith("transformers_modules")
@@ -48,14 +51,14 @@ class ModelRecord:
             dtype_name(inner),
             quantization.to_dict() if isinstance(quantization, BitsAndBytesConfig) else None,
             "eager" if config.get_text_config()._attn_implementation == "eager" else None,
-            config.name_or_path or None,
-            False,
-            revision,
+            name or None,
+            None,
+            cached.name if cached else revision,  # a snapshot is named by its commit
             fingerprint,
         )
 
     def with_own_base(self, base: Path, folder: Path) -> "ModelRecord":
-        return replace(self, base=Path(os.path.relpath(base, folder)).as_posix(), base_is_relative=True, revision=None)
+        return replace(self, own_base=Path(os.path.relpath(base, folder)).as_posix())
 
     def write(self, folder: Path) -> None:
         document = {"format_version": RECORD_VERSION, **vars(self)}
@@ -94,13 +97,17 @@ class ModelRecord:
         self, model: nn.Module, folder: str | Path, wrapper: nn.Module | None = None, device: torch.device | None = None
     ) -> None:
         """Raise unless the model gives what the trained one gave. One that is quantized otherwise can't."""
-        if self.fingerprint is None or bool(self.quantization) != bool(ModelRecord.of(model, None).quantization):
+        if self.fingerprint is None or bool(self.quantization) != isinstance(
+            getattr(model.config, "quantization_config", None), BitsAndBytesConfig
+        ):
             return
         rounding = coarser(self.dtype, dtype_name(model))
         if mismatch := self.fingerprint.mismatch(self.fingerprint.trial.run(model, wrapper, device), rounding):
             fixes = [f"load it in {self.dtype}, as it was trained"] if rounding != "float32" else []
             if is_peft_model(model):
-                fixes.append(f"check that its base {self.base!r} and that base's options are as they were")
+                fixes.append(
+                    f"check that its base {self.own_base or self.base!r} and that base's options are as they were"
+                )
             raise ModelError(
                 f"What {folder} loads as is not the model that was trained: {mismatch}. To mend that, "
                 f"{'; '.join([*fixes, 'copy the folder again if its files were changed'])}."

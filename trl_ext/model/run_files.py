@@ -1,7 +1,10 @@
 """The files that a run leaves beside its model."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
+
+from huggingface_hub import snapshot_download
 
 from trl_ext.core import Row, stored_json
 
@@ -23,3 +26,12 @@ def stored_run(folder: Path) -> Row:
 
 def stored_adapter(folder: Path) -> Row:
     return json.loads((folder / ADAPTER_FILE).read_text(encoding="utf-8")) if (folder / ADAPTER_FILE).exists() else {}
+
+
+def folder_of(name: str, revision: str | None = None) -> Path | None:
+    """Return the folder that a model was loaded from, which for a Hub name is in the cache."""
+    if Path(name).is_dir():
+        return Path(name)
+    with suppress(OSError, ValueError):
+        return Path(snapshot_download(name, revision=revision, local_files_only=True))
+    return None

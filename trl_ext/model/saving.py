@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedModel, TrainingArguments
+from torch import nn
+from transformers import CONFIG_MAPPING, PreTrainedModel, TrainingArguments
 
 from trl_ext.core import ProcessingClass, is_peft_model, write_text
 from trl_ext.errors import ModelError, warn
@@ -28,6 +29,17 @@ def repair_generation_config(model: PreTrainedModel) -> None:
             values = ", ".join(f"{name}={getattr(config, name)!r}" for name in idle)
             warn(f"Unset {values} in the generation config, as that has no effect without do_sample or beams.")
             vars(config).update(dict.fromkeys(idle))
+
+
+def repair_config(model: PreTrainedModel) -> None:
+    """Make the config build the model that is in memory again."""
+    config, embedding = model.config, model.get_input_embeddings()
+    # Training writes the tokenizer's pad token here. On loading, some models would zero its row, or fail on it.
+    if isinstance(embedding, nn.Embedding) and not is_peft_model(model):
+        config.get_text_config().pad_token_id = embedding.padding_idx
+    # One class may serve several types. Loaded through that class, the config would be saved as the class's own type.
+    if type(config).model_type != config.model_type and config.model_type in CONFIG_MAPPING:
+        config.__class__ = CONFIG_MAPPING[config.model_type]
 
 
 def obstacle_to_saving(

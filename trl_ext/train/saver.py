@@ -16,6 +16,7 @@ from trl_ext.model import (
     ModelRecord,
     Trial,
     point_adapter_at,
+    repair_config,
     save_base,
     why_base_differs,
     writing_weights,
@@ -51,13 +52,15 @@ class Recorder:
         self, model: nn.Module, tokenizer: Tokenizer, config: trl.SFTConfig, *, was_given_loaded: bool, can_run: bool
     ) -> None:
         self.config, self.tokenizer, self._was_given_loaded = config, tokenizer, was_given_loaded
+        self._revision = (config.model_init_kwargs or {}).get("revision")
         self._trial = Trial.of(model, tokenizer)
         self._untrained = self._logits(model, None) if can_run else None
         self._base_problem: str | None = None
         self._has_checked_base = False
 
     def _logits(self, model: nn.Module, wrapper: nn.Module | None) -> Logits | None:
-        with suppress(ValueError, TypeError, IndexError, AttributeError):  # such as a model that needs an image
+        # As for a model that needs an image. One that can't run at all fails on its first batch.
+        with suppress(ValueError, TypeError, IndexError, AttributeError, RuntimeError):
             return self._trial.run(model, wrapper, None if wrapper is None else self.config.device)
         return None
 
@@ -65,7 +68,7 @@ class Recorder:
         """Find out whether the adapter's base must be saved with it. Every rank must call this."""
         problem = None
         if is_peft_model(model) and is_main_process():
-            problem = why_base_differs(model, was_given_loaded=self._was_given_loaded)
+            problem = why_base_differs(model, self._revision, was_given_loaded=self._was_given_loaded)
         self._base_problem, self._has_checked_base = from_every_rank(problem)[0], True
         if self._base_problem and is_sharded:
             raise ModelError(
@@ -83,10 +86,11 @@ class Recorder:
         """
         if not self._has_checked_base and wrapper is None:
             self.check_base(model, is_sharded=False)
+        repair_config(model)
         logits = self._logits(model, wrapper) if can_run else None
         fingerprint = logits and Fingerprint(self._trial, logits, self._untrained)
         record, base = (
-            ModelRecord.of(model, fingerprint, (self.config.model_init_kwargs or {}).get("revision")),
+            ModelRecord.of(model, fingerprint, self._revision),
             home / BASE_FOLDER,
         )
         with failing_together(), writing_weights(folder):

@@ -9,12 +9,13 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_ext.core import Settings, is_peft_model, tokenizer_of
 from trl_ext.errors import ModelError
-from trl_ext.fold import FoldOptions
+from trl_ext.fold import FoldOptions, is_prompt_tuned
 from trl_ext.model import (
     Capacity,
     can_take_rows,
     expose_output_bias,
     repair_generation_config,
+    require_adapter_loads,
     require_finite,
     require_trainable,
     require_trained_weights_saved,
@@ -80,6 +81,8 @@ def prepare_for_training(trainer: trl.SFTTrainer) -> list[str | None]:
     model, notes = trainer.model, [_replace_unusable_pad_token(trainer)]
     require_trainable(model)
     require_trained_weights_saved(model)
+    if is_peft_model(model) and not is_sharded(trainer) and not is_prompt_tuned(model):
+        require_adapter_loads(model)
     repair_generation_config(model)
     is_mixed = trainer.accelerator.mixed_precision != "no"
     has_own_float32_copy = trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and is_mixed)

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from transformers import AutoTokenizer
 
 from trl_ext.core import Tokenizer, write_json
-from trl_ext.model.export_folder.sources import Source, UnreachableError
+from trl_ext.model.export_folder.lineage import Ancestor, UnreachableError
 
 LARGEST_FILE_BYTES = 64 << 20  # a larger one is taken for weights in a format that we don't know
 _WEIGHTS = re.compile(
@@ -33,21 +33,23 @@ _OF_A_MODEL = re.compile(
 )
 
 
-def copy_other_files(source: Source, folder: Path, tokenizer: Tokenizer, *, trust_remote_code: bool) -> Iterator[str]:
-    """Copy the source's files that the folder lacks, without weights or a run's state. Yield remarks on any gap."""
-    names = [name for name in _other_files(source) if not (folder / name).exists()]
+def copy_other_files(
+    ancestor: Ancestor, folder: Path, tokenizer: Tokenizer, *, trust_remote_code: bool
+) -> Iterator[str]:
+    """Copy the ancestor's files that the folder lacks, without weights or a run's state. Yield remarks on any gap."""
+    names = [name for name in _other_files(ancestor) if not (folder / name).exists()]
     vocabulary = [name for name in names if _VOCABULARY.fullmatch(name)]
-    if vocabulary and _has_other_tokens(source, tokenizer, trust_remote_code):
+    if vocabulary and _has_other_tokens(ancestor, tokenizer, trust_remote_code):
         names = [name for name in names if name not in vocabulary]
-        yield f"Left out {', '.join(vocabulary)} of {source.name}, as the run has another vocabulary."
+        yield f"Left out {', '.join(vocabulary)} of {ancestor.name}, as the run has another vocabulary."
     for name in names:
-        if source.sizes[name] > LARGEST_FILE_BYTES:
-            yield f"Left out {name} of {source.name}, as it is large enough to be weights. Copy it if it is needed."
+        if ancestor.sizes[name] > LARGEST_FILE_BYTES:
+            yield f"Left out {name} of {ancestor.name}, as it is large enough to be weights. Copy it if it is needed."
             continue
         try:
-            original = source.fetch(name)
+            original = ancestor.fetch(name)
         except UnreachableError as error:
-            yield f"The export lacks {name} of {source.name}: {error}"
+            yield f"The export lacks {name} of {ancestor.name}: {error}"
             continue
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, folder / name)
@@ -55,19 +57,19 @@ def copy_other_files(source: Source, folder: Path, tokenizer: Tokenizer, *, trus
             _remove_template(folder / name)
 
 
-def _other_files(source: Source) -> Iterator[str]:
-    with_weights = {PurePosixPath(name).parts[0] for name in source.sizes if _WEIGHTS.search(name)}
-    for name in sorted(source.sizes):
-        is_wanted = _OF_A_MODEL.fullmatch(name) if source.is_run else not _OF_A_RUN.fullmatch(name)
+def _other_files(ancestor: Ancestor) -> Iterator[str]:
+    with_weights = {PurePosixPath(name).parts[0] for name in ancestor.sizes if _WEIGHTS.search(name)}
+    for name in sorted(ancestor.sizes):
+        is_wanted = _OF_A_MODEL.fullmatch(name) if ancestor.is_run else not _OF_A_RUN.fullmatch(name)
         if is_wanted and PurePosixPath(name).parts[0] not in with_weights and not _OF_THE_UNTRAINED.fullmatch(name):
             yield name
 
 
-def _has_other_tokens(source: Source, tokenizer: Tokenizer, trust_remote_code: bool) -> bool:
-    """Whether the run's vocabulary differs from the source's, in more than added tokens."""
+def _has_other_tokens(ancestor: Ancestor, tokenizer: Tokenizer, trust_remote_code: bool) -> bool:
+    """Whether the run's vocabulary differs from the ancestor's, in more than added tokens."""
     try:
         theirs = AutoTokenizer.from_pretrained(
-            source.folder or source.name, revision=source.revision, trust_remote_code=trust_remote_code
+            ancestor.folder or ancestor.name, revision=ancestor.revision, trust_remote_code=trust_remote_code
         )
     except (OSError, ValueError, ImportError):  # nothing to compare with
         return False

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from trl_ext.core import write_json
-from trl_ext.model.export_folder.sources import Source, UnreachableError
+from trl_ext.model.export_folder.lineage import Ancestor, UnreachableError
 from trl_ext.model.restoring import stored_tensors
 
 SHARD_BYTES = 1 << 30
@@ -21,20 +21,20 @@ _MTP_COUNT = re.compile(r"(?=.*(mtp|nextn))(?=.*num).*(layers|modules)")
 _LAYER = re.compile(r"(.*?layers)\.(\d+)\.")
 
 
-def copy_extra_tensors(source: Source, folder: Path, config: PreTrainedConfig) -> Iterator[str]:
-    """Add the source's MTP tensors to the folder's weights, as they are stored. Yield a remark on them."""
+def copy_extra_tensors(ancestor: Ancestor, folder: Path, config: PreTrainedConfig) -> Iterator[str]:
+    """Add the ancestor's MTP tensors to the folder's weights, as they are stored. Yield a remark on them."""
     own = stored_tensors(folder)
     try:
-        stored = _files_by_tensor(source)
+        stored = _files_by_tensor(ancestor)
         if not (names := _extra_names(stored, own, config)):
             return
-        if json.loads(source.fetch("config.json").read_bytes()).get("quantization_config"):
+        if json.loads(ancestor.fetch("config.json").read_bytes()).get("quantization_config"):
             raise UnreachableError("they are stored quantized.")
-        files = {file: source.fetch(file) for file in {stored[name] for name in names}}
+        files = {file: ancestor.fetch(file) for file in {stored[name] for name in names}}
         for file in files.values():
             _names_in(file)  # a damaged file fails here, before anything is written
     except (UnreachableError, OSError, SafetensorError) as error:
-        yield f"If {source.name} has weights for multi-token prediction, the export lacks them: {error}"
+        yield f"If {ancestor.name} has weights for multi-token prediction, the export lacks them: {error}"
         return
     shards = sorted(set(own.values()))
     for tensors in _in_shards({name: files[stored[name]] for name in names}):
@@ -44,13 +44,13 @@ def copy_extra_tensors(source: Source, folder: Path, config: PreTrainedConfig) -
     yield f"It has the base's {len(names)} tensors for multi-token prediction, which were not trained."
 
 
-def _files_by_tensor(source: Source) -> dict[str, str]:
-    if _INDEX in source.sizes:
-        return json.loads(source.fetch(_INDEX).read_bytes())["weight_map"]
-    if _ONE_FILE not in source.sizes:
+def _files_by_tensor(ancestor: Ancestor) -> dict[str, str]:
+    if _INDEX in ancestor.sizes:
+        return json.loads(ancestor.fetch(_INDEX).read_bytes())["weight_map"]
+    if _ONE_FILE not in ancestor.sizes:
         return {}
-    is_at_hand = source.is_at_hand(_ONE_FILE)
-    names = _names_in(source.fetch(_ONE_FILE)) if is_at_hand else source.tensor_names_on_hub(_ONE_FILE)
+    is_at_hand = ancestor.is_at_hand(_ONE_FILE)
+    names = _names_in(ancestor.fetch(_ONE_FILE)) if is_at_hand else ancestor.tensor_names_on_hub(_ONE_FILE)
     return dict.fromkeys(names, _ONE_FILE)
 
 

@@ -51,9 +51,9 @@ def _takes_default(tokenizer: Tokenizer, template: str, prompt: str) -> bool:
     """Whether the default gives the text that training gave. A template that needs more than a chat gets it untried."""
     chat = [{"role": "user", "content": "Hello."}]
 
-    def render(messages: list[dict[str, str]], source: str) -> str | None:
+    def render(messages: list[dict[str, str]], ancestor: str) -> str | None:
         with suppress(jinja2.TemplateError, TypeError, ValueError):
-            return tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False)
+            return tokenizer.apply_chat_template(messages, chat_template=ancestor, tokenize=False)
         return None
 
     trained = render([{"role": "system", "content": prompt}, *chat], template)

@@ -7,9 +7,9 @@ from transformers import PreTrainedConfig
 from trl_ext.core import ProcessingClass, tokenizer_of
 from trl_ext.model.export_folder.base_files import copy_other_files
 from trl_ext.model.export_folder.extra_tensors import copy_extra_tensors
+from trl_ext.model.export_folder.lineage import ancestors_of
 from trl_ext.model.export_folder.older_config import add_older_names
 from trl_ext.model.export_folder.older_tokenizer import widen_tokenizer_config
-from trl_ext.model.export_folder.sources import sources_of
 from trl_ext.model.export_folder.template import prepare_template
 from trl_ext.model.run_files import stored_run
 
@@ -30,10 +30,10 @@ def complete_folder(
     tokenizer = tokenizer_of(processing_class)
     remarks = list(prepare_template(processing_class, stored_run(Path(run)).get("identity", {}).get("system_prompt")))
     processing_class.save_pretrained(folder)
-    sources, gaps = sources_of(run, base_model)
-    for source in sources:
-        remarks += copy_other_files(source, folder, tokenizer, trust_remote_code=trust_remote_code)
-    remarks += copy_extra_tensors(sources[-1], folder, config)
+    ancestors, gaps = ancestors_of(run, base_model)
+    for ancestor in ancestors:
+        remarks += copy_other_files(ancestor, folder, tokenizer, trust_remote_code=trust_remote_code)
+    remarks += copy_extra_tensors(ancestors[-1], folder, config)
     remarks += add_older_names(folder, type(config))
     widen_tokenizer_config(folder, tokenizer)
     return [*remarks, *gaps]

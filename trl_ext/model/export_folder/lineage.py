@@ -9,7 +9,6 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, RepoFile, hf_hub_download, try_to_load_from_cache
 
-from trl_ext.model.base import BASE_FOLDER
 from trl_ext.model.loading import base_of, is_adapter
 from trl_ext.model.record import RECORD_FILE, ModelRecord
 from trl_ext.model.run_files import STATE_FILE, stored_adapter
@@ -20,7 +19,7 @@ class UnreachableError(Exception):
 
 
 @dataclass(frozen=True)
-class Source:
+class Ancestor:
     """A model's files, in a folder or on the Hub."""
 
     name: str
@@ -48,59 +47,57 @@ class Source:
             return list(HfApi().parse_safetensors_file_metadata(self.name, file, revision=self.revision).tensors)
 
 
-def sources_of(run: str, base_model: str | None) -> tuple[list[Source], list[str]]:
+def ancestors_of(run: str, base_model: str | None) -> tuple[list[Ancestor], list[str]]:
     """Return the run, its base, and that one's base for as long as they are runs. Also return remarks on any gap."""
-    sources = [_in_folder(run, None, Path(run))]
-    while sources[-1].is_run or is_adapter(sources[-1].name):
+    ancestors = [_in_folder(run, None, Path(run))]
+    while ancestors[-1].is_run or is_adapter(ancestors[-1].name):
         try:
-            name, revision = (base_model, None) if base_model and len(sources) == 1 else _base_of(sources[-1])
+            name, revision = (base_model, None) if base_model and len(ancestors) == 1 else _base_of(ancestors[-1])
         except UnreachableError as error:
-            return sources, [f"The export has none of the base's other files, as {error}"]
-        if not name or any(Path(name).resolve() == Path(source.name).resolve() for source in sources):
+            return ancestors, [f"The export has none of the base's other files, as {error}"]
+        if not name or any(Path(name).resolve() == Path(ancestor.name).resolve() for ancestor in ancestors):
             break
         if Path(name).is_dir():
-            sources.append(_in_folder(name, None, Path(name)))
+            ancestors.append(_in_folder(name, None, Path(name)))
             continue
         try:
-            sources.append(_on_hub(name, revision))
+            ancestors.append(_on_hub(name, revision))
         except UnreachableError as error:
             problem = f"The base {name} can't be reached: {error}"
             if config := _cached(name, "config.json", revision):
                 remark = f"{problem} Of its other files and tensors, the export has only those in the cache."
-                return [*sources, _in_folder(name, revision, config.parent)], [remark]
-            return sources, [f"{problem} The export lacks its other files and tensors. Name it with --base_model."]
-    return sources, []
+                return [*ancestors, _in_folder(name, revision, config.parent)], [remark]
+            return ancestors, [f"{problem} The export lacks its other files and tensors. Name it with --base_model."]
+    return ancestors, []
 
 
-def _base_of(run: Source) -> tuple[str | None, str | None]:
+def _base_of(run: Ancestor) -> tuple[str | None, str | None]:
     """Return the name and revision of what the run started from. A model that was built in memory has none."""
     record = ModelRecord.read(run.fetch(RECORD_FILE).parent) if RECORD_FILE in run.sizes else None
-    if record and record.base_is_relative:
-        raise UnreachableError(f"the run names only its own copy of the base's weights, {BASE_FOLDER}.")
+    if record and record.own_base:  # which has only the weights
+        return record.base, record.revision
     if is_adapter(run.name):
-        return base_of(run.name), stored_adapter(Path(run.name)).get("revision") or (
-            record.revision if record else None
-        )
+        return base_of(run.name), (record and record.revision) or stored_adapter(Path(run.name)).get("revision")
     if record is None:
         raise UnreachableError(f"{run.name} has no record of its base. Name it with --base_model.")
     return record.base, record.revision
 
 
-def _in_folder(name: str, revision: str | None, folder: Path) -> Source:
+def _in_folder(name: str, revision: str | None, folder: Path) -> Ancestor:
     sizes: dict[str, int] = {}
     for parent, folders, files in os.walk(folder):
         folders[:] = [each for each in folders if not each.startswith(".")]
         paths = (Path(parent, file) for file in files)
         sizes |= {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
-    return Source(name, revision, sizes, folder)
+    return Ancestor(name, revision, sizes, folder)
 
 
-def _on_hub(name: str, revision: str | None) -> Source:
+def _on_hub(name: str, revision: str | None) -> Ancestor:
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not _cached(name, "config.json", revision):
         raise UnreachableError("there is no such folder.")
     with _asking_the_hub():
         entries = HfApi().list_repo_tree(name, revision=revision, recursive=True)
-        return Source(name, revision, {each.path: each.size for each in entries if isinstance(each, RepoFile)}, None)
+        return Ancestor(name, revision, {each.path: each.size for each in entries if isinstance(each, RepoFile)}, None)
 
 
 def _cached(name: str, file: str, revision: str | None) -> Path | None:
