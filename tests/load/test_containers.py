@@ -274,6 +274,32 @@ def test_an_array_is_the_same_wherever_its_blocks_end(tmp_path_factory, values, 
         assert list(load(path, json.dumps({"n": 12.5, "data": rows}, indent=indent))) == rows
 
 
+PLAIN_LINES = [
+    '{"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "é"}], "id": 1}',
+    '{"messages": [{"content": "Q", "role": "human"}]}',
+    '{"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}], "ok": true}',
+    '{"Instruction": "Q", "input": "I", "output": "A", "id": "a"}',
+    '{"question": "Q", "answer": "A"}',
+    '{"prompt": "Q", "completion": "A"}',
+    '{"text": "Q"}',
+]
+EDITS = [('"Q"', new) for new in ("1.50", "null", '""', '"2024-01-02"', '"\\udc00"', '"\\ud83d"', '["Q"]', "NaN")]
+EDITS += [('"Q"', "\"[{'role': 'user', 'content': 'Q'}]\""), ('"I"', '""'), ('"I"', "null"), ('"Q"', '"Q", "x": 1')]
+EDITS += [(": 1}", new) for new in (": 1.0}", ': "1"}', ": null}", f": {2**63}}}", ': 1, "id": 2}')]
+EDITS += [('"user"', '"narrator"'), ('"gpt"', '"function_call"'), ('"Q"}', '"Q", "content": "R"}'), ("true", "1")]
+EDITS += [('"Q"}', '"Q"} {"text": "R"}'), ('[{"content": "Q", "role": "human"}]', "[]"), ("}", "},"), ("", "")]
+
+
+@pytest.mark.parametrize("line", PLAIN_LINES)
+def test_a_block_read_by_arrow_gives_what_its_rows_give_one_by_one(line):
+    def read(indent, odd):
+        loaded = load("a.jsonl", "".join(f"{indent}{text}\n" for text in [*[line] * 12, odd, line]), on_bad_rows="drop")
+        return loaded.features, list(loaded), loaded.origin.line_of_row.tolist(), loaded.origin.notes
+
+    for odd in {line.replace(old, new, 1) for old, new in EDITS}:
+        assert repr(read("", odd)) == repr(read(" ", odd)), odd  # Arrow gets no line that starts with a space
+
+
 def test_rows_in_memory():
     assert list(load_data(ROWS)) == list(load_data(FRAME)) == list(load_data(iter(ROWS))) == EXPECTED
     assert list(load_data(FRAME.set_index("question"))) == EXPECTED

@@ -10,5 +10,6 @@ from trl_ext.dialects.columns.unused import count_unused, further_keys, texts_in
 from trl_ext.dialects.converters import with_message_cells
 from trl_ext.dialects.messages.normalize import is_message, normalize_messages, shown_role
 from trl_ext.dialects.messages.turns import join_calls, untag_results
+from trl_ext.dialects.plain import convert_plain
 from trl_ext.dialects.reader import ReadRows, RowReader
 from trl_ext.dialects.shapes import EXPECTED_COLUMNS, Shape, convert, is_settings, known_shapes, matching, parse

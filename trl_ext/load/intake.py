@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
 
 from trl_ext.core import MAX_ROW_CHARACTERS, TOO_LARGE, Json, Row, as_text, plain_name, without_full_collections
@@ -15,6 +16,7 @@ from trl_ext.dialects import (
     OPTIONAL_COLUMNS,
     Shape,
     convert,
+    convert_plain,
     is_settings,
     normalize_messages,
     parse,
@@ -23,6 +25,7 @@ from trl_ext.dialects import (
     worth_naming,
 )
 from trl_ext.errors import DROP_HINT, BadRow, DataError, from_data, warn
+from trl_ext.load.files.json_lines import LineBlock
 from trl_ext.load.files.paths import some_of
 from trl_ext.load.files.readers import Input
 from trl_ext.load.files.records import Record
@@ -95,16 +98,26 @@ class Intake:
             warn(note := f"Of the columns that the first row lacks, only the first {MAX_LATE_COLUMNS} are kept.")
             yield note
 
-    def _spool_input(self, prefix: str, records: Iterable[Record], spool: Spool, lines: "array[int]") -> None:
+    def _spool_input(
+        self, prefix: str, records: Iterable[Record | LineBlock], spool: Spool, lines: "array[int]"
+    ) -> None:
         """Convert and spool each record, and append the line of each kept row to `lines`."""
         self._shape, self._unknown, self._forms = None, None, {}
-        before = len(lines) + self.origin.skipped.count
-        for line, raw, size in records:
-            try:
-                spool.add(self._row(raw, size, prefix, line), size)
-                lines.append(line)
-            except BadRow as problem:
-                self._skip(f"{prefix}{line}", problem)
+        before, blocks_not_plain = len(lines) + self.origin.skipped.count, 0
+        for item in records:
+            if isinstance(item, LineBlock) and self._shape and item.size > 10 and blocks_not_plain < 3:
+                if columns := self._plain_columns(item, self._shape):
+                    spool.add_columns(columns)
+                    lines.extend(range(item.first, item.first + item.size))
+                    blocks_not_plain = 0
+                    continue
+                blocks_not_plain += 1
+            for line, raw, size in item.records() if isinstance(item, LineBlock) else [item]:
+                try:
+                    spool.add(self._row(raw, size, prefix, line), size)
+                    lines.append(line)
+                except BadRow as problem:
+                    self._skip(f"{prefix}{line}", problem)
         if self._shape is None and self._unknown:
             raise self._unknown
         if before == len(lines) + self.origin.skipped.count:
@@ -140,6 +153,18 @@ class Intake:
         if shape and is_settings(row, shape):
             return self.names.best_shape(row.keys() - shape.required) or shape
         return shape
+
+    def _plain_columns(self, block: LineBlock, shape: Shape) -> dict[str, pa.Array] | None:
+        """Convert a whole block at once, if its keys are those of an earlier row and its rows are plain."""
+        if (table := block.table()) is None or (form := self._forms.get(tuple(table.column_names))) is None:
+            return None
+        if form.renames:
+            table = table.select(list(form.renames.values())).rename_columns(list(form.renames))
+        further = {name: table[name].combine_chunks() for name in table.column_names if name not in shape.columns}
+        if form.has_rivals or any(not self._keeps(n) or pa.types.is_list(a.type) for n, a in further.items()):
+            return None
+        converted = convert_plain(table, shape)
+        return converted and converted | further
 
     def _keeps(self, further_column: str) -> bool:
         return further_column in self._kept_columns and further_column not in _SHADOWING

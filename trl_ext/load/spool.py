@@ -57,12 +57,23 @@ class Spool:
         if len(self._rows) == BATCH_ROWS or self._size > BATCH_BYTES // 4:
             self._flush()
 
+    def add_columns(self, columns: dict[str, pa.Array]) -> None:
+        """Add a block of rows as columns of texts, whole numbers, truth values or plain messages."""
+        self._flush()
+        kinds = {pa.string(): "str", pa.int64(): "int", pa.bool_(): "bool"}
+        filled = {name: array for name, array in columns.items() if array.null_count < len(array)}
+        size = len(next(iter(columns.values())))
+        self._hold(size, {name: (kinds.get(array.type, "messages"), array) for name, array in filled.items()})
+
     def _flush(self) -> None:
         rows, self._rows, self._size = self._rows, [], 0
         # A column's place is that of its first value, and one without any is left out.
         names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
-        columns = {name: _column([row.get(name) for row in rows]) for name in names}
-        self._held.append((len(rows), columns))
+        if rows:
+            self._hold(len(rows), {name: _column([row.get(name) for row in rows]) for name in names})
+
+    def _hold(self, size: int, columns: Columns) -> None:
+        self._held.append((size, columns))
         for name, (kind, array) in columns.items():
             self._kinds[name].add(kind)
             self._held_bytes += array.nbytes

@@ -32,6 +32,7 @@ _ANSWER_KEYS = ("assistant", "gpt", "bot", "answer", "response", "completion", "
 _CALL_KEYS = ("tool_calls", "function_call", "toolCalls", "functionCall")
 _REASONING_TEXTS = tuple(key for key in REASONING_KEYS if key != "thought")  # that one may also be true or false
 _PLAIN, _RESULT_KEYS = frozenset(("system", "user", "assistant")), {"role", "content", "name", "tool_call_id"}
+PLAIN_ROLES = {written: role for written, role in _ROLES.items() if role in _PLAIN}
 
 
 def normalize_messages(value: Json, column: str) -> list[Message]:

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from trl_ext.core import MAX_ROW_CHARACTERS, TOO_LARGE, Json, Row, parse_json
+from trl_ext.core import MAX_ROW_CHARACTERS, TOO_LARGE, Json, Row
 from trl_ext.errors import BadRow, DataError
 from trl_ext.load.files.json_cursor import JsonCursor
 from trl_ext.load.files.json_layouts import WRAPPER_KEYS, Kind, Layout
+from trl_ext.load.files.json_lines import LineBlock, read_lines
 from trl_ext.load.files.records import KnownNames, Record, as_row, distinct_names
 from trl_ext.load.files.split_names import splits_of_keys
 from trl_ext.load.files.text_files import TextFile
@@ -15,8 +16,8 @@ MAX_COLUMNS_BYTES = 512 << 20
 _BYTES_PER_CELL = 100
 
 
-def read_json(file: TextFile, known: KnownNames, layout: Layout, members: list[str]) -> Iterator[Record]:
-    return _read_lines(file, known) if layout.kind is Kind.LINES else _read_document(file, known, layout, members)
+def read_json(file: TextFile, known: KnownNames, layout: Layout, members: list[str]) -> Iterator[Record | LineBlock]:
+    return read_lines(file, known) if layout.kind is Kind.LINES else _read_document(file, known, layout, members)
 
 
 def json_splits(layout: Layout) -> dict[str, str]:
@@ -24,17 +25,6 @@ def json_splits(layout: Layout) -> dict[str, str]:
     splits = splits_of_keys(layout.members)
     usual = next((key for key in WRAPPER_KEYS if key in splits), None)
     return splits | {usual: "train"} if usual and "train" not in splits.values() else splits
-
-
-def _read_lines(file: TextFile, known: KnownNames) -> Iterator[Record]:
-    for number, line in enumerate(file.lines(), start=1):
-        if (size := len(line) - line.endswith("\n")) > MAX_ROW_CHARACTERS:
-            yield number, BadRow(TOO_LARGE), 0
-        elif line := line.strip().lstrip("\ufeff"):  # joined files keep each part's byte order mark
-            try:
-                yield number, as_row(parse_json(line, "the line"), known), size
-            except BadRow as problem:
-                yield number, problem, 0
 
 
 def _read_document(file: TextFile, known: KnownNames, layout: Layout, members: list[str]) -> Iterator[Record]:

@@ -13,6 +13,7 @@ from trl_ext.errors import DataError
 from trl_ext.load.files.csv_files import read_csv, require_no_table
 from trl_ext.load.files.json_files import json_splits, read_json
 from trl_ext.load.files.json_layouts import Kind, Layout, layout_of
+from trl_ext.load.files.json_lines import LineBlock
 from trl_ext.load.files.paths import FORMATS, Found, format_of, some_of
 from trl_ext.load.files.records import KnownNames, Record, Tell
 from trl_ext.load.files.split_names import NamedSplit
@@ -21,7 +22,8 @@ from trl_ext.load.files.typed_rows import read_parquet
 from trl_ext.load.files.workbooks import read_workbook, sheet_splits
 from trl_ext.report import one_line
 
-Input = tuple[str, Iterator[Record]]  # the text before a line number, such as "a.csv:", and the records there
+# The text before a line number, such as "a.csv:", and the records there
+Input = tuple[str, Iterator[Record | LineBlock]]
 _JSON = (".jsonl", ".ndjson", ".json")
 _HOUSEKEEPING = re.compile(
     r"(\w+[-_])?requirements([-_]\w+)?\.txt|(constraints|changelog|authors|citation|robots|cmakelists|\w+sums)\.txt",
@@ -90,7 +92,7 @@ class Readers:
             place = one_line(str(path)) + (" row " if kind == ".parquet" else ":")
             yield place, self._records(path, kind, members, tell)
 
-    def _records(self, path: Path, kind: str, members: list[str], tell: Tell) -> Iterator[Record]:
+    def _records(self, path: Path, kind: str, members: list[str], tell: Tell) -> Iterator[Record | LineBlock]:
         with _reading(path):
             if kind == ".parquet":
                 yield from read_parquet(path, self.known)

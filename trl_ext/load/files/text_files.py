@@ -85,6 +85,17 @@ class TextFile:
                 while len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
                     line = read()
 
+    def whole_lines(self, size: int) -> Iterator[str]:
+        """Yield the first line, then about `size` characters at a time. A line over the limit is cut short."""
+        with self._text(progress=True) as (text, show):
+            start = ""
+            while block := start + (end := text.readline(MAX_ROW_CHARACTERS + 1)):
+                show()
+                yield block
+                while len(end) > MAX_ROW_CHARACTERS and not end.endswith("\n"):
+                    end = text.readline(MAX_ROW_CHARACTERS + 1)
+                start = text.read(size)
+
     def head(self, count: int, *, keep_blank: bool) -> list[str]:
         """Return the first lines, as far as they are within the size limit together."""
         lines, size = [], 0
