@@ -3,17 +3,18 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple, cast
+from operator import itemgetter
+from typing import Any, NamedTuple, cast
 
 from trl_ext.core import Row, Settings
 from trl_ext.dialects import SYSTEM_ROLES, Chat, Message, Tools
 from trl_ext.errors import BadRow
 from trl_ext.render.spans.conversation import Reader
-from trl_ext.render.spans.layouts import Layouts
+from trl_ext.render.spans.layouts import AnchoredTurn, Layouts
 from trl_ext.render.spans.markers import Markers
 from trl_ext.render.spans.omissions import Omissions
 from trl_ext.render.spans.tracers import Traced, Tracer
@@ -23,6 +24,7 @@ from trl_ext.render.templates.reasoning import ReasoningBlock, reasoning_of, wit
 
 _TURNS_ALWAYS_UNROLLED = 16
 _MAX_UNROLLED_IN_AN_EXCHANGE = 128
+_ROLE, _CONTENT = itemgetter("role"), itemgetter("content")
 
 
 class Rendered(NamedTuple):
@@ -85,6 +87,7 @@ class ChatRenderer:
         self.omissions = Omissions(
             grammar, allowed | {"reasoning"} if is_thinking_off else allowed, self._missing_when_last
         )
+        self._by_roles: dict[tuple[str, ...], tuple[bool, list[AnchoredTurn], tuple[Any, ...]]] = {}
         self.sanitizes = settings.sanitize_control_tokens
         if self.sanitizes is None and getattr(grammar.template.tokenizer, "sanitize_control_tokens", False):
             self.sanitizes = True
@@ -101,6 +104,28 @@ class ChatRenderer:
             has_layout &= all(m.get("weight", 1) == 1 or m["role"] == "assistant" for m in messages)
             messages = [cast(Message, {k: v for k, v in message.items() if k != "weight"}) for message in messages]
         return (self.layouts.read(messages, tools) if has_layout else None) or self.reader.read(messages, tools)
+
+    def render_plain(self, chat: Chat, trained_in: Callable[[Chat], list[int] | None]) -> Rendered | None:
+        """Render a chat that has a layout, in half the time. All but its text and spans is cached by its roles."""
+        if self.markers or chat.tools or chat.documents:
+            return None
+        roles, contents = tuple(map(_ROLE, chat.messages)), list(map(_CONTENT, chat.messages))
+        if (filled := self.layouts.fill(roles, contents, chat.messages, None)) is None or filled.misplaced:
+            return None
+        if (known := self._by_roles.get(roles)) is None:
+            trained = trained_in(chat)
+            turns = [turn for turn in filled.turns if trained is None or turn[0] in trained]
+            known = (
+                trained is None,
+                turns,
+                self._example(chat.messages, None, filled.reading(chat.messages), trained)[3:],
+            )
+            self._by_roles |= {roles: known} if len(self._by_roles) < 2048 else {}
+        (is_whole, turns, rest), starts = known, filled.starts
+        spans = [(starts[a] + x, starts[b] + y) for _, a, x, b, y, _ in turns]
+        if is_whole and spans:
+            return Rendered(filled.text, None, (spans[0][0], spans[-1][1]), *rest)
+        return Rendered(filled.text, spans, None, *rest)
 
     def render(
         self, messages: list[Message], tools: Tools, trained: list[int] | None, reach: float | None = math.inf

@@ -29,6 +29,17 @@ class _Layout(NamedTuple):
     misplaced: frozenset[int]
 
 
+class Filled(NamedTuple):
+    text: str
+    starts: list[int]  # of each piece
+    turns: list[AnchoredTurn]
+    misplaced: frozenset[int]
+
+    def reading(self, messages: list[Message]) -> Reading:
+        turns = [Turn(m, self.starts[a] + x, self.starts[b] + y, stop) for m, a, x, b, y, stop in self.turns]
+        return Reading(self.text, turns, messages, misplaced=self.misplaced)
+
+
 class Layouts:
     def __init__(self, reader: Reader) -> None:
         self.reader, self.template, self.grammar = reader, reader.template, reader.grammar
@@ -42,6 +53,10 @@ class Layouts:
     def read(self, messages: list[Message], tools: Tools = None) -> Reading | None:
         """Return the reading of a chat, or None if it needs the exact path."""
         pattern, values = taken_apart(messages, lambda: self.grammar.writes_arguments_as_json)
+        filled = self.fill(pattern, values, messages, tools)
+        return filled.reading(messages) if filled else None
+
+    def fill(self, pattern: Pattern, values: list[str], messages: list[Message], tools: Tools) -> Filled | None:
         if self.reader.markup.occurs_in(joined := "".join(values)) or self.template.triggers_in(joined):
             return None
         if self._closing_tag in joined:
@@ -76,9 +91,7 @@ class Layouts:
                     return None
         except BadRow:
             return None
-        starts = [0, *accumulate(map(len, pieces))]
-        turns = [Turn(m, starts[a] + x, starts[b] + y, stop) for m, a, x, b, y, stop in layout.turns]
-        return Reading(text, turns, messages, misplaced=layout.misplaced)
+        return Filled(text, [0, *accumulate(map(len, pieces))], layout.turns, layout.misplaced)
 
     def _fails_spot_check(self, messages: list[Message], tools: Tools, text: str) -> bool:
         self._rows += 1

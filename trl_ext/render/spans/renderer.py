@@ -131,6 +131,8 @@ class Renderer:
         """Return a row's examples. `reach` is as `ChatRenderer.render` takes it."""
         if isinstance(row, Text):
             return [self._text(row).with_events(*row.events)]
+        if row.is_plain and (example := self._variant(row, row.template_kwargs).render_plain(row, self._trained)):
+            return [example.with_events(*row.events)]
         renderer = self._renderer_for(row)
         return self._as_turns(
             row, renderer, lambda chat: renderer.render(chat.messages, chat.tools, self._trained(chat), reach)
