@@ -112,6 +112,15 @@ def stopped_on_rank_one():
         return {"said": str(stop), "weights": resumed.model.model.norm.weight.tolist()}
 
 
+def saved_by_the_main_process():
+    trainer = Recording(token_rows(9), max_steps=1, output_dir="by-main")
+    trainer.train()
+    if trainer.is_world_process_zero():
+        trainer.save_model()
+    trainer.accelerator.wait_for_everyone()
+    return Path("by-main/model.safetensors").exists()
+
+
 def turns_masked():
     yield from [{"input_ids": [5, 6], "labels": [5, 6]}] * 1000
     yield from [MASKED] * 1000
@@ -137,6 +146,7 @@ SCENARIOS = {
     **{f"after {first}": lambda first=first: trained_after(first) for first in (None, "evaluate", "predict")},
     "static graph": lambda: trained_after(None, weight_column="w", ddp_static_graph=True),
     "stopped": stopped_on_rank_one,
+    "saved by the main process": saved_by_the_main_process,
     "nan": lambda: train_with_nan_on_rank_one(),
     "loss": lambda: train(token_rows(38), gradient_accumulation_steps=2, **SAME_BATCH),
     "folded": lambda: folded("llama", per_device_train_batch_size=2, gradient_accumulation_steps=2),

@@ -9,7 +9,7 @@ import torch
 import trl
 from transformers.utils import is_torch_xla_available
 
-from trl_ext.core import AUTO, AUTO_PACK_LENGTH, CHOICES, Settings, as_names
+from trl_ext.core import AUTO, AUTO_PACK_LENGTH, CHOICES, Row, Settings, as_names
 from trl_ext.errors import require_choice, require_positive
 
 CHECKPOINT_MINUTES = 30.0
@@ -26,6 +26,10 @@ class UnsetLength(int):
 
     def __str__(self) -> str:
         return int.__repr__(self)
+
+
+def without_secrets(options: Row) -> Row:
+    return {name: value for name, value in options.items() if name not in ("hub_token", "token", "use_auth_token")}
 
 
 def _option(name: str, help: str) -> Any:
@@ -152,7 +156,10 @@ class SFTConfig(trl.SFTConfig):
     )
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"max_length": Settings.from_args(self).max_length}
+        values = super().to_dict() | {"max_length": Settings.from_args(self).max_length}
+        if isinstance(values["model_init_kwargs"], dict):
+            values["model_init_kwargs"] = without_secrets(values["model_init_kwargs"])
+        return values
 
     def __post_init__(self) -> None:
         if self.max_length == AUTO:

@@ -126,7 +126,7 @@ def test_each_name_of_a_peer_in_the_manual_leads_to_ours(run):
         ({}, 1, None),
         ({}, 4, "--multi_gpu --num_processes 4"),
         ({"num_processes": 2}, 4, "--multi_gpu --num_processes 2"),
-        ({"num_processes": 1}, 4, "--num_processes 1 --gpu_ids 0"),
+        ({"num_processes": 1}, 4, "alone"),
         ({"use_cpu": True}, 4, None),
         ({"model_init_kwargs": {"device_map": "auto"}}, 4, None),
     ],
@@ -135,7 +135,7 @@ def test_each_visible_gpu_gets_a_process_unless_one_was_launched_already(chosen,
     monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     options = launch_options(chosen, gpus)
-    assert " ".join(options).startswith(expected) if expected else options is None
+    assert options is None if expected is None else " ".join(options or ["alone"]).startswith(expected)
     monkeypatch.setenv("LOCAL_RANK", "0")
     assert launch_options(chosen, gpus) is None
 

@@ -8,12 +8,13 @@ import datasets
 import pytest
 from helpers import HOSTILE, Page, call, chat, dataset, numbered_chats, say, write_jsonl
 from PIL import Image
-from saved_runs import build, lora, save_base, tune
+from saved_runs import SAVING, build, lora, save_base, tune
 from transformers import GenerationConfig
 from vocabularies import small_tokenizer, template, tiny_model
 
 import trl_ext
 from trl_ext.cli import main
+from trl_ext.errors import DataWarning
 
 QUICK = {"samples": 0}
 
@@ -115,3 +116,34 @@ def test_a_calls_arguments_are_scored_and_the_result_shows_itself_as_text():
     result = trl_ext.evaluate("out", [row("Brest"), row(HOSTILE)])
     assert (result.tool_calls_right, result.tool_arguments_right) == (1, 0.5)
     assert Page(result._repr_html_()).tags == {"iframe", "srcdoc", "style"} and "Token accuracy" in repr(result)
+
+
+def test_the_base_that_is_compared_is_the_one_that_training_began_with():
+    before = build(save_base(), eval_fraction=0.25).evaluate()["eval_loss"]
+    tune("base", lora(init_lora_weights="pissa"), eval_fraction=0.25, output_dir="pissa")
+    assert trl_ext.evaluate("pissa", compare=True, **QUICK).base.eval_loss == pytest.approx(before, abs=1e-4)
+    first = tune(eval_fraction=0.25, **SAVING).evaluate()["eval_loss"]
+    tune("out/checkpoint-4", eval_fraction=0.25, **SAVING)
+    assert trl_ext.evaluate("out", compare=True, **QUICK).base.eval_loss == pytest.approx(first, abs=1e-4)
+
+
+def test_data_without_the_held_out_rows_gets_a_warning():
+    tune(save_base(), given={"eval_dataset": dataset(numbered_chats(11)[8:])})
+    with pytest.warns(DataWarning, match="held-out rows aren't in this data"):
+        trl_ext.evaluate("out", numbered_chats(8), **QUICK)
+
+
+def test_the_recipes_dtype_is_the_bases_and_not_the_trained_models(capsys):
+    write_jsonl("data.jsonl", numbered_chats(20))
+    flags = [f"--model_name_or_path={save_base()}", "--dataset_name=data.jsonl", "--eval_fraction=0.2"]
+    assert main(["train", *flags, "--dtype=bfloat16", "--max_steps=2", "--output_dir=out"]) == 0
+    assert command(capsys, "--config=out/trl_ext_config.yaml", "--model_name_or_path=out")["rows"] == 4
+
+
+def test_a_run_that_was_not_saved_names_its_checkpoint():
+    trainer = build(save_base(), **SAVING)
+    trainer.train()
+    with pytest.raises(trl_ext.ModelError, match="has no saved model.*out/checkpoint-4"):
+        trl_ext.evaluate("out")
+    with pytest.raises(TypeError, match="not a SFTTrainer.*save_model"):
+        trl_ext.evaluate(trainer)

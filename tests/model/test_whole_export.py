@@ -356,3 +356,9 @@ def test_a_processor_gets_the_default_and_keeps_the_response_schema():
     expected = rendered(chatml_tokenizer(), [say("system", PROMPT), *QUESTION])
     assert isinstance(processor, LlavaProcessor) and processor.tokenizer.response_template
     assert rendered(processor, QUESTION) == rendered(processor.tokenizer, QUESTION) == expected
+
+
+def test_whoever_may_read_the_config_may_read_the_weights():
+    tune(save_base())
+    trl_ext.export("out", "plain")
+    assert Path("plain/model.safetensors").stat().st_mode == Path("plain/config.json").stat().st_mode

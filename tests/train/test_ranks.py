@@ -136,6 +136,8 @@ def test_the_command_starts_its_processes_speaks_once_and_ends(model_folder):
     Path("sitecustomize.py").write_text("import sys; sys.setswitchinterval(0.5)")
     path = f"{Path.cwd()}{os.pathsep}{environment()['PYTHONPATH']}"
     write_jsonl("data.jsonl", numbered_chats(20))
+    Path("home/accelerate").mkdir(parents=True)  # what `accelerate config` saved must not apply
+    Path("home/accelerate/default_config.yaml").write_text("distributed_type: FSDP\nmixed_precision: fp8\n")
     flags = "--dataset_name data.jsonl --output_dir out --packing --max_length 128 --max_steps 2 --per_device_train_batch_size 2"
     done = python(
         "-m",
@@ -147,6 +149,7 @@ def test_the_command_starts_its_processes_speaks_once_and_ends(model_folder):
         model_folder,
         *flags.split(),
         PYTHONPATH=path,
+        HF_HOME=str(Path("home").resolve()),
     )
     assert done.stdout.count("20 in = 20 kept") == 1
     report = json.loads(Path("out/data_report.json").read_text())["splits"]["train"]
@@ -163,3 +166,7 @@ def test_the_ranks_train_one_model(seen, name):
 def test_a_signal_to_one_rank_stops_both_at_the_same_update_and_they_resume(seen):
     for result in seen("stopped"):
         assert "SIGTERM at step 2 of 3" in result["said"] and result["weights"] == seen("after None")[0]
+
+
+def test_the_main_process_alone_may_save(seen):
+    assert seen("saved by the main process") == [True, True]

@@ -13,7 +13,7 @@ import torch
 from helpers import numbered_chats, write_jsonl
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
-from saved_runs import SAVING, build, lora, save_base, tune
+from saved_runs import SAVING, build, logits, lora, plain, save_base, tune
 from transformers import TrainerCallback
 
 from trl_ext import MaskedDataError, SFTTrainer
@@ -213,3 +213,56 @@ def test_a_full_disk_gives_one_message(name):
     Path("out", name).symlink_to("/dev/full")
     with pytest.raises(ModelError, match="Can't write out.*Make room"):
         trainer.save_model()
+
+
+def command(*more):
+    write_jsonl("data.jsonl", numbered_chats(8))
+    return ["train", "--model_name_or_path=base", "--dataset_name=data.jsonl", "--output_dir=out", *more]
+
+
+def test_a_run_that_learned_nothing_fails_again_when_it_is_repeated():
+    save_base()
+    assert [main(command("--max_steps=1", "--warmup_steps=1")) for _ in range(2)] == [1, 1]
+
+
+def test_a_run_that_was_killed_after_its_last_checkpoint_takes_no_further_step():
+    flags = command("--max_steps=3", "--lr_scheduler_type=constant", "--per_device_train_batch_size=2")
+    save_base()
+    assert main(flags) == 0
+    unbroken = load_file("out/model.safetensors")
+    Path("out/trainer_state.json").unlink()
+    assert main(flags) == 0 and checkpoints() == [3]
+    torch.testing.assert_close(load_file("out/model.safetensors"), unbroken, rtol=0, atol=0)
+
+
+def test_the_command_starts_anew_on_a_base_that_has_changed(capsys):
+    save_base()
+    assert main(command("--max_steps=2")) == 0
+    Path("out/trainer_state.json").unlink()
+    save_base(initializer_range=0.2)
+    assert main(command("--max_steps=2")) == 0 and "Resuming" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("init", [True, "pissa"])
+def test_a_merged_model_that_is_saved_in_the_runs_folder_loads_as_it_is(init):
+    trainer = tune(save_base(), lora(init_lora_weights=init), **SAVING)
+    trainer.model = trainer.model.merge_and_unload()
+    trainer.save_model()
+    torch.testing.assert_close(logits(plain("out")), logits(trainer.model))
+    assert checkpoints() == [2, 4] and Path("out/_earlier-run-1/adapter_model.safetensors").exists()
+
+
+def test_the_clocks_checkpoints_push_out_none_that_were_asked_for():
+    tune(save_base(), checkpoint_minutes=0, max_steps=6, save_total_limit=2, **SAVING)
+    assert checkpoints() == [4, 6]
+
+
+def test_a_signal_to_the_process_group_would_not_reach_the_loaders_workers():
+    trainer = build(save_base(), dataloader_num_workers=1)
+    trainer.data_collator = lambda rows: {"group": torch.tensor(os.getpgrp())}
+    assert next(iter(trainer.get_train_dataloader()))["group"] != os.getpgrp()
+
+
+def test_a_config_keeps_its_token_for_the_next_trainer_and_shows_it_to_no_logger():
+    args = build(save_base(), model_init_kwargs={"token": "hf_SECRET"}).args
+    assert args.model_init_kwargs["token"] == "hf_SECRET" and "SECRET" not in args.to_json_string()

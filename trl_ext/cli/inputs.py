@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import yaml
 from transformers import AutoTokenizer
 
 from trl_ext.cli.options import Options
@@ -10,7 +11,7 @@ from trl_ext.cli.status import UsageError, usage_errors
 from trl_ext.core import AnyDataset, Row, Settings, Tokenizer, configured_tokenizer, failing_together
 from trl_ext.dialects import has_images
 from trl_ext.load import DataSpec, load_splits
-from trl_ext.model import ModelRecord, base_of, context_of
+from trl_ext.model import RECIPE_FILE, ModelRecord, base_of, context_of
 from trl_ext.prepare import Preparation
 
 
@@ -48,6 +49,10 @@ def loading_options(options: Options) -> Row:
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
     if ModelRecord.read(model.model_name_or_path):  # which says how to load it
         loading = {name: value for name, value in loading.items() if name in options.chosen}
+        recipe, saved = getattr(options.command, "config", None), Path(model.model_name_or_path, RECIPE_FILE)
+        if recipe and saved.is_file() and saved.samefile(recipe):  # its dtype was the base's
+            if yaml.safe_load(saved.read_bytes()).get("dtype") == loading.get("dtype"):
+                loading.pop("dtype", None)
     return loading | (options.config.model_init_kwargs or {})
 
 

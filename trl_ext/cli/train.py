@@ -16,13 +16,14 @@ from trl_ext.cli.launch import Launched, launch_if_needed
 from trl_ext.cli.notices import notices
 from trl_ext.cli.options import Options, parse
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
+from trl_ext.config import without_secrets
 from trl_ext.core import FIRST_DEFAULTS, Row, failing_together, from_every_rank, group_kept_alive, write_text
 from trl_ext.errors import warn
 from trl_ext.load import is_local
 from trl_ext.model import RECIPE_FILE, TRAINER_STATE_FILE, base_of, half_precision_weights
 from trl_ext.prepare import steps_per_epoch
 from trl_ext.report import facts, headline
-from trl_ext.train import SaveCheck, SFTTrainer, last_complete_checkpoint, locked, without_secrets
+from trl_ext.train import SaveCheck, SFTTrainer, last_complete_checkpoint, locked
 
 _NOT_REPEATED = ("resume_from_checkpoint", "local_rank")
 
@@ -67,13 +68,13 @@ def _recipe(options: Options) -> Row:
 
 
 def _unfinished(folder: Path, recipe: Row, trainer: SFTTrainer) -> str | None:
-    """Return the last checkpoint of a run in the folder that had these options and this data, and didn't finish."""
+    """Return the last checkpoint of a run in the folder that had these options, this base and this data, and didn't finish."""
     if (folder / TRAINER_STATE_FILE).exists() or not (folder / RECIPE_FILE).is_file():
         return None
     with suppress(ValueError, yaml.YAMLError):
         if yaml.safe_load((folder / RECIPE_FILE).read_bytes()) == yaml.safe_load(yaml.safe_dump(recipe)):
             checkpoint = last_complete_checkpoint(str(folder))
-            return checkpoint if trainer.has_the_data_of(checkpoint) else None
+            return checkpoint if trainer.has_the_base_and_data_of(checkpoint) else None
     return None
 
 

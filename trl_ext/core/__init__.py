@@ -33,6 +33,7 @@ from trl_ext.core.columns import (
 from trl_ext.core.inspection import is_peft_model, untouched, uses_tf32
 from trl_ext.core.ragged import cut_into_pieces, join_slices, list_array, offsets_of, ranges, shared_prefixes
 from trl_ext.core.ranks import (
+    acting_alone,
     failing_together,
     from_every_rank,
     group_kept_alive,

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
@@ -10,14 +11,29 @@ from accelerate import PartialState
 from accelerate.utils import gather_object, reduce
 
 T = TypeVar("T")
+_is_alone = ContextVar("is_alone", default=False)
 
 
-def is_distributed() -> bool:
+def _has_ranks() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized() and PartialState().num_processes > 1
 
 
+def is_distributed() -> bool:
+    return _has_ranks() and not _is_alone.get()
+
+
 def is_main_process() -> bool:
-    return not is_distributed() or PartialState().is_main_process
+    return not _has_ranks() or PartialState().is_main_process
+
+
+@contextmanager
+def acting_alone() -> Iterator[None]:
+    """Let no function of this module wait for the other ranks in the block."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 def from_every_rank(value: T) -> list[T]:

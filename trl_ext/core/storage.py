@@ -91,6 +91,7 @@ def new_folder(path: Path) -> Iterator[Path]:
         yield partial
         for file in partial.rglob("*"):
             if file.is_file():
+                file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask, and servers must read it
                 _flush(file)
         partial.rename(path)
     finally:

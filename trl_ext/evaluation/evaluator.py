@@ -34,7 +34,7 @@ from trl_ext.model import (
 )
 from trl_ext.prepare import Preparation
 from trl_ext.render import Renderer
-from trl_ext.train import stored_options
+from trl_ext.train import last_complete_checkpoint, stored_options
 
 
 def evaluate(
@@ -55,6 +55,8 @@ def evaluate(
         samples: How many answers to generate.
         max_new_tokens: Room for an answer. Unset, about twice its reference.
     """
+    if not isinstance(run, str | os.PathLike):
+        raise TypeError(f"evaluate takes a folder or a name, not a {type(run).__name__}. Call save_model() first.")
     name = os.fspath(run)
     settings = replace(settings_of_run(name, Settings()), eval_fraction=None)
     splits = {}
@@ -70,6 +72,8 @@ def evaluate(
 
 def settings_of_run(run: str, settings: Settings, chosen: Collection[str] = ()) -> Settings:
     """Give the data options that aren't `chosen` the values that they had in the run."""
+    if not (is_adapter(run) or Path(run, "config.json").exists()) and any(Path(run).glob("checkpoint-*")):
+        raise ModelError(f"{run} has no saved model. Name {last_complete_checkpoint(run)}, or finish and save the run.")
     stored, names = stored_options(Path(run)), {spec.name for spec in fields(Settings)}.difference(chosen)
     return replace(settings, **{name: value for name, value in stored.items() if name in names})
 
@@ -94,8 +98,10 @@ def rows_to_evaluate(run: str, splits: dict[str, AnyDataset], settings: Settings
         whole = join(list(loaded.values())) if len(loaded) > 1 else loaded["train"]
         if (rows := held_out.found_in(whole, settings)) is not None:
             return rows
-    if "eval" not in loaded and not held_out:
-        warn("No rows are held out, so all of the data is evaluated. If the model was trained on it, that flatters it.")
+    if "eval" not in loaded:
+        cause = "The run's held-out rows aren't in this data" if held_out else "No rows are held out"
+        fix = " Name no data to evaluate on the held-out rows." if held_out else ""
+        warn(f"{cause}, so all of the data is evaluated. If the model was trained on it, that flatters it.{fix}")
     return loaded.get("eval", loaded.get("train"))
 
 
@@ -165,9 +171,10 @@ class Evaluator:
 
 
 def _trained_from(name: str) -> str:
-    if is_adapter(name):
+    record = ModelRecord.read(name)
+    if is_adapter(name) and not (record and record.is_residual):
         return base_of(name)
-    if (record := ModelRecord.read(name)) and record.base:
+    if record and record.base:
         return record.base
     for recipe in (Path(name, RECIPE_FILE), Path(name).parent / RECIPE_FILE):
         if recipe.is_file():

@@ -2,6 +2,7 @@
 
 from trl_ext.model.base import (
     BASE_FOLDER,
+    init_changes_base,
     point_adapter_at,
     require_adapter_loads,
     require_trained_weights_saved,

@@ -55,11 +55,15 @@ def _address(weight: Tensor) -> int:
     return 0 if hasattr(weight, "to_local") else weight.data_ptr()
 
 
+def init_changes_base(model: PeftModel) -> bool:
+    return str(getattr(model.active_peft_config, "init_lora_weights", "")).startswith(_INITS_THAT_CHANGE_THE_BASE)
+
+
 def why_base_differs(model: PeftModel, revision: str | None, *, was_given_loaded: bool) -> str | None:
     """Say why the base in memory isn't the one that its name gives, if so."""
-    init, name = str(getattr(model.active_peft_config, "init_lora_weights", "")), model.config.name_or_path
-    if init.startswith(_INITS_THAT_CHANGE_THE_BASE):
-        return f"init_lora_weights={init!r} changes the base's weights"
+    name = model.config.name_or_path
+    if init_changes_base(model):
+        return f"init_lora_weights={model.active_peft_config.init_lora_weights!r} changes the base's weights"
     folder = folder_of(name, revision) if name else None
     if folder and not Path(name).is_dir() and _loses_a_resize(model, folder):
         return "its embedding was resized"

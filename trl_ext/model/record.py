@@ -34,6 +34,7 @@ class ModelRecord:
     own_base: str | None  # the base as the run saved it, if it did, from the folder of this record
     revision: str | None
     fingerprint: Fingerprint | None  # None for a model that couldn't run outside a training step
+    is_residual: bool = False  # `own_base` is what the adapter's init left of the base, and no model by itself
 
     @classmethod
     def of(cls, model: nn.Module, fingerprint: Fingerprint | None, revision: str | None = None) -> "ModelRecord":
@@ -57,8 +58,8 @@ class ModelRecord:
             fingerprint,
         )
 
-    def with_own_base(self, base: Path, folder: Path) -> "ModelRecord":
-        return replace(self, own_base=Path(os.path.relpath(base, folder)).as_posix())
+    def with_own_base(self, base: Path, folder: Path, *, is_residual: bool) -> "ModelRecord":
+        return replace(self, own_base=Path(os.path.relpath(base, folder)).as_posix(), is_residual=is_residual)
 
     def write(self, folder: Path) -> None:
         document = {"format_version": RECORD_VERSION, **vars(self)}

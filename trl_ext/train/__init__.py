@@ -5,5 +5,4 @@ from trl_ext.train.guards import SaveCheck
 from trl_ext.train.loss import target_weights
 from trl_ext.train.resume import configured_checkpoint, last_complete_checkpoint, stored_options
 from trl_ext.train.run_folder import locked
-from trl_ext.train.saver import without_secrets
 from trl_ext.train.trainer import SFTTrainer

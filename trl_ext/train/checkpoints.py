@@ -43,6 +43,17 @@ class UnaskedCheckpoints(TrainerCallback):
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    @contextmanager
+    def beyond_the_limit(self, args: TrainingArguments) -> Iterator[None]:
+        """Let the clock's checkpoints not count in `save_total_limit`, for a block that saves and rotates."""
+        if limit := args.save_total_limit:
+            earlier = list(Path(args.output_dir).glob(f"checkpoint-*/{_CLOCK_MARK}"))
+            args.save_total_limit = limit + len(earlier) + self._is_by_the_clock
+        try:
+            yield
+        finally:
+            args.save_total_limit = limit
+
     def on_train_begin(self, *_: object, **__: object) -> None:
         self._last_save = time.monotonic()
 
@@ -74,6 +85,7 @@ class UnaskedCheckpoints(TrainerCallback):
             on_any_rank(False)  # no rank may exit, and have the launcher end the others, before all have written
             raise Interrupted(
                 f"Stopped by {signal.Signals(self._agreed).name} at step {state.global_step:,} of {state.max_steps:,}, "
-                f"so the run is not finished. It can resume from {latest}.",
+                f"so the run is not finished. It can resume from {latest}: repeat the command, or in Python call "
+                "train(resume_from_checkpoint=True).",
                 self._agreed,
             )

@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from trl_ext.core import ModelInputs, ProcessingClass, failing_together, on_any_rank
 from trl_ext.errors import ModelError, warn
-from trl_ext.model import NAN_FIX, Capacity, local_shard, obstacle_to_saving, require_finite
+from trl_ext.model import NAN_FIX, Capacity, ModelRecord, local_shard, obstacle_to_saving, require_finite
 from trl_ext.report import refusal
 from trl_ext.train.collated_labels import trained_positions
 from trl_ext.train.data import Reports
@@ -62,6 +62,9 @@ class FolderClaim(TrainerCallback):
 class ChangeGuard(TrainerCallback):
     """Raises at the end of a run whose weights never moved."""
 
+    def __init__(self, claim: FolderClaim) -> None:
+        self.claim = claim
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: object, model: nn.Module, **__: object
     ) -> None:
@@ -74,12 +77,18 @@ class ChangeGuard(TrainerCallback):
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         is_last_step_alone = self._first_step and state.global_step - self._first_step <= 1  # its rate may be near 0
-        if self._start is not None and not is_last_step_alone:
+        if self._start is not None and not (is_last_step_alone and _shows_training(self.claim.checkpoint)):
             raise ModelError(
                 f"After {state.global_step} steps the weights are as they began, so nothing was learned. learning_rate "
                 f"is {args.learning_rate}, and a warm-up starts at the rate 0. Take more steps or fewer warmup_steps, "
                 "or raise the rate."
             )
+
+
+def _shows_training(checkpoint: Path | None) -> bool:
+    record = checkpoint and ModelRecord.read(checkpoint)
+    found = record.fingerprint if record else None
+    return not (found and found.untrained) or found.trained.distance(found.untrained) > 0
 
 
 @torch.no_grad()

@@ -1,7 +1,9 @@
 """The order in which the trainer gets its rows."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from datasets import Dataset
@@ -67,3 +69,17 @@ def keeping_the_last_batch(args: TrainingArguments) -> Iterator[None]:
         yield
     finally:
         args.dataloader_drop_last = drops_last
+
+
+def with_workers_apart(loader: DataLoader) -> DataLoader:
+    """Take the workers out of the process group. A signal to it would end them before the run has saved."""
+    inner = getattr(loader, "base_dataloader", loader)
+    if inner.num_workers and hasattr(os, "setpgrp"):
+        inner.worker_init_fn = partial(_start_worker, inner.worker_init_fn)
+    return loader
+
+
+def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
+    os.setpgrp()
+    if then:
+        then(worker)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -97,13 +98,19 @@ class RunFolders:
         """
 
         def work() -> None:
-            if not self._owns(folder):
-                files = _earlier_files(folder, resumed_step)
-                if is_peft_model(model):  # a full run may start from a checkpoint that is moved, as it needs it no more
-                    _require_apart(model.config.name_or_path, folder, files)
-                with writing_weights(folder):
-                    _move_aside(folder, files)
-                    write_text(folder / _OWNER_FILE, self._id)
+            base, is_own = model.config.name_or_path, self._owns(folder)
+            # After `merge_and_unload`, an adapter that stayed beside the weights would be applied to them again.
+            if is_own and not (folder / ("config.json" if is_peft_model(model) else ADAPTER_FILE)).exists():
+                return
+            files = _earlier_files(folder, sys.maxsize if is_own else resumed_step)
+            if is_peft_model(model):  # a full run may start from a checkpoint that is moved, as it needs it no more
+                _require_apart(base, folder, files)
+            is_base_moved = _is_among(base, files)
+            with writing_weights(folder):
+                aside = _move_aside(folder, files)
+                write_text(folder / _OWNER_FILE, self._id)
+            if aside and is_base_moved:
+                model.config.name_or_path = str(aside / Path(base).name)
 
         main_first(work)
 
@@ -124,8 +131,12 @@ def _earlier_files(folder: Path, resumed_step: int | None) -> list[Path]:
     return sorted(files, key=lambda path: -(_step_of(path) or math.inf))
 
 
+def _is_among(base: str | None, places: list[Path]) -> bool:
+    return bool(base and Path(base).is_dir() and any(Path(base).resolve() == place.resolve() for place in places))
+
+
 def _require_apart(base: str | None, folder: Path, places: list[Path]) -> None:
-    if base and Path(base).is_dir() and any(Path(base).resolve() == place.resolve() for place in places):
+    if _is_among(base, places):
         raise ModelError(
             f"The model was loaded from {base}, which a run in {folder} would replace. Choose another output_dir."
         )
@@ -135,10 +146,10 @@ def _unfinished_move(folder: Path) -> Path | None:
     return next(iter(sorted(folder.glob(_ASIDE.format("*.partial")))), None)
 
 
-def _move_aside(folder: Path, files: list[Path]) -> None:
+def _move_aside(folder: Path, files: list[Path]) -> Path | None:
     """Gather the files in a folder that gets its name last, so that a move which was killed is taken up again."""
     if not files and not _unfinished_move(folder):
-        return
+        return None
     target = next(path for number in count(1) if not (path := folder / _ASIDE.format(number)).exists())
     partial = _unfinished_move(folder) or target.with_name(f"{target.name}.partial")
     partial.mkdir(exist_ok=True)
@@ -148,4 +159,5 @@ def _move_aside(folder: Path, files: list[Path]) -> None:
         for adapter in partial.rglob(ADAPTER_FILE):
             point_adapter_at(target / BASE_FOLDER, adapter.parent)
     partial.rename(target)
-    warn(f"{folder} contained the files of an earlier run. They are now in {target}.")
+    warn(f"{folder} contained the files of an earlier run. They are now in {target}, until you delete it.")
+    return target

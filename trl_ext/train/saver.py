@@ -7,7 +7,8 @@ from pathlib import Path
 import trl
 from torch import nn
 
-from trl_ext.core import Row, Tokenizer, failing_together, from_every_rank, is_main_process, is_peft_model
+from trl_ext.config import SFTConfig, without_secrets
+from trl_ext.core import Tokenizer, failing_together, from_every_rank, is_main_process, is_peft_model
 from trl_ext.errors import ModelError, warn
 from trl_ext.model import (
     BASE_FOLDER,
@@ -15,6 +16,7 @@ from trl_ext.model import (
     Logits,
     ModelRecord,
     Trial,
+    init_changes_base,
     point_adapter_at,
     repair_config,
     save_base,
@@ -34,15 +36,14 @@ class _Secret(str):
 
 
 def hide_secrets(config: trl.SFTConfig) -> None:
-    """Keep the Hub's tokens out of all that is made of the config. The model is loaded, so it needs its own no more."""
+    """Keep the Hub's tokens out of all that is made of the config."""
     if isinstance(config.hub_token, str):
         config.hub_token = _Secret(config.hub_token)
-    if config.model_init_kwargs:
-        config.model_init_kwargs = without_secrets(config.model_init_kwargs)
-
-
-def without_secrets(options: Row) -> Row:
-    return {name: value for name, value in options.items() if name not in ("hub_token", "token", "use_auth_token")}
+    if options := config.model_init_kwargs:
+        # TRL's own config would show them to the loggers. The model is loaded, so they can go.
+        secrets = options.keys() - without_secrets(options) if isinstance(config, SFTConfig) else ()
+        kept = {name: _Secret(options[name]) if isinstance(options[name], str) else options[name] for name in secrets}
+        config.model_init_kwargs = without_secrets(options) | kept
 
 
 class Recorder:
@@ -64,6 +65,13 @@ class Recorder:
             return self._trial.run(model, wrapper, None if wrapper is None else self.config.device)
         return None
 
+    def began_as(self, checkpoint: str) -> bool:
+        """Whether the checkpoint's run began with this model, as far as that is known."""
+        record = ModelRecord.read(checkpoint)
+        if not (record and record.fingerprint and record.fingerprint.untrained and self._untrained):
+            return True
+        return Fingerprint(self._trial, record.fingerprint.untrained, None).mismatch(self._untrained) is None
+
     def check_base(self, model: nn.Module, *, is_sharded: bool) -> None:
         """Find out whether the adapter's base must be saved with it. Every rank must call this."""
         problem = None
@@ -84,7 +92,7 @@ class Recorder:
 
         The record comes first, so that no model lacks it. Every rank must enter the block.
         """
-        if not self._has_checked_base and wrapper is None:
+        if wrapper is None and not (self._has_checked_base and is_peft_model(model)):  # it may be merged by now
             self.check_base(model, is_sharded=False)
         repair_config(model)
         logits = self._logits(model, wrapper) if can_run else None
@@ -98,7 +106,11 @@ class Recorder:
                 save_base(model, base)
                 warn(f"The adapter's base is saved in {base}, as {self._base_problem}.")
             if self.config.should_save:
-                (record.with_own_base(base, folder) if self._base_problem else record).write(folder)
+                (
+                    record.with_own_base(base, folder, is_residual=init_changes_base(model))
+                    if self._base_problem
+                    else record
+                ).write(folder)
         with writing_weights(folder):
             yield
             if self.config.should_save and self._base_problem:

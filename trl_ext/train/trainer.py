@@ -25,6 +25,7 @@ from trl_ext.core import (
     ModelInputs,
     ProcessingClass,
     Row,
+    acting_alone,
     failing_together,
     tokenizer_of,
     with_later_options,
@@ -52,7 +53,13 @@ from trl_ext.train.data import EvalDatasets, Reports, TrainingData, eval_splits,
 from trl_ext.train.data_mode import data_mode
 from trl_ext.train.eval_loss import EvalLoss
 from trl_ext.train.guards import BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
-from trl_ext.train.loaders import filled_batch_note, keeping_the_last_batch, stream_loader, train_sampler
+from trl_ext.train.loaders import (
+    filled_batch_note,
+    keeping_the_last_batch,
+    stream_loader,
+    train_sampler,
+    with_workers_apart,
+)
 from trl_ext.train.loss import SourceLosses, WeightedLoss, recorded_scores, require_weights_usable
 from trl_ext.train.resume import (
     check_state,
@@ -115,7 +122,7 @@ class SFTTrainer(trl.SFTTrainer):
         )
         # First, as a logger may write into the folder.
         self.callback_handler.callbacks[:0] = [self.pop_callback(SaveCheck) or SaveCheck(), self._claim]
-        for callback in (self._batch_guard, self._step_guard, ChangeGuard(), self._checkpoints):
+        for callback in (self._batch_guard, self._step_guard, ChangeGuard(self._claim), self._checkpoints):
             self.add_callback(callback)
         self._scorer = self._new_scorer()
         # A sharded model only runs once it is wrapped, and one for `bf16_full_eval` is moved later. Those wait.
@@ -190,13 +197,17 @@ class SFTTrainer(trl.SFTTrainer):
         if is_training:
             self._reports.warn(filled_batch_note(dataset, batch_size, self.args, packed=self._data.settings.packing))
         with nullcontext() if is_training else keeping_the_last_batch(self.args):
-            return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, **kwargs)
+            loader = super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, **kwargs)
+        return with_workers_apart(loader)
 
     # The step
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[ModelInputs], num_batches: int, device: torch.device
     ) -> tuple[list[ModelInputs], Tensor | None]:
+        if self.is_in_train and self.state.global_step >= self.state.max_steps:  # resumed from its last checkpoint
+            self.control.should_training_stop = True
+            return [], None
         # A stream may fail on one rank alone, and the others would wait for it in the next collective.
         with failing_together():
             batches = list(islice(epoch_iterator, num_batches))
@@ -336,10 +347,11 @@ class SFTTrainer(trl.SFTTrainer):
                 self.is_in_train = False
                 self._reports.save()  # a stream's report grows as it is read
 
-    def has_the_data_of(self, checkpoint: str) -> bool:
-        """Whether this trainer would see the batches of the run that wrote the checkpoint."""
+    def has_the_base_and_data_of(self, checkpoint: str) -> bool:
+        """Whether this trainer starts from the model, and would see the batches, of the checkpoint's run."""
         stored = with_later_options(stored_run(Path(checkpoint)).get("identity", {}))
-        return bool(stored) and not differences(stored, self._data.identity(self.train_dataset))
+        has_the_data = bool(stored) and not differences(stored, self._data.identity(self.train_dataset))
+        return has_the_data and self._recorder.began_as(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self._restore(
@@ -385,13 +397,16 @@ class SFTTrainer(trl.SFTTrainer):
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         require_finite(self.model, f"At step {self.state.global_step}")
         self._reports.save()
-        with writing_weights(Path(self._get_output_dir(trial))):
+        with writing_weights(Path(self._get_output_dir(trial))), self._checkpoints.beyond_the_limit(self.args):
             super()._save_checkpoint(model, trial)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder, model = Path(output_dir or self.args.output_dir), self._bare_model
         home = folder.parent if _internal_call and output_dir else folder  # of a checkpoint, its run's folder
-        with locked(home, model.config.name_or_path):
+        is_main_alone = home is folder and not is_sharded(self)  # scripts often call this on the main process only
+        if is_main_alone and not self.args.should_save:
+            return
+        with acting_alone() if is_main_alone else nullcontext(), locked(home, model.config.name_or_path):
             if home is folder:
                 require_finite(model, "When saving")
                 self._folders.claim(folder, model)
