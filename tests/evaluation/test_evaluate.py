@@ -14,7 +14,7 @@ from vocabularies import small_tokenizer, template, tiny_model
 
 import trl_ext
 from trl_ext.cli import main
-from trl_ext.errors import DataWarning
+from trl_ext.errors import DataWarning, ModelError
 
 QUICK = {"samples": 0}
 
@@ -143,7 +143,7 @@ def test_the_recipes_dtype_is_the_bases_and_not_the_trained_models(capsys):
 def test_a_run_that_was_not_saved_names_its_checkpoint():
     trainer = build(save_base(), **SAVING)
     trainer.train()
-    with pytest.raises(trl_ext.ModelError, match="has no saved model.*out/checkpoint-4"):
+    with pytest.raises(ModelError, match="has no saved model.*out/checkpoint-4"):
         trl_ext.evaluate("out")
     with pytest.raises(TypeError, match="not a SFTTrainer.*save_model"):
         trl_ext.evaluate(trainer)
