@@ -9,7 +9,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import datasets  # noqa: E402
 import transformers  # noqa: E402
 
-from benchmarks import growth, learning, loading, packing, preparation, step  # noqa: E402
+from benchmarks import growth, learning, loading, packing, preparation, step, update  # noqa: E402
 
 BENCHMARKS = {
     "loading": loading.lines,
@@ -20,6 +20,8 @@ BENCHMARKS = {
     "unrolling": preparation.unrolling,
     "turns": preparation.turns,
     "packing": packing.run,
+    "update": update.headline,
+    "other-updates": update.others,
     "fold": step.fold,
     "whole-model": step.whole_model,
     "shared-prefix": step.shared_prefix,

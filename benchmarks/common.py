@@ -22,10 +22,16 @@ _OUTPUT = tempfile.TemporaryDirectory()
 SIDES = {"stock": (trl.SFTTrainer, trl.SFTConfig), "ours": (trl_ext.SFTTrainer, trl_ext.SFTConfig)}
 
 
-def build_trainer(side: str, model: Any, tokenizer: Any, dataset: Any, **options: Any) -> Any:
+def build_trainer(side: str, model: Any, tokenizer: Any, dataset: Any, adapter: Any = None, **options: Any) -> Any:
     trainer, config = SIDES[side]
     quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
-    return trainer(model, config(_OUTPUT.name, **quiet | options), train_dataset=dataset, processing_class=tokenizer)
+    return trainer(
+        model,
+        config(_OUTPUT.name, **quiet | options),
+        train_dataset=dataset,
+        processing_class=tokenizer,
+        peft_config=adapter,
+    )
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:

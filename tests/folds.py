@@ -12,6 +12,7 @@ from vocabularies import chatml_tokenizer
 
 from trl_ext import SFTConfig, SFTTrainer
 from trl_ext.errors import DataWarning
+from trl_ext.train.memory import AtTrainBegin
 
 SGD = {
     "optim": "sgd",
@@ -74,6 +75,7 @@ def run(kind, model, rows=None, given=None, **options):
         )
         trained = {name: weight for name, weight in built.model.named_parameters() if weight.requires_grad}
         before = {name: weight.detach().clone() for name, weight in trained.items()}
+        built.add_callback(AtTrainBegin(tokens.clear))  # after the passes that measure memory
         with model.get_input_embeddings().register_forward_pre_hook(lambda _, args: tokens.append(args[0].numel())):
             built.train()
     logs = [entry for entry in built.state.log_history if "loss" in entry]

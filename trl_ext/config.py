@@ -9,7 +9,7 @@ import torch
 import trl
 from transformers.utils import is_torch_xla_available
 
-from trl_ext.core import AUTO, AUTO_PACK_LENGTH, CHOICES, Row, Settings, as_names
+from trl_ext.core import AUTO, AUTO_PACK_LENGTH, CHOICES, Row, Settings, as_names, as_size
 from trl_ext.errors import require_choice, require_positive
 
 CHECKPOINT_MINUTES = 30.0
@@ -28,8 +28,22 @@ class UnsetLength(int):
         return int.__repr__(self)
 
 
+class UnsetCheckpointing(int):
+    """The default of `activation_checkpointing`. To code that doesn't plan its memory, it is on, as in TRL."""
+
+    is_unset = True
+
+    def __repr__(self) -> str:
+        return "None"
+
+
 def without_secrets(options: Row) -> Row:
     return {name: value for name, value in options.items() if name not in ("hub_token", "token", "use_auth_token")}
+
+
+def _lacks_bfloat16() -> bool:
+    """Before Ampere, torch emulates it, and the backward pass of attention fails in it."""
+    return torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _option(name: str, help: str) -> Any:
@@ -137,6 +151,9 @@ class SFTConfig(trl.SFTConfig):
         default=True,
         metadata={"help": "Under SDPA, attend within each document of a pack instead of building a dense mask."},
     )
+    memory_limit: str | None = field(
+        default=None, metadata={"help": "What one process may use, such as 24GiB. Unset, what its device has free."}
+    )
     check_packing_isolation: bool = field(
         default=True, metadata={"help": "Refuse to pack for a model that lets the documents of a pack see each other."}
     )
@@ -159,6 +176,8 @@ class SFTConfig(trl.SFTConfig):
         values = super().to_dict() | {"max_length": Settings.from_args(self).max_length}
         if isinstance(values["model_init_kwargs"], dict):
             values["model_init_kwargs"] = without_secrets(values["model_init_kwargs"])
+        if isinstance(self.activation_checkpointing, UnsetCheckpointing):
+            values |= {"activation_checkpointing": None, "gradient_checkpointing": None}
         return values
 
     def __post_init__(self) -> None:
@@ -183,6 +202,15 @@ class SFTConfig(trl.SFTConfig):
         if not torch.accelerator.is_available() and not is_torch_xla_available():
             self.use_cpu = True
             self.bf16 = bool(self.bf16)  # type: ignore[has-type]  # TRL's default is slow or fails on most CPUs
+        elif self.bf16 is None and not self.use_cpu and _lacks_bfloat16():
+            self.bf16 = False
+            self.fp16 = True
+        if self.memory_limit is not None:
+            as_size("memory_limit", self.memory_limit)
+        if isinstance(self.gradient_checkpointing, UnsetCheckpointing):  # type: ignore[has-type]  # as in a copy
+            self.gradient_checkpointing = None
+        if self.activation_checkpointing is None and self.gradient_checkpointing is None:  # type: ignore[has-type]
+            self.activation_checkpointing = UnsetCheckpointing(True)
         super().__post_init__()
 
         settings = Settings.from_args(self)

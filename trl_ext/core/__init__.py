@@ -30,7 +30,7 @@ from trl_ext.core.columns import (
     plain_name,
     without_token_columns,
 )
-from trl_ext.core.inspection import is_peft_model, untouched, uses_tf32
+from trl_ext.core.inspection import has_hooks, is_peft_model, local_shard, untouched, uses_tf32
 from trl_ext.core.ragged import cut_into_pieces, join_slices, list_array, offsets_of, ranges, shared_prefixes
 from trl_ext.core.ranks import (
     acting_alone,
@@ -55,6 +55,7 @@ from trl_ext.core.settings import (
     is_weight,
     with_later_options,
 )
+from trl_ext.core.sizes import as_size, in_units
 from trl_ext.core.storage import (
     changed_files,
     collect,

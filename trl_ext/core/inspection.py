@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def uses_tf32() -> bool:
@@ -30,3 +30,12 @@ def untouched(model: nn.Module, device: torch.device) -> Iterator[None]:
 def is_peft_model(model: nn.Module) -> bool:
     """Whether PEFT wraps the model. accelerate's function reads the packages' metadata at each call."""
     return hasattr(model, "active_peft_config")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """Return this rank's shard, under FSDP or ZeRO-3."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else getattr(tensor, "ds_tensor", tensor)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
 
@@ -29,13 +29,14 @@ _BACK_ENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 _stock_attention, _stock_mask = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
 
 
-@dataclass(frozen=True)
 class TreeMask:
-    """Stands in for the dense mask. A model that computes with its mask fails on this, and so isn't folded."""
+    """Stands in for the dense mask. A model that computes with its mask fails on this, and so isn't folded.
 
-    tree: Tree
-    may_use_varlen: bool
-    window: int | None = None
+    It is no dataclass, as FSDP2 would copy that for each layer, and the tree would lose what it has derived.
+    """
+
+    def __init__(self, tree: Tree, may_use_varlen: bool, window: int | None = None) -> None:
+        self.tree, self.may_use_varlen, self.window = tree, may_use_varlen, window
 
 
 mask_of_this_pass: ContextVar[TreeMask | None] = ContextVar("mask_of_this_pass", default=None)
@@ -47,7 +48,7 @@ def _mask(**arguments: Any) -> TreeMask | Tensor | None:
     window = arguments.get("local_size")
     if arguments.get("use_vmap") or window not in (None, getattr(arguments["config"], "sliding_window", None)):
         raise NotImplementedError("its attention has a pattern other than a sliding window")
-    return replace(mask, window=window)
+    return TreeMask(mask.tree, mask.may_use_varlen, window)
 
 
 def _attention(
@@ -83,10 +84,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: flo
     parts = blocks.queries.of(query), blocks.keys.of(key), blocks.keys.of(value)
     outputs = []
     with sdpa_kernel(_BACK_ENDS) if query.is_cuda else nullcontext():
-        for bias, skipped, *states in zip(blocks.biases, blocks.skipped, *parts, strict=True):
+        for bias, skipped, is_reversed, *states in zip(*blocks[2:], *parts, strict=True):
             states = [part.transpose(0, 1)[None] for part in states]
             output = scaled_dot_product_attention(*states, bias, is_causal=bias is None, **options)[0].transpose(0, 1)
-            outputs.append(output[skipped:] if skipped else output)
+            outputs.append(output.flip(0) if is_reversed else output[skipped:] if skipped else output)
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
@@ -110,8 +111,9 @@ class _Parts:
 class _Blocks(NamedTuple):
     queries: _Parts
     keys: _Parts
-    skipped: list[int]  # queries that only fill up a causal square
     biases: list[Tensor | None]
+    skipped: list[int]  # queries that only fill up a causal square
+    is_reversed: list[bool]  # the order of the queries
 
 
 def _blocks(tree: Tree, window: int | None, device: torch.device, dtype: torch.dtype) -> _Blocks:
@@ -132,23 +134,34 @@ def _blocks(tree: Tree, window: int | None, device: torch.device, dtype: torch.d
         else:
             step = max(window, _BLOCK_QUERIES) if window and is_windowed else end - start
             spans += [(at, min(at + step, end), path[: positions[at]], False) for at in range(start, end, step)]
-    queries, keys, skipped = [], [], []
+    queries, keys, skipped, is_reversed = [], [], [], []
     biases: list[Tensor | None] = []
     for start, end, ancestors, is_square in spans:
         nodes = np.arange(start, end)
         if window:
             ancestors = ancestors[max(0, positions[nodes].min() - window + 1) :]
         keys.append(seen := np.concatenate([ancestors, nodes]))
-        queries.append(seen if is_square else nodes)
+        is_chain = not is_square and not window and positions[end - 1] == len(seen) - 1
+        is_reversed.append(is_chain and device.type != "cuda")
+        queries.append(seen if is_square else nodes[::-1] if is_reversed[-1] else nodes)
         skipped.append(len(ancestors) if is_square else 0)
-        if is_square:
-            biases.append(None)
+        if is_square or is_chain:
+            biases.append(None if is_square else _causal_after_a_prefix(len(nodes), len(seen), device, dtype))
             continue
         sees = (seen <= nodes[:, None]) & (nodes[:, None] <= last_to_see[seen])
         if window:
             sees &= positions[nodes, None] - positions[seen] < window
         biases.append(torch.where(torch.from_numpy(sees).to(device), 0.0, -math.inf).to(dtype))
-    return _Blocks(_Parts(queries, len(positions), device), _Parts(keys, len(positions), device), skipped, biases)
+    parts = (_Parts(nodes, len(positions), device) for nodes in (queries, keys))
+    return _Blocks(next(parts), next(parts), biases, skipped, is_reversed)
+
+
+def _causal_after_a_prefix(queries: int, keys: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return a mask that takes no memory. Off CUDA it is for reversed queries, whose rows are windows on one vector."""
+    if device.type == "cuda":
+        return causal_lower_right(queries, keys)
+    vector = torch.where(torch.arange(queries + keys, device=device) < keys, 0.0, -math.inf).to(dtype)
+    return vector.as_strided((queries, keys), (1, 1))
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -48,14 +48,37 @@ class Selection(NamedTuple):
     tree: Tree | None
 
 
+def targets_of(labels: Tensor) -> np.ndarray:
+    """Return for each place of the flattened batch the label that follows it."""
+    return nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE).cpu().numpy().ravel()
+
+
+def select(
+    shape: tuple[int, int], targets: np.ndarray, places: np.ndarray, tree: Tree | None
+) -> tuple[Selection, np.ndarray]:
+    """Return the selection that scores each distinct pair of a node and a target once, and those targets."""
+    nodes = places if tree is None else tree.node_at[places]
+    _, first, slots = np.unique(nodes << 32 | (targets[places] - IGNORE), return_index=True, return_inverse=True)
+    return Selection(shape, places, nodes[first], slots, tree), targets[places[first]]
+
+
+def unfoldable_inputs(inputs: dict[str, Any]) -> list[str]:
+    return [
+        name for name, value in inputs.items() if name not in _FOLDABLE and value is not None and value is not False
+    ]
+
+
 class Folding:
     def __init__(self, model: nn.Module, left_unfolded: Callable[[str], None]) -> None:
         self.model, self.left_unfolded = model, left_unfolded
         self.backbone = (model.get_base_model() if is_peft_model(model) else model).base_model
-        self.recurrent_layers = recurrent_layers(getattr(self.backbone, "language_model", self.backbone))
+        self.decoder = getattr(self.backbone, "language_model", self.backbone)
+        self.recurrent_layers = recurrent_layers(self.decoder)
         rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
-        self._rope_depends_on_length = "longrope" in rope or "dynamic" in rope
+        self.rope_depends_on_length = "longrope" in rope or "dynamic" in rope
         self.selection: Selection | None = None
+        self._is_given = False
+        self.reverses_order = False  # for the probe
         self.is_active, self._plan = False, Plan()
         self._leaving, self._in_backward = ExitStack(), ExitStack()
         self._tree: Tree | None = None
@@ -86,6 +109,17 @@ class Folding:
             stack.callback(setattr, self, "_tree", None)
             yield
 
+    @contextmanager
+    def given(self, selection: Selection) -> Iterator[None]:
+        """Let the block's pass follow this selection, and leave its scores in the order of the selection's nodes."""
+        self._end_pass()
+        self.selection, self._is_given = selection, True
+        try:
+            yield
+        finally:
+            self._is_given = False
+            self._end_pass()
+
     def follow_in_backward(self, loss: Tensor) -> None:
         """Hook the model again, as for the pass that gave `loss`, for as long as its backward pass takes."""
         plan = self._plan
@@ -108,6 +142,8 @@ class Folding:
         self.selection, self._model_arguments = None, {}
 
     def _before_model(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if self._is_given:
+            return None
         self._end_pass()
         labels, self._model_arguments = kwargs.get("labels"), kwargs
         if not self._plan.selects:
@@ -117,34 +153,31 @@ class Folding:
             if self._plan.folds and torch.is_grad_enabled():
                 self.left_unfolded("the loss isn't taken token by token from TRL's output layer")
             return None
-        targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE).cpu().numpy().ravel()
+        targets = targets_of(labels)
         if not (places := np.flatnonzero(targets != IGNORE)).size:
             places = np.zeros(1, np.int64)  # one position, which scores 0, keeps every weight in the graph
         tree = self._folded(kwargs, places) if self._plan.folds and not args else None
         if tree is None and len(places) > (1 - _LEAST_SAVING) * len(targets):
             return None
-        nodes = places if tree is None else tree.node_at[places]
-        _, first, slots = np.unique(nodes << 32 | (targets[places] - IGNORE), return_index=True, return_inverse=True)
-        self.selection = Selection(tuple(labels.shape), places, nodes[first], slots, tree)
+        self.selection, distinct = select(tuple(labels.shape), targets, places, tree)
         count = len(places) if kwargs.get("num_items_in_batch") is None else kwargs["num_items_in_batch"]
-        distinct = torch.from_numpy(targets[places[first]]).to(labels.device)[None]
-        return args, kwargs | {"shift_labels": distinct, "num_items_in_batch": count}
+        shifted = torch.from_numpy(distinct).to(labels.device)[None]
+        return args, kwargs | {"shift_labels": shifted, "num_items_in_batch": count}
 
     def _folded(self, kwargs: dict[str, Any], places: np.ndarray) -> Tree | None:
-        if others := [
-            name for name, value in kwargs.items() if name not in _FOLDABLE and value is not None and value is not False
-        ]:
+        if others := unfoldable_inputs(kwargs):
             self.left_unfolded(f"the batch has {', '.join(others)}")
             return None
-        ids, documents = kwargs["input_ids"], _documents(kwargs["input_ids"], kwargs)
+        ids, documents = kwargs["input_ids"], documents_of(kwargs["input_ids"], kwargs)
         if documents is None or ((needed := lengths_through(places, documents[0])) > documents[1]).any():
             self.left_unfolded("the batch is padded on the left, or has a mask or positions of its own")
             return None
-        tree = fold(ids.cpu().numpy().ravel(), documents[0], needed)
+        keys = ids.cpu().numpy().ravel()
+        tree = fold(~keys if self.reverses_order else keys, documents[0], needed)
         is_packed = len(needed) > len(ids)
         if not is_packed and len(tree.token_at) > (1 - _LEAST_SAVING) * ids.numel():
             return None
-        if self._rope_depends_on_length:  # one more token, at the batch's last position, keeps its frequencies
+        if self.rope_depends_on_length:  # one more token, at the batch's last position, keeps its frequencies
             paths, shared = [*tree.paths, np.array([len(tree.token_at)])], [*tree.shared, 0]
             return Tree(np.append(tree.token_at, 0), tree.node_at, paths, shared)
         return tree
@@ -166,7 +199,7 @@ class Folding:
             "input_ids": ids.flatten()[torch.from_numpy(tree.token_at).to(ids.device)][None],
             "position_ids": torch.tensor(tree.positions).to(ids.device)[None],
         }
-        if self._rope_depends_on_length:
+        if self.rope_depends_on_length:
             row["position_ids"][0, -1] = ids.shape[1] - 1 if positions is None else positions.max()
         embedding = self.model.get_input_embeddings()
         if alpha := vars(embedding).get("neftune_noise_alpha"):  # its noise shrinks with the row's length
@@ -186,6 +219,10 @@ class Folding:
             output["last_hidden_state"] = hidden.flatten(0, 1).index_select(0, nodes)[None]
 
     def _after_model(self, model: nn.Module, _: object, kwargs: dict[str, Any], output: ModelOutput | None) -> None:
+        if self._is_given:
+            if output is not None:  # FSDP2 warns of a view among a module's outputs
+                output.update({name: output[name].clone() for name in _PER_TOKEN_OUTPUTS if name in output})
+            return
         selection, self.selection, self._model_arguments = self.selection, None, {}
         if selection is None or output is None:
             return
@@ -194,7 +231,7 @@ class Folding:
         for name in _PER_TOKEN_OUTPUTS:
             if (values := output.get(name)) is not None:
                 everywhere = values.new_zeros(rows * width).index_copy(0, places, values[0].index_select(0, slots))
-                output[name] = everywhere.view(rows, width)[:, :-1].contiguous()
+                output[name] = everywhere.view(rows, width)[:, :-1].clone()  # FSDP2 warns of a view
         # The model's own loss counted each distinct target once.
         output["loss"] = output["loss"] + (scored.sum() - output["log_probs"].sum()) / kwargs["num_items_in_batch"]
 
@@ -207,11 +244,11 @@ def _plain_packs(kwargs: dict[str, Any]) -> Tree | None:
     tokens = next(
         kwargs[name] for name in ("input_ids", "inputs_embeds", "position_ids") if kwargs.get(name) is not None
     )
-    documents = _documents(tokens, kwargs)
+    documents = documents_of(tokens, kwargs)
     return side_by_side(documents[1]) if documents else None
 
 
-def _documents(ids: Tensor, kwargs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray] | None:
+def documents_of(ids: Tensor, kwargs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray] | None:
     tensors = [kwargs.get(name) for name in ("attention_mask", "position_ids")]
     if any(tensor is not None and getattr(tensor, "ndim", 0) != 2 for tensor in tensors):
         return None

@@ -9,8 +9,9 @@ from torch import nn
 
 from trl_ext.core import Tokenizer, is_peft_model
 from trl_ext.errors import warn
+from trl_ext.fold import head
 from trl_ext.fold.hooks import Folding, Plan
-from trl_ext.fold.probe import Probe
+from trl_ext.fold.probe import Probe, acting_adapters
 from trl_ext.fold.recurrence import Method
 
 
@@ -24,7 +25,7 @@ class FoldOptions:
     has_router_loss: bool = False
     has_fixed_shapes: bool = False
     splits_sequences: bool = False
-    calls_layers_in_step: bool = False  # all ranks must call each module equally often, as under ZeRO-3
+    calls_layers_in_step: bool = False  # all ranks must call each module equally often, as under ZeRO-3 and FSDP
     device: torch.device | None = None  # if it isn't that of the weights, which may be sharded or offloaded
     autocast: Callable[[], AbstractContextManager[object]] = nullcontext
     advice: str = "share_prefixes=False silences this."  # for the warning that batches aren't folded
@@ -36,7 +37,7 @@ class Planner:
     def __init__(self, model: nn.Module, tokenizer: Tokenizer, options: FoldOptions) -> None:
         self.model, self.tokenizer, self.options = model, tokenizer, options
         self.folding = Folding(model, self._warn_unfolded)
-        self.plan = Plan()
+        self.plan, self.has_plain_head = Plan(), False
         self._has_warned = self._has_planned = self._has_planned_packs = False
 
         config = model.config.get_text_config()
@@ -49,12 +50,20 @@ class Planner:
                 "prompt tuning puts its tokens before each row": is_prompt_tuned(model),
             }
         )
-        back_end = config._attn_implementation
+        back_end, adapter = config._attn_implementation, getattr(model, "active_peft_config", None)
+        # Our output layer is called after the backbone, so the model's own `forward` may have nothing else to do.
+        is_plain_adapter = adapter is None or (adapter.peft_type == "LORA" and not adapter.arrow_config)
+        self._may_use_own_head = (
+            is_plain_adapter and head.is_plain(model.get_output_embeddings()) and not options.calls_layers_in_step
+        )
         self._selects = not against_hooks
         self._may_attend = back_end == "sdpa" and options.per_document_attention and not against_hooks
         self._against_folding = against_hooks or _first(
             {
-                f"the attention back end is {back_end!r}, not 'sdpa'": self._has_attention and back_end != "sdpa",
+                f"the attention back end is {back_end!r}, not 'sdpa' or flash attention": (
+                    self._has_attention and back_end != "sdpa" and "flash" not in str(back_end)
+                ),
+                "aLoRA acts from a place in each row": getattr(adapter, "alora_invocation_tokens", None),
                 "the router's auxiliary loss counts every token (router_aux_loss_coef=0 turns it off)": (
                     options.has_router_loss
                 ),
@@ -77,7 +86,7 @@ class Planner:
             return
         options = self.options
         self._has_warned, has_warned = True, self._has_warned  # the probe's batches aren't the user's
-        with options.autocast():
+        with options.autocast(), acting_adapters(self.model):
             device = options.device or self.model.device
             probe = Probe(runnable, self.folding, self.tokenizer, device, flattens=options.flattens)
             if not self._has_planned:
@@ -97,8 +106,15 @@ class Planner:
         for plan in () if self._against_folding else self._with_recurrence(attending._replace(folds=True)):
             self._against_folding = probe.problem(plan, packed=False)
             if not self._against_folding:
-                self.plan = plan
+                self.plan, self.has_plain_head = plan, self._may_use_own_head and probe.has_plain_head()
                 return
+
+    def assume(self) -> None:
+        """Plan as if the probe confirmed all, for a model without weights."""
+        self.plan, self._has_planned = Plan(self._selects), True
+        if self._wants_fold and not self._against_folding:
+            self.plan = self._with_recurrence(Plan(True, True, self._has_attention))[-1]
+            self.has_plain_head = self._may_use_own_head
 
     def _plan_packs(self, probe: Probe, must_isolate: bool) -> None:
         """Find a plan that keeps a pack's documents apart, also in a pass that isn't folded."""
@@ -140,7 +156,7 @@ class Planner:
     def _with_recurrence(self, plan: Plan) -> list[Plan]:
         if not self.folding.recurrent_layers:
             return [plan]
-        methods: list[Method] = ["one call"] if self.options.calls_layers_in_step else ["boundaries", "rows"]
+        methods: list[Method] = ["in step"] if self.options.calls_layers_in_step else ["boundaries", "rows"]
         return [plan._replace(recurrence=method) for method in methods]
 
 

@@ -1,21 +1,34 @@
 """Check a plan on the real model, on its device, with a few tiny documents. All ranks get the same answers."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from trl_ext.core import IGNORE, Tokenizer, from_every_rank, offsets_of, on_any_rank, untouched, uses_tf32
+from trl_ext.core import (
+    IGNORE,
+    Tokenizer,
+    from_every_rank,
+    is_peft_model,
+    local_shard,
+    offsets_of,
+    on_any_rank,
+    untouched,
+    uses_tf32,
+)
+from trl_ext.fold import head
 from trl_ext.fold.attention import TreeMask, attend, compute_dtype
 from trl_ext.fold.hooks import Folding, Plan
 from trl_ext.fold.tree import fold
 
 _LENGTH, _TRIALS = 8, 3
 _LONGEST_WINDOW_TRIED = 64  # a longer one would make the probe a real step; `attention_problem` tries windows too
-Documents = list[list[int]]
 
 
 class Probe:
@@ -42,7 +55,7 @@ class Probe:
     def _random(self, length: int) -> list[int]:
         return self._ids[torch.randint(len(self._ids), (length,), generator=self._generator)].tolist()
 
-    def _states(self, documents: Documents, plan: Plan, *, packed: bool) -> Tensor:
+    def _states(self, documents: list[list[int]], plan: Plan, *, packed: bool) -> Tensor:
         """Return the last hidden state of each token that has a successor. Padding has none."""
         if packed:
             rows = [documents[:3], documents[3:]] if len(documents) > 3 else [documents]
@@ -71,6 +84,34 @@ class Probe:
     def _reference(self) -> Tensor:
         return self._states(self._documents, Plan(), packed=False)
 
+    @cached_property
+    def _rounding(self) -> float:
+        """How far a quantized model's own outputs move with their company, as LLM.int8 scales by the whole batch."""
+        if not getattr(self.folding.model, "is_quantized", False):
+            return 0.0
+        alone = torch.cat([self._states([ids], Plan(), packed=False) for ids in self._documents])
+        return min(float(_distance(self._reference, alone).quantile(0.9)), 0.15)
+
+    def has_plain_head(self) -> bool:
+        """Whether our output layer gives what TRL's does, also for logits so large that a cap or a scale would show."""
+        layer, ids = self.folding.model.get_output_embeddings(), torch.tensor([self._documents[0]], device=self.device)
+        kept = []
+
+        def enlarge(backbone: nn.Module, _: object, output: ModelOutput) -> None:
+            states = torch.randn(output[0].shape, generator=self._generator).to(output[0])
+            output["last_hidden_state"] = states = states * (
+                10 / layer(states.to(layer.weight.dtype)).float().std()
+            ).to(states)
+            kept.append(states[0, :-1])
+
+        with untouched(self.model, self.device), self.folding.backbone.register_forward_hook(enlarge):
+            try:
+                theirs = self.folding.model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs[0]
+                ours = head.score(layer, kept[0], ids[0, 1:], torch.ones_like(theirs), len(theirs)).values[0]
+            except (RuntimeError, TypeError, ValueError):  # TRL's stays, and says what is wrong
+                return False
+        return bool(_distance(theirs, ours) <= (1e-2 if self.is_rough else 1e-5))
+
     def overflows(self) -> bool:
         """Whether the model's own outputs aren't finite, so that no comparison says anything."""
         try:
@@ -86,7 +127,7 @@ class Probe:
             distance = _distance(self._reference, self._states(self._documents, plan, packed=packed))
             # In half precision, rounding can send the odd token to another expert.
             difference = float(distance.quantile(0.9) if self.is_rough else distance.max())
-            if not difference <= (5e-2 if self.is_rough else 1e-4):
+            if not difference <= (5e-2 if self.is_rough else 1e-4) and not difference <= 2 * self._rounding:
                 problem = f"the model's outputs would differ by {difference:.2g}"
         except Exception as error:
             problem = f"the model fails with it ({type(error).__name__}: {error})"
@@ -99,17 +140,21 @@ class Probe:
 
         The neighbours swap places. The batch has the same tokens, so a mixture of experts gives each expert the same
         work, and an isolated model repeats itself to the last bit or nearly. A leak shows in every trial; rounding
-        doesn't. A fold sorts by tokens, so there the first neighbour gets another first token, which moves it after
-        the others. That also shows a model that counts places in the row and ignores the positions.
+        doesn't. A fold sorts by tokens, so there it sorts the other way round. The neighbours then differ in length,
+        which also shows a model that counts places in the row and ignores the positions.
         """
-        firsts, middle = self._ids[:4].tolist(), slice(_LENGTH, 2 * _LENGTH)
+        firsts, middle = self._ids[:3].tolist(), slice(_LENGTH, 2 * _LENGTH)
         for _ in range(_TRIALS):
-            a, b, c = ([first, *self._random(_LENGTH)] for first in firsts[:3])
-            batches = [[a, b, c], [a, b, c], [[firsts[3], *a[1:]], b, c] if plan.folds else [c, b, a]]
+            a, b, c = ([first, *self._random(_LENGTH)] for first in firsts)
+            c += self._random(_LENGTH * plan.folds)
             try:
-                same, again, swapped = (self._states(batch, plan, packed=packed)[middle] for batch in batches)
+                same, again = (self._states([a, b, c], plan, packed=packed)[middle] for _ in range(2))
+                self.folding.reverses_order = plan.folds
+                swapped = self._states([a, b, c] if plan.folds else [c, b, a], plan, packed=packed)[middle]
             except ValueError as error:  # as when its layers need a kernel to part documents
                 return str(error).rstrip(".")
+            finally:
+                self.folding.reverses_order = False
             # Never true of NaN: an overflow is no leak.
             if not on_any_rank(bool(_distance(same, swapped).max() > max(1e-5, 4 * _distance(same, again).max()))):
                 return None
@@ -149,6 +194,22 @@ class Probe:
         except Exception as error:
             problem = f"the attention kernel fails on this device ({type(error).__name__}: {error})"
         return _of_any_rank(problem)
+
+
+@contextmanager
+def acting_adapters(model: nn.Module) -> Iterator[None]:
+    """Give an adapter's weights that start at zero some effect for the block, or the probe would see the base alone."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        weights = [local_shard(w) for w in model.parameters() if w.requires_grad] if is_peft_model(model) else []
+        idle = [weight for weight in weights if weight.numel() and not weight.is_meta and not weight.any()]
+    try:
+        for weight in idle:
+            weight.data.copy_(0.02 * torch.randn(weight.shape, generator=generator))
+        yield
+    finally:
+        for weight in idle:
+            weight.data.zero_()
 
 
 def _by_definition(states: list[Tensor], sees: Tensor) -> Tensor:

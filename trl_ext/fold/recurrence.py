@@ -1,7 +1,9 @@
 """Layers that carry state along the sequence, such as convolutions and linear attention, run on whole documents."""
 
+from bisect import insort
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,13 +15,14 @@ from trl_ext.core import offsets_of, ranges
 from trl_ext.fold.tree import Tree
 
 # "boundaries" gives a layer one row and tells it where documents start, which only its own kernels honour.
-# "rows" gives it a row for each document, in a few calls by length. "one call" is that for ZeRO-3, whose ranks must
-# call each module equally often.
-Method = Literal["boundaries", "rows", "one call"]
+# "rows" gives it a row for each document, in a few calls by length. "in step" does that in a fixed number of calls,
+# for ZeRO-3 and FSDP, whose ranks must call each module equally often.
+Method = Literal["boundaries", "rows", "in step"]
 
 BOUNDARY_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 TOKENS_PER_CALL = 1 << 14
 _SHORTEST_IN_A_CALL = 0.75  # of the longest
+_CALLS_IN_STEP = 4
 
 
 def recurrent_layers(decoder: nn.Module) -> list[nn.Module]:
@@ -37,18 +40,34 @@ class _Call(NamedTuple):
     boundaries: dict[str, Tensor | int]
 
 
+def _alike(lengths: np.ndarray, order: np.ndarray, method: Method, shares: bool) -> list[list[int]]:
+    groups: list[list[int]] = [[]]
+    for run in order.tolist():
+        if groups[-1]:
+            longest = lengths[groups[-1][0]]
+            is_short = method == "rows" and lengths[run] < _SHORTEST_IN_A_CALL * longest
+            if is_short or (shares and (len(groups[-1]) + 1) * longest > TOKENS_PER_CALL):
+                groups.append([])
+        groups[-1].append(run)
+    return groups
+
+
+def _least_padded(lengths: np.ndarray, order: np.ndarray) -> list[list[int]]:
+    """Part the runs, longest first, wherever that saves the most padding, into at most `_CALLS_IN_STEP` groups."""
+    sizes, edges = lengths[order], [0, len(order)]
+    while len(edges) <= _CALLS_IN_STEP:
+        saved = np.concatenate([(sizes[a] - sizes[a:b]) * np.arange(b - a, 0, -1) for a, b in pairwise(edges)])
+        if not saved.any():
+            break
+        insort(edges, int(saved.argmax()))
+    return [order[a:b].tolist() for a, b in pairwise(edges)]
+
+
 def _calls(tree: Tree, method: Method, device: torch.device) -> tuple[list[_Call], Tensor]:
     """Return the calls, and the order that takes their joined outputs to that of the nodes."""
     lengths = np.array([len(path) for path in tree.paths])
-    groups: list[list[int]] = [[]]
-    for run in np.argsort(-lengths, kind="stable").tolist():
-        if groups[-1] and method != "one call":
-            longest = lengths[groups[-1][0]]
-            is_short = method == "rows" and lengths[run] < _SHORTEST_IN_A_CALL * longest
-            is_full = any(tree.shared) and (len(groups[-1]) + 1) * longest > TOKENS_PER_CALL
-            if is_short or is_full:
-                groups.append([])
-        groups[-1].append(run)
+    order = np.argsort(-lengths, kind="stable")
+    groups = _least_padded(lengths, order) if method == "in step" else _alike(lengths, order, method, any(tree.shared))
     calls, produced = [], []
     for runs in groups:
         widths = lengths[runs] if method == "boundaries" else np.full(len(runs), lengths[runs[0]])
@@ -80,7 +99,10 @@ class ByDocument:
     def before(
         self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if self._is_nested or (tree := self.current_tree()) is None:
+        if self._is_nested:
+            return None
+        if (tree := self.current_tree()) is None:
+            self._held = args[0] if args else kwargs["hidden_states"], (), {}
             return None
         kwargs = {name: value for name, value in kwargs.items() if name not in BOUNDARY_ARGUMENTS}
         if "attention_mask" in kwargs:
@@ -93,10 +115,12 @@ class ByDocument:
     def after(
         self, layer: nn.Module, _: object, output: Tensor | tuple[Tensor, ...]
     ) -> Tensor | tuple[Tensor, ...] | None:
-        if self._is_nested or self._held is None or (tree := self.current_tree()) is None:
+        if self._is_nested or self._held is None:
             return None
         (hidden, args, kwargs), self._held = self._held, None
-        calls, order = tree.once(_calls, self.method, hidden.device)
+        if (tree := self.current_tree()) is None and self.method != "in step":
+            return None
+        calls, order = tree.once(_calls, self.method, hidden.device) if tree else ([], None)
 
         def run(hidden: Tensor, call: _Call) -> Tensor:
             self._is_nested = True
@@ -106,10 +130,19 @@ class ByDocument:
                 self._is_nested = False
 
         # Unfolded, the documents may be many times the batch. Then only one call's activations are kept at a time.
-        is_large = any(tree.shared) and sum(call.nodes.numel() for call in calls) > TOKENS_PER_CALL
-        further = partial(checkpoint, run, use_reentrant=False) if is_large and torch.is_grad_enabled() else run
-        parts = [_new_part(output, calls[0]), *(further(hidden, call) for call in calls[1:])]
-        joined = torch.cat(parts).index_select(0, order.to(parts[0].device)).unflatten(0, hidden.shape[:2])
+        is_large = tree and any(tree.shared) and sum(call.nodes.numel() for call in calls) > TOKENS_PER_CALL
+        is_checkpointed = is_large and torch.is_grad_enabled() and self.method != "in step"
+        further = partial(checkpoint, run, use_reentrant=False) if is_checkpointed else run
+        # Calls that add no row. They stay in the graph, so that the backward pass keeps in step too.
+        nodes = torch.zeros(1, 2, dtype=torch.int64, device=hidden.device)
+        idle = [_Call(nodes, nodes[0, :0], {})] * (_CALLS_IN_STEP - max(len(calls), 1)) * (self.method == "in step")
+        first = (
+            _new_part(output, calls[0]) if calls else (output[0] if isinstance(output, tuple) else output).flatten(0, 1)
+        )
+        joined = torch.cat([first, *(further(hidden, call) for call in [*calls[1:], *idle])])
+        joined = (joined if order is None else joined.index_select(0, order.to(joined.device))).unflatten(
+            0, hidden.shape[:2]
+        )
         return (joined, *output[1:]) if isinstance(output, tuple) else joined
 
 

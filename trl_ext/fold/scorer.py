@@ -2,13 +2,22 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import NamedTuple, Self
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+from trl.kernels.chunked_logprob import TOKEN_CHUNK_SIZE
 from trl.trainer.utils import add_fused_lm_head
 
-from trl_ext.core import ModelInputs, Tokenizer, is_peft_model, without_token_columns
+from trl_ext.core import ModelInputs, Tokenizer, has_hooks, is_peft_model, offsets_of, untouched, without_token_columns
+from trl_ext.fold import head
+from trl_ext.fold.adapters import fast_adapters
+from trl_ext.fold.head import PassScores, tile_rows
+from trl_ext.fold.memory.recompute import AS_CHOSEN, Recompute, layers_in, recomputing
+from trl_ext.fold.memory.trace import PassMemory, measure
+from trl_ext.fold.passes import Pass
 from trl_ext.fold.plan import FoldOptions, Planner
 
 
@@ -28,16 +37,107 @@ class Scorer:
         _add_output_layer(model)
         self._planner = Planner(model, tokenizer, self.options)
         self._folding = self._planner.folding
+        self._layers = layers_in(self._folding.decoder)
+
+    @classmethod
+    def without_weights(cls, model: nn.Module, tokenizer: Tokenizer, options: FoldOptions) -> Self:
+        """Return a scorer that takes for granted what the probe would check. It serves to measure memory."""
+        scorer = cls(model, tokenizer, options)
+        scorer._planner.assume()
+        return scorer
 
     def score(self, batch: ModelInputs) -> TokenScores:
         """Score a collated batch. The result has gradients, unless those are turned off."""
-        device = self.options.device or self.model.device
-        inputs = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+        inputs = {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in batch.items()}
         with self.options.autocast(), self.folding(inputs):
             output = self.model(**without_token_columns(inputs), fused_lm_head=True)
         self.fold_backward_too(output.log_probs)
         own = slice(1 - batch["labels"].shape[1], None)  # prompt tuning puts tokens in front
         return TokenScores(output.log_probs[:, own], output.is_top1[:, own], output.label_mask[:, own])
+
+    def folds_updates(self, *, wrapper: nn.Module | None = None) -> bool:
+        """Whether documents of different batches may share a pass. If the plan isn't known, all ranks must ask."""
+        self._planner.decide(self.model if wrapper is None else wrapper, packed=False, must_isolate=False)
+        return self._planner.plan.folds and not self._folding.rope_depends_on_length  # on its batch's, that is
+
+    @contextmanager
+    def scoring_pass(
+        self,
+        part: Pass,
+        weights: np.ndarray,
+        how: Recompute = AS_CHOSEN,
+        wrapper: nn.Module | None = None,
+        around_forward: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> Iterator[PassScores]:
+        """Score a pass, with a weight for each of its targets. Its backward pass belongs in the block."""
+        with self._set_for_a_pass(how, as_stock=wrapper is not None) as uses_own_head:
+            with around_forward():
+                scores = self._scores(part, weights, wrapper, tile_rows(self.device.type) if uses_own_head else None)
+            yield scores
+
+    @contextmanager
+    def _set_for_a_pass(self, how: Recompute, *, as_stock: bool) -> Iterator[bool]:
+        """Yield whether our output layer is used. `as_stock` keeps TRL's and PEFT's own, as sharded weights need."""
+        self._folding.end_backward()
+        with ExitStack() as stack:
+            stack.enter_context(recomputing(self._layers, how))
+            if not as_stock:
+                with self.options.autocast():
+                    stack.enter_context(fast_adapters(self.model))
+            # It takes the place of the model's `forward`, whose hooks would then not be called.
+            uses_own_head = self._planner.has_plain_head and not as_stock and not has_hooks(self.model)
+            stack.enter_context(self._folding.following(self._planner.plan))
+            yield uses_own_head
+
+    def _scores(self, part: Pass, weights: np.ndarray, wrapper: nn.Module | None, tile: int | None) -> PassScores:
+        """With a `tile`, our output layer scores the pass, so many rows at a time."""
+        ids, targets, shares = (
+            torch.from_numpy(array).to(self.device) for array in (part.ids, part.targets, weights.astype(np.float32))
+        )
+        with self.options.autocast(), self._folding.given(part.selection):
+            if tile:
+                hidden = self._folding.backbone(input_ids=ids[None], use_cache=False)[0][0]
+                return head.score(self.model.get_output_embeddings(), hidden, targets, shares, tile)
+            runnable = self.model if wrapper is None else wrapper
+            output = runnable(input_ids=ids[None], shift_labels=targets[None], use_cache=False, fused_lm_head=True)
+        log_probs = output.log_probs
+        values = [log_probs, torch.zeros_like(log_probs) if output.entropy is None else output.entropy, output.is_top1]
+        return PassScores(
+            -(log_probs * shares.to(log_probs.device)).sum(), torch.cat([v.detach().float() for v in values])
+        )
+
+    def pass_memory(self, how: Recompute, device_type: str | None = None, *, as_stock: bool = False) -> PassMemory:
+        """Measure what a training pass takes, if need be for another kind of device. The model mustn't be sharded."""
+        plan, config = self._planner.plan, self.model.config.get_text_config()
+        # Recurrent layers pad a document to whole chunks.
+        chunks = [n for name, n in vars(config).items() if name.endswith("chunk_size") and isinstance(n, int)]
+        unit = max(64, *(n for n in [0, *chunks] if n <= 1024)) if self._folding.recurrent_layers else 32
+
+        def run(tokens: int) -> None:
+            count = 2 if plan.folds and not plan.recurrence else 1  # two share a token, so that attention gathers
+            lengths = np.array([tokens // count + index for index in range(count)])
+            ids = np.concatenate(
+                [[0, *np.arange(index + 1, index + size) % 50 + 1] for index, size in enumerate(lengths)]
+            )
+            part = Pass.of(ids, ids, offsets_of(lengths)[:-1], lengths)
+            self._scores(part, np.zeros(len(part.targets)), None, tokens if own else None).loss.backward()
+
+        with (
+            untouched(self.model, self.device),
+            torch.enable_grad(),
+            self._set_for_a_pass(how, as_stock=as_stock) as own,
+        ):
+            self.model.train()
+            tile = tile_rows(device_type or self.device.type) if own else TOKEN_CHUNK_SIZE
+            return measure(run, (unit, 2 * unit), self.model, self._folding.backbone, self._layers, tile)
+
+    @property
+    def device(self) -> torch.device:
+        return self.options.device or self.model.device
+
+    @property
+    def has_recurrence(self) -> bool:
+        return bool(self._folding.recurrent_layers)
 
     def probe(self, *, packed: bool, must_isolate: bool = True) -> None:
         """Decide now what the first batch would. With `must_isolate`, raise if a pack's documents would meet."""

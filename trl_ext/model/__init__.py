@@ -10,7 +10,7 @@ from trl_ext.model.base import (
     why_base_differs,
 )
 from trl_ext.model.capacity import Capacity
-from trl_ext.model.checks import NAN_FIX, local_shard, require_finite, require_targets_matched, require_trainable
+from trl_ext.model.checks import NAN_FIX, require_finite, require_targets_matched, require_trainable
 from trl_ext.model.exporting import DTYPES, export
 from trl_ext.model.fingerprint import Fingerprint, Logits, Trial
 from trl_ext.model.held_out import HeldOut

@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 import torch
 from peft import PeftModel
-from torch import Tensor, nn
+from torch import nn
 
-from trl_ext.core import failing_together, is_peft_model
+from trl_ext.core import failing_together, is_peft_model, local_shard
 from trl_ext.errors import ModelError
 
 NAN_FIX = (
@@ -25,11 +25,6 @@ def require_trainable(model: nn.Module) -> None:
                 "pass the adapter's folder as the model."
             )
         raise ModelError(f"The model has no trainable parameter, so the run would change nothing. {fix}")
-
-
-def local_shard(tensor: Tensor) -> Tensor:
-    """Return this rank's shard, under FSDP or ZeRO-3."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else getattr(tensor, "ds_tensor", tensor)
 
 
 def require_finite(model: nn.Module, when: str) -> None:

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from trl_ext.core import ModelInputs, ProcessingClass, failing_together, on_any_rank
+from trl_ext.core import ModelInputs, ProcessingClass, failing_together, local_shard, on_any_rank
 from trl_ext.errors import ModelError, warn
-from trl_ext.model import NAN_FIX, Capacity, ModelRecord, local_shard, obstacle_to_saving, require_finite
+from trl_ext.model import NAN_FIX, Capacity, ModelRecord, obstacle_to_saving, require_finite
 from trl_ext.report import refusal
 from trl_ext.train.collated_labels import trained_positions
 from trl_ext.train.data import Reports
 from trl_ext.train.data_mode import DataMode
 from trl_ext.train.run_folder import RunFolders
+from trl_ext.train.setup import steps_in_backward
 
 MAX_BAD_STEPS, MAX_SKIPPED_STEPS, MAX_IDLE_STEPS = 19, 100, 20
 
@@ -96,7 +97,8 @@ def _sums(model: nn.Module) -> list[Tensor]:
     """Add up the bits of each trained weight, which any update changes."""
     kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     shards = (local_shard(weight).detach() for weight in model.parameters() if weight.requires_grad)
-    return [shard.view(kinds[shard.element_size()]).sum(dtype=torch.int64) for shard in shards]
+    # A sum may wrap around. In a wider dtype it would first copy the weight.
+    return [shard.view(kind := kinds[shard.element_size()]).sum(dtype=kind) for shard in shards]
 
 
 class BatchGuard(TrainerCallback):
@@ -150,8 +152,7 @@ class StepGuard(TrainerCallback):
             self._has_gradient = self.accelerator.deepspeed_engine_wrapped.engine.get_global_grad_norm() != 0
         else:
             gradients = (w.grad for w in model.parameters() if w.grad is not None)
-            steps_in_backward = any(word in str(args.optim).lower() for word in ("lomo", "layerwise"))
-            self._has_gradient = steps_in_backward or any(local_shard(gradient).any() for gradient in gradients)
+            self._has_gradient = steps_in_backward(args) or any(local_shard(gradient).any() for gradient in gradients)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, *_: object, model: nn.Module, **__: object

@@ -1,7 +1,7 @@
 """The weighted loss, and the loss by source. Both start from the per-token scores of TRL's output layer."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from trl_ext.core import IGNORE, SOURCES, WEIGHTS, ModelInputs, from_every_rank, without_token_columns
-from trl_ext.fold import is_prompt_tuned
+from trl_ext.fold import TokenScores, is_prompt_tuned
 from trl_ext.prepare import source_id
 from trl_ext.train.collator import WithTokenColumns
 
@@ -30,6 +30,12 @@ def target_weights(batch: ModelInputs) -> Tensor:
     """Return for each position the weight of the token that it predicts."""
     is_trained = batch["labels"][:, 1:] != IGNORE
     return batch[WEIGHTS][:, 1:].float() * is_trained if WEIGHTS in batch else is_trained.float()
+
+
+def own_mean(batch: ModelInputs) -> Tensor:
+    """Return each target's factor in the batch's mean loss."""
+    weights = target_weights(batch)
+    return weights / weights.sum().clamp(min=1e-30)
 
 
 def require_weights_usable(trainer: trl.SFTTrainer) -> None:
@@ -77,7 +83,7 @@ class WeightedLoss:
 
         If one has, the others get the weight 1, so that the whole update has one loss.
         """
-        own = sum(float(target_weights(batch).double().sum()) for batch in batches)
+        own = sum(float(target_weights(batch).cpu().double().sum()) for batch in batches)
         found = from_every_rank((any(WEIGHTS in batch for batch in batches), own))
         self._update_weight = sum(total for _, total in found) / len(found)  # as DDP takes the ranks' mean
         is_weighted = any(has_weights for has_weights, _ in found)
@@ -89,6 +95,10 @@ class WeightedLoss:
         """Return the batch's part of its update's loss, or outside an update the batch's own mean."""
         self._calls += 1
         return weighted_loss(output.log_probs, target_weights(batch), self._update_weight if is_in_update else None)
+
+    def shares_of(self, batch: ModelInputs) -> Tensor:
+        """Return each target's factor in its update's loss."""
+        return target_weights(batch) / (self._update_weight or 1)
 
     @contextmanager
     def required_for(self, batch: ModelInputs) -> Iterator[None]:
@@ -107,7 +117,7 @@ class SourceLosses:
     def __init__(self) -> None:
         self._sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
 
-    def add(self, batch: ModelInputs, outputs: list[ModelOutput]) -> None:
+    def add(self, batch: ModelInputs, outputs: Sequence[ModelOutput | TokenScores]) -> None:
         """Count the first of `outputs` that covers the whole batch."""
         if SOURCES not in batch:
             return

@@ -60,7 +60,13 @@ def run_identity(data: Identity, args: TrainingArguments, is_stream: bool) -> Id
 
 
 def save_state(
-    folder: Path, identity: Identity, stream: Stream | None, model: nn.Module, args: TrainingArguments, report: Report
+    folder: Path,
+    identity: Identity,
+    stream: Stream | None,
+    model: nn.Module,
+    args: TrainingArguments,
+    report: Report,
+    memory_plan: Row | None,
 ) -> None:
     quantization = getattr(model.config, "quantization_config", None)
     state = {
@@ -71,6 +77,7 @@ def save_state(
         "dtype": str(model.get_input_embeddings().weight.dtype).removeprefix("torch."),
         "quantization": quantization.to_dict() if isinstance(quantization, BitsAndBytesConfig) else None,
         "stop_tokens": list(report.stop_tokens),
+        "memory_plan": memory_plan,
     }
     write_json(folder / STATE_FILE, state)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import trl
 from datasets import Dataset
 from torch.nn.parallel import DistributedDataParallel
+from transformers import TrainingArguments
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_ext.core import Settings, is_peft_model, tokenizer_of
@@ -35,7 +36,7 @@ def fold_options(trainer: trl.SFTTrainer, settings: Settings) -> FoldOptions:
         has_router_loss=trainer.aux_loss_enabled,
         has_fixed_shapes=args.torch_compile or args.device.type in ("xla", "neuron"),
         splits_sequences=parallelism is not None and (parallelism.cp_enabled or parallelism.sp_enabled),
-        calls_layers_in_step=deepspeed is not None and deepspeed.zero_stage == 3,
+        calls_layers_in_step=trainer.is_fsdp_enabled or (deepspeed is not None and deepspeed.zero_stage == 3),
         device=args.device,
         autocast=accelerator.autocast,
     )
@@ -45,6 +46,28 @@ def fold_options(trainer: trl.SFTTrainer, settings: Settings) -> FoldOptions:
 
 def is_sharded(trainer: trl.SFTTrainer) -> bool:
     return trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+
+
+def has_plain_loss(trainer: trl.SFTTrainer, own_class: type) -> bool:
+    """Whether the loss is a weighted sum of the targets' scores, from one model on each rank, as `Updates` computes it."""
+    args, parallelism = trainer.args, trainer.accelerator.parallelism_config
+    others = [vars(kind) for kind in type(trainer).__mro__ if kind not in own_class.__mro__]
+    return not (
+        any("compute_loss" in attributes for attributes in [vars(trainer), *others])
+        or trainer.compute_loss_func
+        or trainer.label_smoother
+        or args.loss_type == "dft"
+        or args.neftune_noise_alpha  # its noise goes by the batch's width
+        or args.activation_offloading
+        or args.n_gpu > 1
+        or getattr(parallelism, "non_data_parallel_size", 1) > 1
+        or trainer.is_distributed_loading_by_transformers
+        or steps_in_backward(args)
+    )
+
+
+def steps_in_backward(args: TrainingArguments) -> bool:
+    return any(word in str(args.optim).lower() for word in ("lomo", "layerwise"))
 
 
 def must_isolate(trainer: trl.SFTTrainer) -> bool:

@@ -60,7 +60,15 @@ from trl_ext.train.loaders import (
     train_sampler,
     with_workers_apart,
 )
-from trl_ext.train.loss import SourceLosses, WeightedLoss, recorded_scores, require_weights_usable
+from trl_ext.train.loss import (
+    SourceLosses,
+    WeightedLoss,
+    own_mean,
+    recorded_scores,
+    require_weights_usable,
+    target_weights,
+)
+from trl_ext.train.memory import AtTrainBegin, fitted, plan_memory, stored_plan
 from trl_ext.train.resume import (
     check_state,
     configured_checkpoint,
@@ -72,8 +80,16 @@ from trl_ext.train.resume import (
 )
 from trl_ext.train.run_folder import RunFolders, is_model_card, locked
 from trl_ext.train.saver import Recorder, hide_secrets
-from trl_ext.train.setup import complete_adapter, fold_options, is_sharded, must_isolate, prepare_for_training
+from trl_ext.train.setup import (
+    complete_adapter,
+    fold_options,
+    has_plain_loss,
+    is_sharded,
+    must_isolate,
+    prepare_for_training,
+)
 from trl_ext.train.trl_constructor import TrlConstructor, as_sft_config, check_seams, incompatible_trl
+from trl_ext.train.update import Updates, WaitingBatches, syncing_at_the_last
 
 
 class SFTTrainer(trl.SFTTrainer):
@@ -121,7 +137,11 @@ class SFTTrainer(trl.SFTTrainer):
             UnaskedCheckpoints(getattr(config, "checkpoint_minutes", CHECKPOINT_MINUTES)),
         )
         # First, as a logger may write into the folder.
-        self.callback_handler.callbacks[:0] = [self.pop_callback(SaveCheck) or SaveCheck(), self._claim]
+        checks = [self.pop_callback(SaveCheck) or SaveCheck(), AtTrainBegin(self._plan_updates)]
+        self.callback_handler.callbacks[:0] = [*checks, self._claim]
+        self._updates: Updates | None = None  # during a run, or an evaluation, whose loss is plain
+        self._waiting = WaitingBatches()
+        self.add_callback(self._waiting)
         for callback in (self._batch_guard, self._step_guard, ChangeGuard(self._claim), self._checkpoints):
             self.add_callback(callback)
         self._scorer = self._new_scorer()
@@ -211,6 +231,7 @@ class SFTTrainer(trl.SFTTrainer):
         # A stream may fail on one rank alone, and the others would wait for it in the next collective.
         with failing_together():
             batches = list(islice(epoch_iterator, num_batches))
+        self._waiting.expect(len(batches))
         self._batch_guard.observe(batches, self.state.global_step + 1)
         batches, tokens = super().get_batch_samples(iter(batches), num_batches, device)
         if batches and has_weights(self.train_dataset):
@@ -227,18 +248,87 @@ class SFTTrainer(trl.SFTTrainer):
         prepared = super()._prepare_inputs(inputs)
         return prepared | {WEIGHTS: inputs[WEIGHTS].to(self.args.device)} if WEIGHTS in inputs else prepared
 
-    def training_step(self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any) -> Tensor:
-        with self._scoring(model, inputs), self._weighted_loss.required_for(inputs):
-            loss = super().training_step(model, inputs, *args, **kwargs)
+    def _plan_updates(self) -> None:
+        scorer, args, prepared = self._current_scorer(), self.args, self._data.prepared_as(self.train_dataset)
+        wrapper = self.model_wrapped if is_sharded(self) else None
+        folds = has_plain_loss(self, SFTTrainer) and scorer.folds_updates(wrapper=wrapper)
+        rows = self.train_dataset if prepared and isinstance(self.train_dataset, Dataset) else None
+        with failing_together():
+            tokenizer = tokenizer_of(self.processing_class)
+            plan = plan_memory(self, scorer, tokenizer, self._claim.checkpoint, folds_updates=folds)
+            plan = fitted(plan, rows, args, folds_updates=folds, is_sharded=is_sharded(self))
+        self._updates = Updates(self, scorer, plan) if folds else None
+        if self._updates and rows is not None and (line := self._updates.start(rows, args)):
+            self.accelerator.print(line)
+
+    def training_step(self, model: nn.Module, inputs: ModelInputs, num_items_in_batch: Tensor | None = None) -> Tensor:
+        """In a run whose loss is plain, an update's batches wait for its last, which returns the loss of all."""
+        batches = self._waiting.add(inputs) if self._updates and self.is_in_train else [inputs]
+        if not batches:
+            return torch.zeros((), device=self.args.device)
+        loss = self._step_as_a_whole(model, batches, num_items_in_batch) if self.is_in_train else None
+        if loss is None:
+            loss = self._step_by_batch(model, batches, num_items_in_batch)
         self._step_guard.losses.append(loss)
         return loss
 
+    def _step_as_a_whole(self, model: nn.Module, batches: list[ModelInputs], tokens: Tensor | None) -> Tensor | None:
+        if not self._updates or any("labels" not in batch for batch in batches):
+            return None
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):
+            self.optimizer.train()
+        # DDP takes the mean of the ranks' gradients, and `tokens` may count those of all.
+        ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+        shares = [
+            self._weighted_loss.shares_of(batch)
+            if WEIGHTS in batch
+            else own_mean(batch) / len(batches)
+            if tokens is None
+            else target_weights(batch) * (ranks / max(float(tokens), 1))
+            for batch in batches
+        ]
+        return self._scored_as_a_whole(model, batches, shares, self._source_losses)
+
+    def _scored_as_a_whole(
+        self, model: nn.Module, batches: list[ModelInputs], shares: list[Tensor], sources: SourceLosses
+    ) -> Tensor | None:
+        """Return the loss, and note the metrics as TRL's `compute_loss` would for each batch."""
+        if not self._updates or not (scored := self._updates.score(model, batches, shares)):
+            return None
+        metrics = self._metrics["train" if self.model.training else "eval"]
+        for batch, scores, (entropy, accuracy, tokens) in zip(
+            batches, scored.scores, scored.metrics.tolist(), strict=True
+        ):
+            sources.add(batch, [scores])
+            metrics["entropy"].append(entropy)
+            metrics["mean_token_accuracy"].append(accuracy)
+            self._total_train_tokens += int(tokens) * self.model.training
+        metrics["num_tokens"] = [self._total_train_tokens]
+        return scored.loss
+
+    def _step_by_batch(self, model: nn.Module, batches: list[ModelInputs], tokens: Tensor | None) -> Tensor:
+        losses, is_ddp = [], self.accelerator.num_processes > 1 and not is_sharded(self)
+        for index, batch in enumerate(syncing_at_the_last(batches, self.accelerator), 1):
+            with (
+                self.accelerator.no_sync(model) if is_ddp and index < len(batches) else nullcontext(),
+                self._scoring(model, batch),
+                self._weighted_loss.required_for(batch),
+            ):
+                losses.append(super().training_step(model, batch, tokens))
+        return sum(losses[1:], losses[0])
+
     def prediction_step(
-        self, model: nn.Module, inputs: ModelInputs, *args: Any, **kwargs: Any
+        self, model: nn.Module, inputs: ModelInputs, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Tensor | None, ...]:
-        inputs = self._eval_loss.without_repeats(inputs) if self._eval_loss else inputs
-        with self._scoring(model, inputs), self._weighted_loss.required_for(inputs):
-            result = super().prediction_step(model, inputs, *args, **kwargs)
+        inputs, loss = self._eval_loss.without_repeats(inputs) if self._eval_loss else inputs, None
+        if self._eval_loss and prediction_loss_only and "labels" in inputs and not is_sharded(self):
+            with torch.no_grad():
+                loss = self._scored_as_a_whole(model, [inputs], [own_mean(inputs)], self._eval_loss.sources)
+        result: tuple[Tensor | None, ...] = (loss, None, None)
+        if loss is None:
+            with self._scoring(model, inputs), self._weighted_loss.required_for(inputs):
+                result = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         if self._eval_loss and result[0] is not None:
             self._eval_loss.add(result[0], inputs)
         return result
@@ -269,9 +359,7 @@ class SFTTrainer(trl.SFTTrainer):
     @contextmanager
     def _scoring(self, model: nn.Module, inputs: ModelInputs) -> Iterator[None]:
         """Fold the block's passes, and count the batch's loss by source. Of nested blocks, the outermost does both."""
-        if self._scorer.model is not self._bare_model:
-            self._scorer = self._new_scorer()
-        is_outermost, wrapper = not self._scorer.is_folding, model if is_sharded(self) else None
+        is_outermost, wrapper = not self._current_scorer().is_folding, model if is_sharded(self) else None
         with (
             self._scorer.folding(inputs, wrapper=wrapper, must_isolate=must_isolate(self)),
             recorded_scores(self._scorer.model, inputs) as scores,
@@ -283,6 +371,11 @@ class SFTTrainer(trl.SFTTrainer):
     @property
     def _bare_model(self) -> nn.Module:
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+    def _current_scorer(self) -> Scorer:
+        if self._scorer.model is not self._bare_model:
+            self._scorer = self._new_scorer()
+        return self._scorer
 
     def _new_scorer(self) -> Scorer:
         return Scorer(self._bare_model, tokenizer_of(self.processing_class), fold_options(self, self._data.settings))
@@ -313,6 +406,9 @@ class SFTTrainer(trl.SFTTrainer):
     ) -> EvalLoopOutput:
         if not self.is_in_train:
             self._data.require_fit(self.model, eval_splits(getattr(dataloader, "dataset", None)))
+            is_placed = not is_sharded(self) and self.model.device.type == self.args.device.type
+            folds = is_placed and has_plain_loss(self, SFTTrainer) and self._current_scorer().folds_updates()
+            self._updates = Updates(self, self._scorer) if folds else None
         self._eval_loss = eval_loss = EvalLoss(dataloader, self.accelerator, self.args.eval_batch_size)
         try:
             output = super().evaluation_loop(
@@ -415,7 +511,8 @@ class SFTTrainer(trl.SFTTrainer):
             with self._recorder.saving(model, folder, home, wrapper=wrapper, can_run=can_run):
                 if self.args.should_save:
                     rows, report = self.train_dataset, self.data_reports["train"]
-                    save_state(folder, self._data.identity(rows), stream_in(rows), model, self.args, report)
+                    plan = stored_plan(self.args, self._updates.plans_of_ranks) if self._updates else None
+                    save_state(folder, self._data.identity(rows), stream_in(rows), model, self.args, report, plan)
                     if held_out := self._data.held_out():
                         held_out.write(folder)
                 super().save_model(str(folder), _internal_call=True)

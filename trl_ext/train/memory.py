@@ -1,0 +1,179 @@
+"""Make a run's memory plan before step 1, or refuse the run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pyarrow.compute as pc
+import torch
+import trl
+from accelerate.utils.memory import clear_device_cache
+from datasets import Dataset
+from transformers import TrainerCallback, TrainingArguments
+
+from trl_ext.core import Row, Tokenizer, as_size, is_peft_model
+from trl_ext.errors import ModelError
+from trl_ext.fold import (
+    AS_CHOSEN,
+    LADDER,
+    MARGIN,
+    Budget,
+    MemoryPlan,
+    PassMemory,
+    Recompute,
+    Scorer,
+    Sizes,
+    faked,
+    is_out_of_memory,
+    meta_model,
+    optimizer_ratio,
+    used_and_free,
+)
+from trl_ext.model import stored_run
+from trl_ext.train.setup import is_sharded
+
+
+class AtTrainBegin(TrainerCallback):
+    """Calls `work` once the model is wrapped and any checkpoint is loaded."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.work = work
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self.work()
+
+
+def limit_of(args: TrainingArguments) -> int | None:
+    limit = getattr(args, "memory_limit", None)
+    return None if limit is None else as_size("memory_limit", limit)
+
+
+def ladder_of(args: TrainingArguments, *, is_sharded: bool) -> tuple[Recompute, ...]:
+    """Return the ways that the plan may choose from. A sharded block can't be tiled, as each call would gather it."""
+    options = set(args.activation_checkpointing_kwargs or ()) - {"use_reentrant"}
+    if options or not getattr(args.activation_checkpointing, "is_unset", False):
+        return (AS_CHOSEN,)
+    return tuple(how for how in LADDER if not (how.is_tiled and is_sharded))
+
+
+def longest_in(rows: Dataset, *, documents: bool = True) -> int:
+    """Return the length of prepared data's longest document, or of its longest row."""
+    if documents and "seq_lengths" in rows.column_names:
+        return pc.max(pc.list_flatten(rows.data["seq_lengths"])).as_py()
+    return pc.max(pc.list_value_length(rows.data["input_ids"])).as_py()
+
+
+def plan_memory(
+    trainer: trl.SFTTrainer, scorer: Scorer, tokenizer: Tokenizer, checkpoint: Path | None, *, folds_updates: bool
+) -> MemoryPlan | None:
+    """Return None where a pass can't be measured and no limit was set. A pass then takes what its batch would."""
+    args, model, limit = trainer.args, scorer.model, limit_of(trainer.args)
+    ladder = ladder_of(args, is_sharded=is_sharded(trainer)) if folds_updates else (AS_CHOSEN,)
+    if not (folds_updates or limit):
+        return None
+    try:
+        if len({weight.device for weight in model.parameters()}) > 1:
+            raise NotImplementedError("the model lies on several devices")
+        if is_sharded(trainer):
+            sizes, measure = _of_a_twin(trainer, scorer, tokenizer)
+        else:
+            sizes, measure = Sizes.of(model), partial(scorer.pass_memory, as_stock=not folds_updates)
+        try:
+            first = measure(ladder[0])
+        except torch.OutOfMemoryError:  # an earlier model may still be waiting for the collector
+            clear_device_cache(garbage_collection=True)
+            first = measure(ladder[0])
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise ModelError(
+                f"Not even a pass of a few tokens fits: {error} Use LoRA, load_in_4bit or more GPUs."
+            ) from error
+        if limit:
+            raise ModelError(f"memory_limit can't be kept, as a pass can't be measured: {error}. Unset it.") from error
+        return None
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    state = int(
+        sizes.trained * optimizer_ratio(args, optimizer if isinstance(optimizer, torch.optim.Optimizer) else None)
+    )
+    used, free = used_and_free(args.device)  # now that a pass has loaded its libraries and touched the weights
+    runtime = max(used - sizes.weights - state * bool(getattr(optimizer, "state", None)), 0)
+    budget = Budget(
+        min(limit or used + free, used + free), sizes.weights + sizes.gathered, sizes.trained, state, runtime
+    )
+    stored = _stored_capacities(checkpoint, args)
+
+    def settle(how: Recompute, tokens: int) -> int:
+        """Cut as the checkpoint's run did, or its dropout would fall otherwise. What is free varies a little."""
+        return stored[how] if stored.get(how, tokens) * (1 - MARGIN) <= tokens and how in stored else tokens
+
+    plan = MemoryPlan(budget, ladder, lambda how: first if how == ladder[0] else measure(how), settle)
+    for how in ladder[: max(len(stored), 1)]:
+        plan.add(how)
+    return plan
+
+
+def fitted(
+    plan: MemoryPlan | None, rows: Dataset | None, args: TrainingArguments, *, folds_updates: bool, is_sharded: bool
+) -> MemoryPlan | None:
+    """Raise unless the plan takes the worst of the prepared `rows`. Others are checked as their batches come."""
+    if plan and not folds_updates:
+        if rows is None:
+            raise ModelError(
+                "memory_limit can't be kept, as these batches can't be cut, and their size isn't known. Unset it."
+            )
+        if not plan.reach(tokens := args.per_device_train_batch_size * longest_in(rows, documents=False)):
+            raise ModelError(
+                f"{plan.refusal(tokens, 'A batch, which this run computes whole,')} Or lower the batch size."
+            )
+    elif (
+        plan
+        and is_sharded
+        and not limit_of(args)
+        and not plan.reach(longest_in(rows) if rows else args.max_length or 1)
+    ):
+        return None  # a twin knows nothing of offloading, so its figure is no reason to refuse
+    elif plan and rows is not None:
+        plan.require(longest_in(rows))
+    return plan
+
+
+def _of_a_twin(
+    trainer: trl.SFTTrainer, scorer: Scorer, tokenizer: Tokenizer
+) -> tuple[Sizes, Callable[[Recompute], PassMemory]]:
+    """A pass of a sharded model would reduce its gradients over all ranks, so a twin without weights is measured."""
+    model, args = scorer.model, trainer.args
+    inner = model.get_base_model() if is_peft_model(model) else model
+    kind = next(kind for kind in type(inner).__mro__ if not kind.__name__.startswith("FSDP"))
+    dtype = torch.bfloat16 if args.bf16 or args.fp16 else inner.dtype
+    twin = meta_model(kind, inner.config, dtype, getattr(model, "active_peft_config", None))
+    if args.activation_checkpointing:
+        twin.activation_checkpointing_enable()
+    of_twin = Scorer.without_weights(twin, tokenizer, replace(scorer.options, device=torch.device("cpu")))
+
+    def measure(how: Recompute) -> PassMemory:
+        with faked(twin):
+            return of_twin.pass_memory(how, args.device.type, as_stock=True)
+
+    return in_float32(twin).sharded(twin, args.world_size), measure
+
+
+def in_float32(model: torch.nn.Module) -> Sizes:
+    """Return the sizes that the weights have once the trained ones are float32."""
+    sizes, trained = Sizes.of(model), sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad)
+    return Sizes(sizes.weights - sizes.trained + trained, trained)
+
+
+def storable(plan: MemoryPlan | None) -> list[list[int | None]]:
+    return [[*how, tokens] for how, tokens in plan.capacities.items()] if plan else []
+
+
+def stored_plan(args: TrainingArguments, of_ranks: list[list[list[int | None]]]) -> Row:
+    return {"limit": limit_of(args), "capacities": of_ranks}
+
+
+def _stored_capacities(checkpoint: Path | None, args: TrainingArguments) -> dict[Recompute, int]:
+    stored = stored_run(checkpoint).get("memory_plan") if checkpoint else None
+    if not stored or stored["limit"] != limit_of(args) or len(stored["capacities"]) != args.world_size:
+        return {}
+    return {Recompute(quarters, is_tiled): n for quarters, is_tiled, n in stored["capacities"][args.process_index]}

@@ -1,0 +1,241 @@
+"""An update as a whole: the documents of all its batches, folded as one tree and computed in passes that fit."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import compress
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import trl
+from accelerate import Accelerator, DistributedType
+from accelerate.utils.memory import clear_device_cache
+from datasets import Dataset
+from torch import Tensor, nn
+from transformers import TrainerCallback, TrainingArguments
+
+from trl_ext.core import IGNORE, ModelInputs, failing_together, from_every_rank, is_distributed, on_any_rank, untouched
+from trl_ext.errors import ModelError, warn
+from trl_ext.fold import (
+    AS_CHOSEN,
+    MOST_TOKENS,
+    Cut,
+    Cutting,
+    Documents,
+    MemoryPlan,
+    Recompute,
+    Scorer,
+    TokenScores,
+    is_out_of_memory,
+)
+from trl_ext.train.memory import limit_of, longest_in, storable
+from trl_ext.train.setup import is_sharded
+
+T = TypeVar("T")
+
+
+class Scored(NamedTuple):
+    loss: Tensor
+    scores: list[TokenScores]  # of each batch
+    metrics: np.ndarray  # for each batch, over all ranks: its mean entropy, its accuracy and its tokens
+
+
+class WaitingBatches(TrainerCallback):
+    """Keeps the batches that reach `training_step` until the update's last is there."""
+
+    def __init__(self) -> None:
+        self.expect(0)
+
+    def expect(self, count: int) -> None:
+        self._batches: list[ModelInputs] = []
+        self._expected, self._added = count, 0
+
+    def add(self, batch: ModelInputs) -> list[ModelInputs]:
+        """Return the batches that are now due."""
+        self._batches.append(batch)
+        self._added += 1
+        due, self._batches = ([], self._batches) if self._added < self._expected else (self._batches, [])
+        return due
+
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
+        if self._added not in (0, self._expected) and self._expected > 1:
+            raise ValueError(
+                f"An update of {self._expected} batches called the trainer's training_step {self._added} times. To "
+                "have each call compute its batch at once, override compute_loss too, or set share_prefixes=False."
+            )
+
+
+class _OutOfMemory(Exception):
+    def __init__(self, cut: Cut) -> None:
+        self.cut = cut
+
+
+class Updates:
+    """Computes the loss of several batches, and in training its gradients. Every rank must make each call."""
+
+    def __init__(self, trainer: trl.SFTTrainer, scorer: Scorer, plan: MemoryPlan | None = None) -> None:
+        self.accelerator, self.is_sharded = trainer.accelerator, is_sharded(trainer)
+        self.scorer, self.plan = scorer, plan
+        self.cutting = Cutting.on(scorer.device.type, has_recurrence=scorer.has_recurrence)
+        self.plans_of_ranks = from_every_rank(storable(plan))
+        self._context: Callable[[], AbstractContextManager[object]] = trainer.compute_loss_context_manager
+        self._most_unplanned = MOST_TOKENS  # lowered by running out of memory
+
+    def score(self, model: nn.Module, batches: Sequence[ModelInputs], weights: Sequence[Tensor]) -> Scored | None:
+        """The loss is `sum(weight * nll)`. Return None, having done nothing, if a batch of any rank can't be folded."""
+        documents = Documents.of(batches)
+        if on_any_rank(documents is None) or documents is None:
+            return None
+        flat = np.concatenate([nn.functional.pad(part.cpu(), (0, 1)).numpy().ravel() for part in weights])
+        if self.is_sharded:
+            values = self._in_step(model, documents, flat, batches)
+        else:
+            # No pass waits for another rank, so each rank can repeat its own.
+            with failing_together():
+                values = self._until_it_fits(documents, flat, batches)
+            if torch.is_grad_enabled() and is_distributed():
+                average_gradients(self.scorer.model)
+        parts = torch.from_numpy(values).split([batch["labels"].numel() for batch in batches], 1)
+        shaped = [part.view(3, *batch["labels"].shape)[..., :-1] for part, batch in zip(parts, batches, strict=True)]
+        labelled = [batch["labels"][:, 1:].cpu() != IGNORE for batch in batches]
+        sums = [
+            [float(part[1].sum()), float(part[2].sum()), int(has_label.sum()), _tokens_in(batch)]
+            for part, has_label, batch in zip(shaped, labelled, batches, strict=True)
+        ]
+        of_ranks, self.plans_of_ranks = map(list, zip(*from_every_rank((sums, storable(self.plan))), strict=True))
+        entropy, correct, labels, tokens = np.sum(of_ranks, 0).T
+        return Scored(
+            torch.tensor(-float(values[0] @ flat), device=self.accelerator.device),
+            [TokenScores(part[0], part[2].bool(), mask) for part, mask in zip(shaped, labelled, strict=True)],
+            np.stack([entropy / labels.clip(1), correct / labels.clip(1), tokens], 1),
+        )
+
+    def start(self, rows: Dataset, args: TrainingArguments) -> str | None:
+        """Try the worst pass that these prepared rows can give, where memory is short. Return the plan in a line."""
+        longest, per_update = longest_in(rows), args.per_device_train_batch_size * args.gradient_accumulation_steps
+        most_tokens = per_update * longest_in(rows, documents=False)
+        with failing_together():
+            if self.plan and not self.is_sharded and (args.device.type != "cpu" or limit_of(args)):
+                self._try_the_worst(self.plan, longest, most_tokens)
+        return self.plan.line(longest, min(self.cutting.largest(longest), most_tokens)) if self.plan else None
+
+    def _try_the_worst(self, plan: MemoryPlan, longest: int, most_tokens: int) -> None:
+        """Make the plan's largest pass beside the gradients and the optimizer's state, and shrink the plan until it fits."""
+        model, device = self.scorer.model, self.scorer.device
+        size = min(plan.capacities[plan.way_for(longest)], self.cutting.largest(longest), most_tokens)
+        ids = torch.arange(max(size // longest, 1))[:, None].expand(-1, longest) % 50
+        batches = [{"input_ids": ids, "labels": ids}]
+        with untouched(model, device), torch.enable_grad():
+            model.train()
+            ballast = torch.empty(
+                plan.budget.optimizer + plan.budget.gradients * (size < most_tokens), dtype=torch.uint8, device=device
+            )
+            if documents := Documents.of(batches):
+                self._until_it_fits(documents, np.zeros(ids.numel()), batches)
+            del ballast
+            model.zero_grad()
+
+    def _cuts(self, documents: Documents, batches: Sequence[ModelInputs]) -> list[tuple[Cut, Recompute]]:
+        """Return the passes with the largest first, which is the likeliest to fail."""
+        if plan := self.plan if torch.is_grad_enabled() else None:
+            plan.require(documents.longest)
+            capacities = plan.capacities
+        else:  # as much as a batch took by itself
+            most = max(self.cutting.size_of(alone) for batch in batches if (alone := Documents.of([batch])))
+            most = min(most, self._most_unplanned, max(self.plan.capacities.values()) if self.plan else most)
+            capacities = {AS_CHOSEN: max(most, documents.longest)}
+        cuts = sorted(self.cutting.cuts(documents, capacities), key=lambda cut: -cut.size)
+        return [(cut, plan.way_for(cut.size) if plan else AS_CHOSEN) for cut in cuts]
+
+    def _until_it_fits(self, documents: Documents, weights: np.ndarray, batches: Sequence[ModelInputs]) -> np.ndarray:
+        while True:
+            try:
+                return self._passes(None, documents, weights, self._cuts(documents, batches))
+            except _OutOfMemory as failure:
+                size, longest = failure.cut.size, int(documents.lengths[failure.cut.span].max(initial=0))
+            if torch.is_grad_enabled():
+                self.scorer.model.zero_grad()
+            clear_device_cache(garbage_collection=True)
+            if self.plan and torch.is_grad_enabled():
+                self.plan.shrink(size, longest)
+            elif size > documents.longest:
+                self._most_unplanned = size // 2
+            else:
+                raise ModelError(
+                    f"An example of {documents.longest:,} tokens doesn't fit in memory by itself. Lower max_length."
+                )
+            warn(
+                f"A pass of {size:,} tokens ran out of memory. Repeating with smaller passes, or with more recomputed."
+            )
+
+    def _in_step(
+        self, model: nn.Module, documents: Documents, weights: np.ndarray, batches: Sequence[ModelInputs]
+    ) -> np.ndarray:
+        """Each pass gathers the weights, so all ranks make equally many, and recompute the same layers in each."""
+        with failing_together():
+            own = self._cuts(documents, batches)
+        ways = from_every_rank([how for _, how in own])
+        agreed = [
+            max((each[at] for each in ways if at < len(each)), key=lambda how: how.slowdown)
+            for at in range(max(map(len, ways)))
+        ]
+        cuts = [cut for cut, _ in own] + [Cut(slice(0, 0), 0)] * (len(agreed) - len(own))
+        try:
+            return self._passes(model, documents, weights, list(zip(cuts, agreed, strict=True)))
+        except _OutOfMemory as failure:
+            raise ModelError(
+                f"A pass of {failure.cut.size:,} tokens ran out of memory. The ranks of a sharded model can't repeat "
+                "it, as they are inside a collective. Set a lower memory_limit, and resume."
+            ) from failure
+
+    def _passes(
+        self, wrapper: nn.Module | None, documents: Documents, weights: np.ndarray, cuts: list[tuple[Cut, Recompute]]
+    ) -> np.ndarray:
+        """Return the values of `PassScores` for each place of the batches."""
+        found = []
+        for cut, how in syncing_at_the_last(cuts, self.accelerator):
+            part = documents.pass_of(cut.span)
+            try:
+                with self.scorer.scoring_pass(part, part.weights(weights), how, wrapper, self._context) as scores:
+                    if torch.is_grad_enabled():
+                        is_deepspeed = self.accelerator.distributed_type == DistributedType.DEEPSPEED
+                        self.accelerator.backward(scores.loss, **{"scale_wrt_gas": False} if is_deepspeed else {})
+                    found.append((part, scores.values))
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise _OutOfMemory(cut) from error
+        values = np.zeros((3, len(weights)), np.float32)
+        for part, of_targets in found:
+            values[:, part.places] = of_targets.cpu().numpy()[:, part.selection.slots]
+        return values
+
+
+def syncing_at_the_last(parts: Sequence[T], accelerator: Accelerator) -> Iterator[T]:
+    """Yield the parts of a step. DeepSpeed takes the optimizer's step in a backward pass that syncs."""
+    state, syncs = accelerator.gradient_state, accelerator.sync_gradients
+    try:
+        for index, part in enumerate(parts, 1):
+            state._set_sync_gradients(syncs and index == len(parts))
+            yield part
+    finally:
+        state._set_sync_gradients(syncs)
+
+
+def _tokens_in(batch: ModelInputs) -> int:
+    return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
+
+
+def average_gradients(model: nn.Module) -> None:
+    """Do what DDP does in a backward pass. A weight that no rank used keeps no gradient, and so takes no step."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    users = torch.tensor([weight.grad is not None for weight in weights], dtype=torch.int32, device=weights[0].device)
+    torch.distributed.all_reduce(users)
+    waiting = []
+    for weight in compress(weights, users.tolist()):
+        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        waiting.append(
+            torch.distributed.all_reduce(weight.grad.div_(torch.distributed.get_world_size()), async_op=True)
+        )
+    for work in waiting:
+        work.wait()
