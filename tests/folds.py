@@ -1,5 +1,6 @@
 """Runs of stock TRL and of ours, on rows with every kind of sharing."""
 
+import os
 import random
 import warnings
 from typing import NamedTuple
@@ -22,6 +23,7 @@ SGD = {
     "logging_steps": 1,
     "lr_scheduler_type": "constant",
 }
+ON_GPU = os.environ.get("TEST_DEVICE") == "cuda"  # as `make gpu` sets it
 NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 
 
@@ -57,11 +59,10 @@ class Run(NamedTuple):
     trainer: object
 
 
-def run(kind, model, rows=None, given=None, **options):
+def run(kind, model, rows=None, given=None, resume=None, **options):
     """Two steps of plain SGD. `kind` is a trainer's class, and stock's is given stock's config."""
     defaults = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "max_length": 256}
-    if not torch.cuda.is_available() or not options.get("bf16"):
-        defaults |= {"use_cpu": True, "bf16": False}
+    defaults |= {"use_cpu": not ON_GPU, "bf16": False}
     args = (SFTConfig if issubclass(kind, SFTTrainer) else trl.SFTConfig)("out", **defaults | SGD | options)
     tokens = []
     with warnings.catch_warnings(record=True) as caught:
@@ -74,13 +75,14 @@ def run(kind, model, rows=None, given=None, **options):
             **given or {},
         )
         trained = {name: weight for name, weight in built.model.named_parameters() if weight.requires_grad}
-        before = {name: weight.detach().clone() for name, weight in trained.items()}
+        before = {name: weight.detach().cpu().clone() for name, weight in trained.items()}
         built.add_callback(AtTrainBegin(tokens.clear))  # after the passes that measure memory
         with model.get_input_embeddings().register_forward_pre_hook(lambda _, args: tokens.append(args[0].numel())):
-            built.train()
+            built.train(resume)
     logs = [entry for entry in built.state.log_history if "loss" in entry]
     said = [str(warning.message) for warning in caught if warning.category is DataWarning]
-    moved = {name: weight.detach() - before[name] for name, weight in trained.items()}
+    after = {name.replace("_checkpoint_wrapped_module.", ""): w.detach() for name, w in built.model.named_parameters()}
+    moved = {name: getattr(after[name], "full_tensor", after[name].cpu)().cpu() - before[name] for name in trained}
     return Run([entry["loss"] for entry in logs], moved, logs, said, tokens, built)
 
 

@@ -204,7 +204,7 @@ class SFTConfig(trl.SFTConfig):
             self.bf16 = bool(self.bf16)  # type: ignore[has-type]  # TRL's default is slow or fails on most CPUs
         elif self.bf16 is None and not self.use_cpu and _lacks_bfloat16():
             self.bf16 = False
-            self.fp16 = True
+            self.fp16: bool = True
         if self.memory_limit is not None:
             as_size("memory_limit", self.memory_limit)
         if isinstance(self.gradient_checkpointing, UnsetCheckpointing):  # type: ignore[has-type]  # as in a copy

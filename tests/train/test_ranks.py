@@ -45,12 +45,10 @@ def interleaved(results):
 
 
 @pytest.mark.parametrize("name", ["order", "order with workers"])
-def test_step_k_holds_the_next_packs_and_a_filled_last_batch_is_announced_once(seen, name):
+def test_step_k_holds_the_next_packs(seen, name):
     packs = packs_in_one_process()
     assert sum(packs, []) == list(range(38)) and len(packs) % 2
     assert interleaved(seen(name)) == [*packs, packs[0]]
-    first, second = seen(name, "warnings")
-    assert "repeating 1 of the" in first[0] and not second
 
 
 def test_uneven_shards_with_accumulation_give_the_packs_of_the_whole_dataset(seen):

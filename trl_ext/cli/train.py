@@ -21,7 +21,6 @@ from trl_ext.core import FIRST_DEFAULTS, Row, failing_together, from_every_rank,
 from trl_ext.errors import warn
 from trl_ext.load import is_local
 from trl_ext.model import RECIPE_FILE, TRAINER_STATE_FILE, base_of, half_precision_weights
-from trl_ext.prepare import steps_per_epoch
 from trl_ext.report import facts, headline
 from trl_ext.train import SaveCheck, SFTTrainer, last_complete_checkpoint, locked
 
@@ -157,7 +156,7 @@ def _what_will_run(trainer: SFTTrainer) -> list[str]:
     steps = (
         args.max_steps
         if args.max_steps > 0
-        else math.ceil(args.num_train_epochs * (steps_per_epoch(trainer.train_dataset, args) or 0))
+        else math.ceil(args.num_train_epochs * (trainer.data_reports["train"].steps_per_epoch or 0))
     )
     return [
         f"{method} on {args.device.type}: {trainable:,} of {total:,} parameters are trainable",

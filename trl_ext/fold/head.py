@@ -26,7 +26,7 @@ def tile_rows(device_type: str) -> int:
 
 def is_plain(layer: nn.Module | None) -> bool:
     inner = layer.original_module if isinstance(layer, TrainableTokensWrapper) else layer
-    return inner is not None and type(inner) is nn.Linear and not inner.weight.is_meta
+    return type(inner) is nn.Linear
 
 
 def score(layer: nn.Module, hidden: Tensor, targets: Tensor, weights: Tensor, tile: int) -> PassScores:

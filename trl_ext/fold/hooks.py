@@ -221,7 +221,8 @@ class Folding:
     def _after_model(self, model: nn.Module, _: object, kwargs: dict[str, Any], output: ModelOutput | None) -> None:
         if self._is_given:
             if output is not None:  # FSDP2 warns of a view among a module's outputs
-                output.update({name: output[name].clone() for name in _PER_TOKEN_OUTPUTS if name in output})
+                for name in output.keys() & _PER_TOKEN_OUTPUTS:
+                    output[name] = output[name].clone()
             return
         selection, self.selection, self._model_arguments = self.selection, None, {}
         if selection is None or output is None:

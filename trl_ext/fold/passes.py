@@ -30,6 +30,14 @@ class Pass(NamedTuple):
         made = cls.of(ids, ids, np.array([0]), np.array([2]))
         return made._replace(selection=made.selection._replace(places=places, slots=places), places=places)
 
+    @classmethod
+    def made_up(cls, tokens: int, documents: int = 1, trained_share: float = 1.0) -> Self:
+        """Return a pass of this many nodes, whose documents share their first."""
+        lengths = tokens // documents + np.minimum(np.arange(documents), 1)
+        ids = np.concatenate([[0, *np.arange(index + 1, index + size) % 50 + 1] for index, size in enumerate(lengths)])
+        targets = np.where(np.arange(len(ids)) >= int((1 - trained_share) * (len(ids) - 1)), ids, IGNORE)
+        return cls.of(ids, targets, offsets_of(lengths)[:-1], lengths)
+
     def weights(self, of_places: np.ndarray) -> np.ndarray:
         """Add up, for each target, the weights of the places that share it."""
         return np.bincount(self.selection.slots, of_places[self.places], len(self.targets))

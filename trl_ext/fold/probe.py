@@ -95,6 +95,8 @@ class Probe:
     def has_plain_head(self) -> bool:
         """Whether our output layer gives what TRL's does, also for logits so large that a cap or a scale would show."""
         layer, ids = self.folding.model.get_output_embeddings(), torch.tensor([self._documents[0]], device=self.device)
+        if layer.weight.is_meta:  # it is offloaded
+            return False
         kept = []
 
         def enlarge(backbone: nn.Module, _: object, output: ModelOutput) -> None:

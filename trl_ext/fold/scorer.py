@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from trl.kernels.chunked_logprob import TOKEN_CHUNK_SIZE
 from trl.trainer.utils import add_fused_lm_head
 
-from trl_ext.core import ModelInputs, Tokenizer, has_hooks, is_peft_model, offsets_of, untouched, without_token_columns
+from trl_ext.core import ModelInputs, Tokenizer, has_hooks, is_peft_model, untouched, without_token_columns
 from trl_ext.fold import head
 from trl_ext.fold.adapters import fast_adapters
 from trl_ext.fold.head import PassScores, tile_rows
+from trl_ext.fold.memory.flops import count_flops
 from trl_ext.fold.memory.recompute import AS_CHOSEN, Recompute, layers_in, recomputing
 from trl_ext.fold.memory.trace import PassMemory, measure
 from trl_ext.fold.passes import Pass
@@ -111,25 +112,34 @@ class Scorer:
         plan, config = self._planner.plan, self.model.config.get_text_config()
         # Recurrent layers pad a document to whole chunks.
         chunks = [n for name, n in vars(config).items() if name.endswith("chunk_size") and isinstance(n, int)]
-        unit = max(64, *(n for n in [0, *chunks] if n <= 1024)) if self._folding.recurrent_layers else 32
+        unit = max(64, *(n for n in [0, *chunks] if n <= 1024)) if self.has_recurrence else 32
+        documents = 2 if plan.folds and not plan.recurrence else 1  # two share a token, so that attention gathers
 
-        def run(tokens: int) -> None:
-            count = 2 if plan.folds and not plan.recurrence else 1  # two share a token, so that attention gathers
-            lengths = np.array([tokens // count + index for index in range(count)])
-            ids = np.concatenate(
-                [[0, *np.arange(index + 1, index + size) % 50 + 1] for index, size in enumerate(lengths)]
-            )
-            part = Pass.of(ids, ids, offsets_of(lengths)[:-1], lengths)
-            self._scores(part, np.zeros(len(part.targets)), None, tokens if own else None).loss.backward()
+        with self._on_trial(how, as_stock=as_stock) as uses_own_head:
 
+            def run(tokens: int) -> None:
+                part = Pass.made_up(tokens, documents)
+                self._scores(part, np.zeros(len(part.targets)), None, tokens if uses_own_head else None).loss.backward()
+
+            tile = tile_rows(device_type or self.device.type) if uses_own_head else TOKEN_CHUNK_SIZE
+            return measure(run, (unit, 2 * unit), self.model, self._folding.backbone, self._layers, tile)
+
+    def pass_flops(self, how: Recompute, tokens: int, trained_share: float) -> int:
+        """Count the FLOPs of a training pass over one document. It leaves gradients, so it is for a model without weights."""
+        part = Pass.made_up(tokens, trained_share=trained_share)
+        with self._on_trial(how, as_stock=False) as uses_own_head:
+            tile = tokens if uses_own_head else None
+            return count_flops(lambda: self._scores(part, np.zeros(len(part.targets)), None, tile).loss.backward())
+
+    @contextmanager
+    def _on_trial(self, how: Recompute, *, as_stock: bool) -> Iterator[bool]:
         with (
             untouched(self.model, self.device),
             torch.enable_grad(),
             self._set_for_a_pass(how, as_stock=as_stock) as own,
         ):
             self.model.train()
-            tile = tile_rows(device_type or self.device.type) if own else TOKEN_CHUNK_SIZE
-            return measure(run, (unit, 2 * unit), self.model, self._folding.backbone, self._layers, tile)
+            yield own
 
     @property
     def device(self) -> torch.device:

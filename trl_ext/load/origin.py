@@ -19,6 +19,7 @@ class PreparedEntry(NamedTuple):
     folder: Path
     identity: dict[str, Json]
     report: Report
+    chats: np.ndarray | None = None  # as in `Prepared`
 
 
 @dataclass

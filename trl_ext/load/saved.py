@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 from datasets import Dataset, load_from_disk
 
 from trl_ext.core import changed_files, stored_json, with_later_options
@@ -10,6 +11,7 @@ from trl_ext.load.origin import Origin, PreparedEntry, with_origin
 from trl_ext.report import REPORT_FILE, REPORT_VERSION, Report
 
 MANIFEST_FILE, MANIFEST_VERSION = "trl_ext_manifest.json", 2
+CHATS_FILE = "trl_ext_chats_{}.npy"
 
 
 def is_prepared(folder: Path) -> bool:
@@ -47,5 +49,6 @@ def _entries(root: Path, opened: Path) -> dict[str, PreparedEntry]:
         for name in {*reports, *manifest["splits"]}:
             identity = manifest["splits"][name]
             essential = {key: identity[key] for key in ("data", "tokenizer", "chat_template", "size")}
-            entries[name] = PreparedEntry(root, with_later_options(identity | essential), reports[name])
+            chats = np.load(file) if (file := root / CHATS_FILE.format(name)).is_file() else None
+            entries[name] = PreparedEntry(root, with_later_options(identity | essential), reports[name], chats)
     return entries

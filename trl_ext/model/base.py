@@ -17,6 +17,7 @@ from trl_ext.core import is_peft_model, new_folder, write_json
 from trl_ext.errors import ModelError
 from trl_ext.model.restoring import stored_tensors
 from trl_ext.model.run_files import ADAPTER_FILE, folder_of, stored_adapter
+from trl_ext.model.saving import repair_config
 
 BASE_FOLDER = "trl_ext_base"
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -108,6 +109,7 @@ def _first_changed(model: PeftModel, stored: dict[str, Path]) -> str | None:
 
 
 def save_base(model: PeftModel, folder: Path) -> None:
+    repair_config(model.get_base_model())
     with new_folder(folder) as partial:
         model.get_base_model().save_pretrained(partial, state_dict=get_base_model_state_dict(model))
 

@@ -39,6 +39,7 @@ class PipelineOutput(NamedTuple):
     report: Report
     row_numbers: np.ndarray  # of each example, before any packing
     digests: np.ndarray  # of the rows
+    goes_on: np.ndarray  # for each example that isn't packed, whether the next is of the same unrolled chat
 
 
 @cache
@@ -81,10 +82,11 @@ def _write(folder: Path, build: Callable[[Sink], PipelineOutput]) -> None:
             write_arrow(partial / "data.arrow", tables, schema)
             return open_arrow(partial / "data.arrow")
 
-        dataset, report, row_numbers, digests = build(sink)
+        dataset, report, row_numbers, digests, goes_on = build(sink)
         del dataset  # Windows can't rename a folder with a mapped file in it
         np.save(partial / "row_numbers.npy", row_numbers)
         np.save(partial / "digests.npy", digests)
+        np.save(partial / "goes_on.npy", goes_on)
         write_with_checksums(partial / _ENTRY_FILE, {"format_version": FORMAT_VERSION, "report": report.to_dict()})
 
 
@@ -96,4 +98,5 @@ def _read(folder: Path, *notes: str) -> PipelineOutput:
         report,
         np.load(folder / "row_numbers.npy"),
         np.load(folder / "digests.npy"),
+        np.load(folder / "goes_on.npy"),
     )

@@ -64,6 +64,8 @@ class Prepared:
     digests: Callable[[], Digests] = field(repr=False)  # of its rows; a stream's as far as they were read
     # Whether earlier rules, which read other columns and rows of the same data, would have given this digest.
     had_digest: Callable[[str], bool] = field(repr=False, default=lambda stored: False)
+    # If any chat is unrolled and not packed, the number of each example's chat. A batch takes whole chats.
+    chats: np.ndarray | None = field(repr=False, default=None)
 
 
 def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: TrainingArguments) -> Prepared:
@@ -75,7 +77,7 @@ def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: Train
     settings = replace(Settings.from_args(args), context=context)
     training, _ = training_and_held_out(dataset, settings)
     prepared = Preparation(training, configured_tokenizer(tokenizer, args), settings, "train").run()
-    prepared.report.steps_per_epoch = steps_per_epoch(prepared.dataset, args)
+    prepared.report.steps_per_epoch = steps_per_epoch(prepared, args)
     if not settings.asks_for_sources:
         prepared.dataset = without_sources(prepared.dataset)
     return prepared
@@ -86,10 +88,11 @@ def without_sources(dataset: AnyDataset) -> AnyDataset:
     return dataset.remove_columns(SOURCES) if has_column else dataset
 
 
-def steps_per_epoch(dataset: AnyDataset, args: TrainingArguments, processes: int | None = None) -> int | None:
-    if not isinstance(dataset, Dataset):
+def steps_per_epoch(prepared: Prepared, args: TrainingArguments, processes: int | None = None) -> int | None:
+    if not isinstance(prepared.dataset, Dataset):
         return None
-    size, batch = len(dataset), args.per_device_train_batch_size * (processes or args.world_size)
+    size = len(prepared.dataset) if prepared.chats is None else int(prepared.chats.max()) + 1
+    batch = args.per_device_train_batch_size * (processes or args.world_size)
     batches = size // batch if args.dataloader_drop_last else -(-size // batch)
     return -(-batches // args.gradient_accumulation_steps)
 
@@ -192,9 +195,9 @@ class Preparation:
             overlap = training and xxhash.xxh3_64_hexdigest(np.sort(training.as_array()).data)
             key = identity() | entries | {"engine": settings.tokenizer_engine, "training": overlap}
             key["context"] = settings.context if settings.is_auto else None
-            dataset, report, row_numbers, digests = cached(key, build)
+            dataset, report, row_numbers, digests, goes_on = cached(key, build)
         else:
-            dataset, report, row_numbers, digests = build(collect)
+            dataset, report, row_numbers, digests, goes_on = build(collect)
         dataset = settle_weights(dataset)
         shown_by = pipeline if pipeline.engine.name == "fastokens" else reference  # a shown row may be a whole book
         others = [name for name in self.columns if name not in pipeline.columns]  # no part of the cache's key
@@ -204,8 +207,13 @@ class Preparation:
         if extras:
             kept = self.original.with_format(None).select_columns(extras).select(row_numbers).flatten_indices()
             dataset = datasets.concatenate_datasets([dataset, kept], axis=1)
+        chats = np.append(0, np.cumsum(~goes_on[:-1])) if goes_on.any() else None
         if settings.shuffle_dataset:
             dataset = dataset.shuffle(seed=settings.seed, keep_in_memory=True)
+        if settings.shuffle_dataset and chats is not None:  # in the order that `shuffle` drew, and shuffled themselves
+            draw = np.random.default_rng(settings.seed)
+            chats = chats[draw.permutation(len(chats))]
+            chats = draw.permutation(chats.max() + 1)[chats]
         return Prepared(
             dataset,
             report,
@@ -220,6 +228,7 @@ class Preparation:
                 ).includes(stored)
                 for whole in self._before_splitting()
             ),
+            chats,
         )
 
     def _before_splitting(self) -> Iterator[Dataset]:
@@ -279,6 +288,7 @@ class Preparation:
             lambda: stored,
             lambda: named_by_number(read_batches(self.original, self.columns)),
             lambda: _digests_of_documents(self.original),
+            chats=entry.chats,
         )
 
     def _samples(

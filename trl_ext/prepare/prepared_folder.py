@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 from datasets import DatasetDict
 
 from trl_ext.core import new_folder, require_unused, write_json, write_with_checksums
-from trl_ext.load import MANIFEST_FILE, MANIFEST_VERSION
+from trl_ext.load import CHATS_FILE, MANIFEST_FILE, MANIFEST_VERSION
 from trl_ext.prepare.preparation import Prepared
 from trl_ext.report import REPORT_FILE, report_document
 
@@ -16,5 +17,8 @@ def write_prepared(folder: Path, splits: Mapping[str, Prepared]) -> None:
     with new_folder(folder.resolve()) as partial:
         DatasetDict({name: split.dataset for name, split in splits.items()}).save_to_disk(partial)
         write_json(partial / REPORT_FILE, report_document({name: split.report for name, split in splits.items()}))
+        for name, split in splits.items():
+            if split.chats is not None:
+                np.save(partial / CHATS_FILE.format(name), split.chats)
         identities = {name: split.identity() for name, split in splits.items()}
         write_with_checksums(partial / MANIFEST_FILE, {"format_version": MANIFEST_VERSION, "splits": identities})

@@ -28,6 +28,7 @@ from trl_ext.report import Counts, Report, Tally, alarms, enforce, refusal, warn
 # Whatever max_masked_fraction allows, an endless stream of dropped rows must not hang the run.
 MAX_ROWS_DROPPED_IN_A_ROW = 20_000
 _ROWS_MIXED_AT_ONCE = 100
+_GOES_ON = "trl_ext_goes_on"
 
 
 class Stream:
@@ -92,7 +93,11 @@ class Stream:
         return read_batches(rows, list(dict.fromkeys(self.pipeline.columns + self.extra_columns)), watch)
 
     def tables(
-        self, open_batches: Callable[[Counter[str]], Iterator[Batch]] | None = None, *, only_start: bool = False
+        self,
+        open_batches: Callable[[Counter[str]], Iterator[Batch]] | None = None,
+        *,
+        only_start: bool = False,
+        marks_chats: bool = False,
     ) -> Iterator[pa.Table]:
         """Yield one pass, or with `only_start` up to its first example. Each call starts from the first row."""
         read, mixed, has_ended, settings = Counts(), Counts(), False, self.settings
@@ -124,6 +129,8 @@ class Stream:
                 for name in self.extra_columns:
                     values = pa.array([row.get(name) for row in batch]) if isinstance(batch, list) else batch[name]
                     table = table.append_column(name, values.take(fitted.rows - rows.first))
+                if marks_chats and not self.pipeline.packs:
+                    table = table.append_column(_GOES_ON, pa.array(fitted.goes_on))
                 yield table, fitted
                 if only_start and counts.rows_kept:
                     return
@@ -162,9 +169,9 @@ class Stream:
         if has_ended:
             check(scope="all")
 
-    def endless_rows(self) -> Iterator[Row]:
+    def endless_chats(self) -> Iterator[list[Row]]:
         """Yield pass after pass as one sequence, so that a step's number alone says where in it a run is."""
-        digest, rows = DataDigest(), 0
+        digest, rows, chat = DataDigest(), 0, []
 
         def tracked(epoch: int, unread: Counter[str]) -> Iterator[Batch]:
             nonlocal rows
@@ -180,8 +187,12 @@ class Stream:
                 warn(
                     f"The {self.report.split} stream ended after {self.report.rows_in:,} rows; further steps repeat it."
                 )
-            for table in self.tables(partial(tracked, epoch)):
-                yield from table_rows(table)
+            for table in self.tables(partial(tracked, epoch), marks_chats=True):
+                for example in table_rows(table):
+                    chat.append(example)
+                    if not example.pop(_GOES_ON, False):
+                        yield chat
+                        chat = []
 
     def _verify_position(self, digest: DataDigest) -> None:
         if self.position_to_verify and self.position[0] >= self.position_to_verify[0]:
@@ -222,12 +233,12 @@ class PreparedStream(IterableDataset):
 class StreamRows(torch.utils.data.IterableDataset):
     """A stream for the data loader. Accelerate would shard a `datasets` stream by file, which leaves ranks uneven."""
 
-    def __init__(self, stream: Stream, *, endless: bool, multiple: int) -> None:
-        self.stream, self.endless, self.multiple = stream, endless, multiple
+    def __init__(self, stream: Stream, *, endless: bool, multiple: int, by_chat: bool) -> None:
+        self.stream, self.endless, self.multiple, self.by_chat = stream, endless, multiple, by_chat
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[Row | list[Row]]:
         if self.endless:
-            yield from self.stream.endless_rows()
+            yield from self.stream.endless_chats() if self.by_chat else chain.from_iterable(self.stream.endless_chats())
         size, row = 0, Row()
         for row in chain.from_iterable(map(table_rows, self.stream.tables())):
             size += 1

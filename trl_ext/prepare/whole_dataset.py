@@ -47,6 +47,7 @@ _worker_pipeline: Pipeline
 def run_on_dataset(rows: Dataset, pipeline: Pipeline, sink: Sink, training: Digests | None) -> PipelineOutput:
     total, settings, duplicates = Counts(), pipeline.settings, DuplicateTracker(pipeline.settings, training)
     row_parts, trained_parts = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    chat_parts = [np.zeros(0, bool)]
 
     def example_tables() -> Iterator[pa.Table]:
         nonlocal total
@@ -57,6 +58,7 @@ def run_on_dataset(rows: Dataset, pipeline: Pipeline, sink: Sink, training: Dige
                 total += counts
                 row_parts.append(fitted.rows)
                 trained_parts.append(fitted.trained)
+                chat_parts.append(fitted.goes_on)
                 bar.update(counts.rows_in)
                 yield fitted.table()
 
@@ -77,17 +79,18 @@ def run_on_dataset(rows: Dataset, pipeline: Pipeline, sink: Sink, training: Dige
             else read_batches(examples.select(order, keep_in_memory=True), examples.column_names)
         )
         dataset = sink(final, pipeline.final_schema(weighted=WEIGHTS in examples.column_names))
-        row_numbers = row_numbers[order]
+        row_numbers, goes_on = row_numbers[order], np.concatenate(chat_parts)[order] & (not pipeline.packs)
         discard(unsettled)
     else:
         dataset, row_numbers = sink(tables, schema), np.concatenate(row_parts)
+        goes_on = np.concatenate(chat_parts)
     report = pipeline.report(total + count_packs(dataset.data.table, settings))
     if pipeline.packs or pipeline.is_packed_already:
         report.packing, report.packs = report.packing or "in the input", len(dataset)
     if pipeline.packs and settings.strategy.shares:
         packs = dataset.data.table
         report.distinct_tokens = sum(distinct_tokens(documents_of(packs.slice(at, 1))) for at in range(len(packs)))
-    return PipelineOutput(dataset, report, row_numbers, duplicates.rows.as_array())
+    return PipelineOutput(dataset, report, row_numbers, duplicates.rows.as_array(), goes_on)
 
 
 def _with_null_weights(table: pa.Table, schema: pa.Schema) -> pa.Table:

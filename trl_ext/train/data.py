@@ -130,10 +130,10 @@ class TrainingData:
         prepared = Preparation(
             dataset, processing_class, settings, name, formatting_func, keeps_columns, training=training
         ).run_on_every_rank()
-        if self.mode.collator:  # it would not know what to do with the column
-            prepared.dataset = without_sources(prepared.dataset)
+        if self.mode.collator:  # it would not know what to do with the column, and its batches couldn't be split
+            prepared.dataset, prepared.chats = without_sources(prepared.dataset), None
         if training is None:
-            prepared.report.steps_per_epoch = steps_per_epoch(prepared.dataset, self.config)
+            prepared.report.steps_per_epoch = steps_per_epoch(prepared, self.config)
         self.reports.by_split[name], self.splits[name] = prepared.report, prepared
         self._results.add(prepared.dataset)
         return prepared.dataset

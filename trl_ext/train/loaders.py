@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, Sampler, SequentialSampler
 from transformers import TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from trl_ext.core import AnyDataset, Settings
+from trl_ext.core import Settings
 from trl_ext.prepare import Stream, StreamRows
+from trl_ext.train.batching import collate_rows
 from trl_ext.train.collated_labels import Collate
 
 
@@ -41,23 +42,13 @@ def train_sampler(
 
 
 def stream_loader(
-    stream: Stream, collate: Collate, batch_size: int, args: TrainingArguments, *, is_training: bool
+    stream: Stream, collate: Collate, batch_size: int, args: TrainingArguments, *, is_training: bool, by_chat: bool
 ) -> DataLoader:
     """Load without workers: each would hold its own open packs and its own count for the guard."""
     multiple = batch_size * args.world_size if args.world_size > 1 else 1
-    rows = StreamRows(stream, endless=is_training, multiple=multiple)
-    return DataLoader(rows, batch_size, collate_fn=collate, pin_memory=args.dataloader_pin_memory)
-
-
-def filled_batch_note(dataset: AnyDataset, batch_size: int, args: TrainingArguments, *, packed: bool) -> str | None:
-    """Say how many rows accelerate repeats so that the last batch is full on every rank."""
-    if args.world_size == 1 or args.dataloader_drop_last or not isinstance(dataset, Dataset):
-        return None
-    if not (repeated := -len(dataset) % (batch_size * args.world_size)) or not args.accelerator_config.even_batches:
-        return None
-    return (
-        f"The last batch of each epoch is filled by repeating {repeated} of the {len(dataset):,} "
-        f"{'packs' if packed else 'examples'}. dataloader_drop_last=True skips that batch instead."
+    rows = StreamRows(stream, endless=is_training, multiple=multiple, by_chat=by_chat)
+    return DataLoader(
+        rows, batch_size, collate_fn=partial(collate_rows, collate), pin_memory=args.dataloader_pin_memory
     )
 
 

@@ -96,9 +96,16 @@ class WeightedLoss:
         self._calls += 1
         return weighted_loss(output.log_probs, target_weights(batch), self._update_weight if is_in_update else None)
 
-    def shares_of(self, batch: ModelInputs) -> Tensor:
-        """Return each target's factor in its update's loss."""
-        return target_weights(batch) / (self._update_weight or 1)
+    def shares(self, batches: list[ModelInputs], tokens: float | None) -> list[Tensor]:
+        """Return each target's factor in an update's loss. Without weights, that is a mean over a rank's `tokens`.
+
+        For a model that takes no count of tokens, it is the mean of the batches' means, as in transformers.
+        """
+        if tokens is None and WEIGHTS not in batches[0]:
+            return [own_mean(batch) / len(batches) for batch in batches]
+        return [
+            target_weights(batch) / ((self._update_weight if WEIGHTS in batch else tokens) or 1) for batch in batches
+        ]
 
     @contextmanager
     def required_for(self, batch: ModelInputs) -> Iterator[None]:

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 import trl
@@ -12,7 +15,7 @@ from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from transformers import TrainerCallback, TrainingArguments
 
-from trl_ext.core import Row, Tokenizer, as_size, is_peft_model
+from trl_ext.core import Row, Tokenizer, as_size, is_peft_model, read_batches
 from trl_ext.errors import ModelError
 from trl_ext.fold import (
     AS_CHOSEN,
@@ -31,6 +34,7 @@ from trl_ext.fold import (
     used_and_free,
 )
 from trl_ext.model import stored_run
+from trl_ext.prepare import Prepared
 from trl_ext.train.setup import is_sharded
 
 
@@ -57,11 +61,23 @@ def ladder_of(args: TrainingArguments, *, is_sharded: bool) -> tuple[Recompute, 
     return tuple(how for how in LADDER if not (how.is_tiled and is_sharded))
 
 
+def document_lengths(rows: Dataset) -> np.ndarray:
+    if "seq_lengths" in rows.column_names:
+        return pc.list_flatten(rows.data["seq_lengths"]).to_numpy()
+    return pc.list_value_length(rows.data["input_ids"]).to_numpy()
+
+
 def longest_in(rows: Dataset, *, documents: bool = True) -> int:
     """Return the length of prepared data's longest document, or of its longest row."""
-    if documents and "seq_lengths" in rows.column_names:
-        return pc.max(pc.list_flatten(rows.data["seq_lengths"])).as_py()
-    return pc.max(pc.list_value_length(rows.data["input_ids"])).as_py()
+    return int(document_lengths(rows if documents else rows.select_columns("input_ids")).max())
+
+
+def most_tokens_in(prepared: Prepared, args: TrainingArguments) -> int:
+    """Return the most tokens that one rank's part of an update can have."""
+    tables = read_batches(prepared.dataset, ["input_ids"])
+    lengths = np.concatenate([pc.list_value_length(cast(pa.Table, table)["input_ids"]).to_numpy() for table in tables])
+    lengths = lengths if prepared.chats is None else np.bincount(prepared.chats, lengths)
+    return int(np.sort(lengths)[-args.per_device_train_batch_size * args.gradient_accumulation_steps :].sum())
 
 
 def plan_memory(
@@ -155,13 +171,7 @@ def _of_a_twin(
         with faked(twin):
             return of_twin.pass_memory(how, args.device.type, as_stock=True)
 
-    return in_float32(twin).sharded(twin, args.world_size), measure
-
-
-def in_float32(model: torch.nn.Module) -> Sizes:
-    """Return the sizes that the weights have once the trained ones are float32."""
-    sizes, trained = Sizes.of(model), sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad)
-    return Sizes(sizes.weights - sizes.trained + trained, trained)
+    return Sizes.in_float32(twin).sharded(twin, args.world_size), measure
 
 
 def storable(plan: MemoryPlan | None) -> list[list[int | None]]:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from itertools import islice
@@ -46,6 +46,7 @@ from trl_ext.model import (
     writing_weights,
 )
 from trl_ext.prepare import differences
+from trl_ext.train.batching import Chats, collate_rows, in_parts, rows_in_last_batch, without_repeats
 from trl_ext.train.checkpoints import UnaskedCheckpoints
 from trl_ext.train.collated_labels import Collate
 from trl_ext.train.collator import collator_for, marker_collator
@@ -53,22 +54,9 @@ from trl_ext.train.data import EvalDatasets, Reports, TrainingData, eval_splits,
 from trl_ext.train.data_mode import data_mode
 from trl_ext.train.eval_loss import EvalLoss
 from trl_ext.train.guards import BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
-from trl_ext.train.loaders import (
-    filled_batch_note,
-    keeping_the_last_batch,
-    stream_loader,
-    train_sampler,
-    with_workers_apart,
-)
-from trl_ext.train.loss import (
-    SourceLosses,
-    WeightedLoss,
-    own_mean,
-    recorded_scores,
-    require_weights_usable,
-    target_weights,
-)
-from trl_ext.train.memory import AtTrainBegin, fitted, plan_memory, stored_plan
+from trl_ext.train.loaders import keeping_the_last_batch, stream_loader, train_sampler, with_workers_apart
+from trl_ext.train.loss import SourceLosses, WeightedLoss, own_mean, recorded_scores, require_weights_usable
+from trl_ext.train.memory import AtTrainBegin, stored_plan
 from trl_ext.train.resume import (
     check_state,
     configured_checkpoint,
@@ -89,7 +77,7 @@ from trl_ext.train.setup import (
     prepare_for_training,
 )
 from trl_ext.train.trl_constructor import TrlConstructor, as_sft_config, check_seams, incompatible_trl
-from trl_ext.train.update import Updates, WaitingBatches, syncing_at_the_last
+from trl_ext.train.update import Updates, WaitingBatches, planned_updates, syncing_at_the_last
 
 
 class SFTTrainer(trl.SFTTrainer):
@@ -99,6 +87,9 @@ class SFTTrainer(trl.SFTTrainer):
     train_dataset: AnyDataset
     eval_dataset: EvalDatasets
     _signature_columns: list[str]
+    _batches_take_chats = False
+    _real_in_last_batch: int | None = None
+    current_gradient_accumulation_steps: float
 
     @wraps(trl.SFTTrainer.__init__, assigned=())  # type: ignore[misc]  # for its signature
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -211,14 +202,31 @@ class SFTTrainer(trl.SFTTrainer):
         if stream := stream_in(dataset):
             collate = self._get_collator_with_removed_columns(self.data_collator)
             self.accelerator.dataloader_config.dispatch_batches = False
+            by_chat = is_training and not self._data.mode.collator
+            self._batches_take_chats |= by_chat
             return self.accelerator.prepare(
-                stream_loader(stream, collate, batch_size, self.args, is_training=is_training)
+                stream_loader(stream, collate, batch_size, self.args, is_training=is_training, by_chat=by_chat)
             )
-        if is_training:
-            self._reports.warn(filled_batch_note(dataset, batch_size, self.args, packed=self._data.settings.packing))
-        with nullcontext() if is_training else keeping_the_last_batch(self.args):
-            loader = super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, **kwargs)
-        return with_workers_apart(loader)
+        load = partial(
+            super()._get_dataloader, description=description, batch_size=batch_size, is_training=is_training, **kwargs
+        )
+        if not is_training or not isinstance(dataset, Dataset):
+            with nullcontext() if is_training else keeping_the_last_batch(self.args):
+                return with_workers_apart(load(dataset, sampler_fn=sampler_fn))
+        rows, prepared = dataset, self._data.prepared_as(dataset)
+        if prepared and prepared.chats is not None and sampler_fn:
+            chats = Chats(self._remove_unused_columns(dataset, description), prepared.chats)
+            sampler = sampler_fn(dataset.select(chats.last_examples()))
+            if isinstance(sampler, Sized) and len(sampler) == len(chats):  # else a subclass's own counts examples
+                rows, sampler_fn, self._batches_take_chats = chats, lambda _: sampler, True
+        self._real_in_last_batch = real = rows_in_last_batch(len(rows), batch_size, self.args)
+        collate = self.data_collator
+        if rows is not dataset or real is not None:
+            self.data_collator = partial(collate_rows, collate, adds_sizes=real is not None)
+        try:
+            return with_workers_apart(load(rows, sampler_fn=sampler_fn))
+        finally:
+            self.data_collator = collate
 
     # The step
 
@@ -231,6 +239,7 @@ class SFTTrainer(trl.SFTTrainer):
         # A stream may fail on one rank alone, and the others would wait for it in the next collective.
         with failing_together():
             batches = list(islice(epoch_iterator, num_batches))
+        batches = without_repeats(batches, self._real_in_last_batch, self.accelerator)
         self._waiting.expect(len(batches))
         self._batch_guard.observe(batches, self.state.global_step + 1)
         batches, tokens = super().get_batch_samples(iter(batches), num_batches, device)
@@ -249,17 +258,10 @@ class SFTTrainer(trl.SFTTrainer):
         return prepared | {WEIGHTS: inputs[WEIGHTS].to(self.args.device)} if WEIGHTS in inputs else prepared
 
     def _plan_updates(self) -> None:
-        scorer, args, prepared = self._current_scorer(), self.args, self._data.prepared_as(self.train_dataset)
-        wrapper = self.model_wrapped if is_sharded(self) else None
-        folds = has_plain_loss(self, SFTTrainer) and scorer.folds_updates(wrapper=wrapper)
-        rows = self.train_dataset if prepared and isinstance(self.train_dataset, Dataset) else None
-        with failing_together():
-            tokenizer = tokenizer_of(self.processing_class)
-            plan = plan_memory(self, scorer, tokenizer, self._claim.checkpoint, folds_updates=folds)
-            plan = fitted(plan, rows, args, folds_updates=folds, is_sharded=is_sharded(self))
-        self._updates = Updates(self, scorer, plan) if folds else None
-        if self._updates and rows is not None and (line := self._updates.start(rows, args)):
-            self.accelerator.print(line)
+        prepared, is_plain = self._data.prepared_as(self.train_dataset), has_plain_loss(self, SFTTrainer)
+        self._updates = planned_updates(
+            self, self._current_scorer(), prepared, self._claim.checkpoint, is_plain=is_plain
+        )
 
     def training_step(self, model: nn.Module, inputs: ModelInputs, num_items_in_batch: Tensor | None = None) -> Tensor:
         """In a run whose loss is plain, an update's batches wait for its last, which returns the loss of all."""
@@ -278,16 +280,8 @@ class SFTTrainer(trl.SFTTrainer):
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
-        # DDP takes the mean of the ranks' gradients, and `tokens` may count those of all.
         ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
-        shares = [
-            self._weighted_loss.shares_of(batch)
-            if WEIGHTS in batch
-            else own_mean(batch) / len(batches)
-            if tokens is None
-            else target_weights(batch) * (ranks / max(float(tokens), 1))
-            for batch in batches
-        ]
+        shares = self._weighted_loss.shares(batches, None if tokens is None else max(float(tokens), 1) / ranks)
         return self._scored_as_a_whole(model, batches, shares, self._source_losses)
 
     def _scored_as_a_whole(
@@ -308,6 +302,18 @@ class SFTTrainer(trl.SFTTrainer):
         return scored.loss
 
     def _step_by_batch(self, model: nn.Module, batches: list[ModelInputs], tokens: Tensor | None) -> Tensor:
+        if self._batches_take_chats and self.is_in_train:
+            parts = [part for batch in batches for part in in_parts(batch, self._train_batch_size)]
+            # The caller divides a batch's mean by this, so a batch in parts weighs what it did whole.
+            accumulated = self.current_gradient_accumulation_steps
+            self.current_gradient_accumulation_steps = accumulated * len(parts) / len(batches)
+            try:
+                return self._step_by_part(model, parts, tokens)
+            finally:
+                self.current_gradient_accumulation_steps = accumulated
+        return self._step_by_part(model, batches, tokens)
+
+    def _step_by_part(self, model: nn.Module, batches: list[ModelInputs], tokens: Tensor | None) -> Tensor:
         losses, is_ddp = [], self.accelerator.num_processes > 1 and not is_sharded(self)
         for index, batch in enumerate(syncing_at_the_last(batches, self.accelerator), 1):
             with (

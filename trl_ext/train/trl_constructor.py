@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import trl
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, PeftConfig
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -164,27 +165,13 @@ class TrlConstructor:
         return None
 
     def _with_experts(self, adapter: LoraConfig) -> LoraConfig:
-        """Let "all-linear" reach experts that are stacked in one tensor, as PEFT does for only some models."""
-        model, config = self.arguments["model"], self._model_config()
-        checkpoint = configured_checkpoint(self.config)
-        is_without = checkpoint and not stored_adapter(checkpoint).get("target_parameters")
-        if adapter.target_parameters is not None or is_without or "expert" not in str(config):
+        checkpoint, model = configured_checkpoint(self.config), self.arguments["model"]
+        if checkpoint and not stored_adapter(checkpoint).get("target_parameters"):
             return adapter
-        if isinstance(model, str):
-            with torch.device("meta"):
-                model = AutoModel.from_config(config, trust_remote_code=self._loading_options()["trust_remote_code"])
-        stacks = {
-            ".".join(name.split(".")[-2:])
-            for name, w in model.named_parameters()
-            if len(getattr(w, "ds_shape", w.shape)) == 3
-        }
-        if not (experts := sorted(name for name in stacks if name.startswith("experts."))):
-            return adapter
-        if adapter.lora_dropout:
-            warn(f"lora_dropout={adapter.lora_dropout} is turned off, as PEFT can't apply it to this model's experts.")
-        adapter = copy.copy(adapter)
-        adapter.target_parameters, adapter.lora_dropout = experts, 0.0
-        return adapter
+        trust = self._loading_options()["trust_remote_code"]
+        return with_experts(
+            adapter, self._model_config(), None if isinstance(model, str) else model, trust_remote_code=trust
+        )
 
     def _load_if_trl_cant(self) -> None:
         """Load an adapter's folder, which TRL doesn't take, and a run of ours, which must be held to its record.
@@ -215,6 +202,34 @@ class TrlConstructor:
             model, processing_class, added = clone_chat_template(model, processing_class, donor)
             self.new_tokens = sorted({*added, *range(rows, len(processing_class))})
         arguments |= {"model": model, "processing_class": processing_class}
+
+
+def with_experts(
+    adapter: PeftConfig,
+    config: PreTrainedConfig | None,
+    model: nn.Module | None = None,
+    *,
+    trust_remote_code: bool = False,
+) -> PeftConfig:
+    """Let "all-linear" reach experts that are stacked in one tensor, as PEFT does for only some models."""
+    is_all_linear = isinstance(adapter, LoraConfig) and adapter.target_modules == "all-linear"
+    if not is_all_linear or adapter.target_parameters is not None or "expert" not in str(config):
+        return adapter
+    if model is None:
+        with torch.device("meta"):
+            model = AutoModel.from_config(config, trust_remote_code=trust_remote_code)
+    stacks = {
+        ".".join(name.split(".")[-2:])
+        for name, w in model.named_parameters()
+        if len(getattr(w, "ds_shape", w.shape)) == 3
+    }
+    if not (experts := sorted(name for name in stacks if name.startswith("experts."))):
+        return adapter
+    if adapter.lora_dropout:
+        warn(f"lora_dropout={adapter.lora_dropout} is turned off, as PEFT can't apply it to this model's experts.")
+    adapter = copy.copy(adapter)
+    adapter.target_parameters, adapter.lora_dropout = experts, 0.0
+    return adapter
 
 
 def _config_overrides(mode: DataMode, given_collator: Collate | None) -> dict[str, object]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import compress
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -12,9 +13,18 @@ from accelerate import Accelerator, DistributedType
 from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from torch import Tensor, nn
-from transformers import TrainerCallback, TrainingArguments
+from transformers import TrainerCallback
 
-from trl_ext.core import IGNORE, ModelInputs, failing_together, from_every_rank, is_distributed, on_any_rank, untouched
+from trl_ext.core import (
+    IGNORE,
+    ModelInputs,
+    failing_together,
+    from_every_rank,
+    is_distributed,
+    on_any_rank,
+    tokenizer_of,
+    untouched,
+)
 from trl_ext.errors import ModelError, warn
 from trl_ext.fold import (
     AS_CHOSEN,
@@ -28,7 +38,8 @@ from trl_ext.fold import (
     TokenScores,
     is_out_of_memory,
 )
-from trl_ext.train.memory import limit_of, longest_in, storable
+from trl_ext.prepare import Prepared
+from trl_ext.train.memory import fitted, limit_of, longest_in, most_tokens_in, plan_memory, storable
 from trl_ext.train.setup import is_sharded
 
 T = TypeVar("T")
@@ -110,16 +121,7 @@ class Updates:
             np.stack([entropy / labels.clip(1), correct / labels.clip(1), tokens], 1),
         )
 
-    def start(self, rows: Dataset, args: TrainingArguments) -> str | None:
-        """Try the worst pass that these prepared rows can give, where memory is short. Return the plan in a line."""
-        longest, per_update = longest_in(rows), args.per_device_train_batch_size * args.gradient_accumulation_steps
-        most_tokens = per_update * longest_in(rows, documents=False)
-        with failing_together():
-            if self.plan and not self.is_sharded and (args.device.type != "cpu" or limit_of(args)):
-                self._try_the_worst(self.plan, longest, most_tokens)
-        return self.plan.line(longest, min(self.cutting.largest(longest), most_tokens)) if self.plan else None
-
-    def _try_the_worst(self, plan: MemoryPlan, longest: int, most_tokens: int) -> None:
+    def try_the_worst(self, plan: MemoryPlan, longest: int, most_tokens: int) -> None:
         """Make the plan's largest pass beside the gradients and the optimizer's state, and shrink the plan until it fits."""
         model, device = self.scorer.model, self.scorer.device
         size = min(plan.capacities[plan.way_for(longest)], self.cutting.largest(longest), most_tokens)
@@ -209,6 +211,26 @@ class Updates:
         for part, of_targets in found:
             values[:, part.places] = of_targets.cpu().numpy()[:, part.selection.slots]
         return values
+
+
+def planned_updates(
+    trainer: trl.SFTTrainer, scorer: Scorer, prepared: Prepared | None, checkpoint: Path | None, *, is_plain: bool
+) -> Updates | None:
+    """Plan a run's memory, and print the plan. Return None if its batches must be computed one by one."""
+    args, sharded = trainer.args, is_sharded(trainer)
+    folds = is_plain and scorer.folds_updates(wrapper=trainer.model_wrapped if sharded else None)
+    rows = prepared.dataset if prepared and isinstance(prepared.dataset, Dataset) else None
+    with failing_together():
+        plan = plan_memory(trainer, scorer, tokenizer_of(trainer.processing_class), checkpoint, folds_updates=folds)
+        plan = fitted(plan, rows, args, folds_updates=folds, is_sharded=sharded)
+    updates = Updates(trainer, scorer, plan) if folds else None
+    with failing_together():
+        if updates and plan and prepared and rows is not None:
+            longest, most_tokens = longest_in(rows), most_tokens_in(prepared, args)
+            if not sharded and (args.device.type != "cpu" or limit_of(args)):  # a CPU's memory gives no error to catch
+                updates.try_the_worst(plan, longest, most_tokens)
+            trainer.accelerator.print(plan.line(longest, min(updates.cutting.largest(longest), most_tokens)))
+    return updates
 
 
 def syncing_at_the_last(parts: Sequence[T], accelerator: Accelerator) -> Iterator[T]:

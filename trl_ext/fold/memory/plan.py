@@ -51,7 +51,7 @@ class Cutting:
 
     @classmethod
     def on(cls, device_type: str, *, has_recurrence: bool) -> "Cutting":
-        return cls(*((2048, 64) if device_type == "cpu" else (16384, 512)), has_recurrence)
+        return cls(*((1024, 64) if device_type == "cpu" else (16384, 512)), has_recurrence)
 
     def largest(self, longest: int) -> int:
         """Twice the longest document, so that a long prefix is never most of a pass."""
@@ -102,10 +102,8 @@ class MemoryPlan:
 
     def reach(self, tokens: int) -> bool:
         """Measure further ways until one takes a pass of this size. Return whether one does."""
-        for how in self.ladder:
-            if self.add(how) >= tokens:
-                return True
-        return False
+        is_hopeless = self.budget.held + self.budget.gradients > self.budget.limit
+        return any(self.add(how) >= tokens for how in self.ladder[-1 if is_hopeless else 0 :])
 
     def require(self, tokens: int) -> None:
         if not self.reach(tokens):

@@ -30,7 +30,7 @@ class Recompute(NamedTuple):
         return f"{share} layers recomputed" + (" and their MLPs tiled" if self.is_tiled else "")
 
 
-AS_CHOSEN, ALL_LAYERS = Recompute(None), Recompute(4)
+AS_CHOSEN = Recompute(None)
 LADDER = (*map(Recompute, range(5)), Recompute(4, is_tiled=True))
 
 

@@ -66,6 +66,12 @@ class Sizes:
             sum(w.nbytes for w in [*weights, *model.buffers()]), sum(w.nbytes for w in weights if w.requires_grad)
         )
 
+    @classmethod
+    def in_float32(cls, model: nn.Module) -> "Sizes":
+        """Return the sizes that the weights have once the trained ones are float32."""
+        sizes, trained = cls.of(model), sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad)
+        return cls(sizes.weights - sizes.trained + trained, trained)
+
     def sharded(self, model: nn.Module, processes: int) -> "Sizes":
         """What lies outside the layers is whole throughout. So are two layers, with the gradients of all these."""
 

@@ -20,6 +20,8 @@ def widen_tokenizer_config(folder: Path, tokenizer: Tokenizer) -> None:
         unnamed := stored.pop("extra_special_tokens", None)
     ):
         stored["additional_special_tokens"] = unnamed
+    for name in ("bos_token", "eos_token", "unk_token", "pad_token"):  # else the model type's class adds its own
+        stored.setdefault(name, getattr(tokenizer, name))
     if named := stored.pop("model_specific_special_tokens", None):
         stored["extra_special_tokens"] = named
     if (folder / "tokenizer.json").is_file():

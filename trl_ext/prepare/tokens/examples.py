@@ -54,6 +54,7 @@ class Labelled(NamedTuple):
     row_weights: np.ndarray | None = None  # of each example
     is_document: np.ndarray | None = None  # it has no prompt, so it may be split anywhere
     answers: np.ndarray | None = None  # its first and last token of an answer, where its labels cover prompts too
+    chats: np.ndarray | None = None  # a number that the examples of one unrolled chat share, ascending
 
     def without(self, rows: Collection[int]) -> "Labelled":
         kept = np.flatnonzero(~np.isin(self.rows, list(rows)))
@@ -67,7 +68,7 @@ class Labelled(NamedTuple):
             {name: values[places] for name, values in self.per_token.items()},
             *(
                 None if values is None else values[kept]
-                for values in (self.row_weights, self.is_document, self.answers)
+                for values in (self.row_weights, self.is_document, self.answers, self.chats)
             ),
         )
 

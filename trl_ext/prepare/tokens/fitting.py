@@ -32,6 +32,14 @@ class Fitted(NamedTuple):
         """How many tokens the loss sees in each piece that is kept."""
         return _count(self.targets, self.starts[self.is_kept], self.sizes[self.is_kept])
 
+    @property
+    def goes_on(self) -> np.ndarray:
+        """Whether each piece that is kept belongs to the same unrolled chat as the next."""
+        if (chats := self.whole.chats) is None or not self.is_kept.any():
+            return np.zeros(self.is_kept.sum(), bool)
+        own = chats[self.owners[self.is_kept]]
+        return np.append((own[:-1] == own[1:]) & (np.bincount(chats)[own[1:]] > 1), False)
+
     def table(self) -> pa.Table:
         starts, sizes = self.starts[self.is_kept], self.sizes[self.is_kept]
         table = self.whole.examples.pieces(starts, sizes).table()

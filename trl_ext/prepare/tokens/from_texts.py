@@ -57,12 +57,14 @@ class TextLabeller:
         if self.settings.system_prompt and not all(example.is_chat for example in rendered):
             counts.notes.append("system_prompt applies only to conversations, not to plain text.")
         counts.tokens_rendered = len(examples.ids)
+        chats = None
         if "unrolled" in events:
-            counts.tokens_unrolled = int(examples.lengths[[example.is_extra for example in rendered]].sum())
+            is_extra = np.array([example.is_extra for example in rendered])
+            counts.tokens_unrolled, chats = int(examples.lengths[is_extra].sum()), np.cumsum(~is_extra)
         causes, per_token = [example.cause for example in rendered], self._message_weights(rendered, examples)
         is_document = np.array([example.is_document for example in rendered], bool)
         answers = self._answers(rendered, examples.lengths)
-        return Labelled(texts.raw, examples, rows, causes, None, per_token, None, is_document, answers), counts
+        return Labelled(texts.raw, examples, rows, causes, None, per_token, None, is_document, answers, chats), counts
 
     def _answers(self, rendered: list[Rendered], lengths: np.ndarray) -> np.ndarray | None:
         """Return the first and last answer token of each overlong example.

@@ -75,6 +75,11 @@ def weigh(fitted: Fitted, settings: Settings) -> tuple[Fitted, Counts]:
         kept = ranges(fitted.starts[fitted.is_kept] + 1, fitted.sizes[fitted.is_kept] - 1)
         seen = np.intersect1d(kept, weighed.targets)
         documents = np.searchsorted(firsts, seen, side="right") - 1
+        if whole.chats is not None:  # an unrolled chat counts once, by its first piece
+            chats = whole.chats[fitted.owners]
+            documents = np.where(np.bincount(whole.chats)[chats] > 1, chats.searchsorted(chats), np.arange(len(chats)))[
+                documents
+            ]
         weights = weights.copy()
         weights[seen] /= np.maximum(np.bincount(documents, weights[seen]), 1e-30)[documents]
     if whole.row_weights is not None:

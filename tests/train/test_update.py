@@ -1,0 +1,234 @@
+"""An update folded as a whole, against stock TRL's."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import trl
+from folds import ON_GPU, assert_same_steps, run, sharing_rows
+from peft import LilyConfig, LoraConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
+from vocabularies import chatml_tokenizer, tiny_model
+
+from trl_ext import SFTTrainer
+from trl_ext.errors import ModelError
+from trl_ext.fold import LADDER, Budget
+from trl_ext.train.memory import AtTrainBegin
+
+ONE_BY_EIGHT = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+NEEDED = {
+    tuple(row["input_ids"][:end])
+    for row in sharing_rows()
+    for end in range(1, max(at for at, label in enumerate(row["labels"]) if label != -100) + 1)
+}
+MODELS = {
+    "llama": ("llama", {"num_hidden_layers": 4}),
+    "hybrid": ("lfm2", {}),
+    "experts": ("qwen3_moe", {"router_aux_loss_coef": 0.0}),
+}
+
+
+def model(name="llama", **sizes):
+    architecture, own = MODELS[name]
+    return tiny_model(chatml_tokenizer(), architecture, **{"initializer_range": 0.1} | own | sizes)
+
+
+def adapter(method, **options):
+    lora = LoraConfig(**{"target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"} | options)
+    return {"peft_config": lora} if method == "lora" else {}
+
+
+@cache
+def stock(name="llama", method="full"):
+    return run(trl.SFTTrainer, model(name), given=adapter(method))
+
+
+@pytest.fixture
+def fits(monkeypatch):
+    """Sets how many tokens fit under each way of recomputing, which a tiny model's bytes are too few to decide."""
+
+    def set_capacities(*capacities):
+        left = iter(capacities)
+        monkeypatch.setattr(Budget, "capacity", lambda *_: next(left, capacities[-1]))
+
+    return set_capacities
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("size", [1, 2, 8])
+def test_any_split_of_an_update_takes_stocks_step_and_the_layers_see_each_token_once(size, method):
+    built, seen = model(), []
+    built.model.layers[-1].mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2].numel()))
+    sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
+    ours = run(SFTTrainer, built, given=adapter(method), **sizes)
+    assert_same_steps(ours, stock("llama", method))
+    assert ours.tokens == seen[-2:] == [len(NEEDED)] * 2 and not ours.warnings
+
+
+def test_the_logs_of_accumulated_batches_are_stocks():
+    ours, theirs = (run(kind, model(), **ONE_BY_EIGHT).logs for kind in (SFTTrainer, trl.SFTTrainer))
+    for key in ("num_tokens", "mean_token_accuracy", "entropy", "grad_norm"):
+        assert [entry[key] for entry in ours] == pytest.approx([entry[key] for entry in theirs], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "rung"),
+    [
+        *(("llama", method, rung) for method in ("full", "lora") for rung in range(len(LADDER))),
+        *((name, "full", rung) for name in ("hybrid", "experts") for rung in (0, 4, 5)),
+    ],
+)
+def test_each_memory_plan_takes_stocks_step(name, method, rung, fits, capsys):
+    fits(*[10] * rung, 60)
+    built, calls = model(name), []
+    for layer in built.model.layers:
+        next(child for key, child in layer.named_children() if "norm" in key).register_forward_hook(
+            lambda *_: calls.append(1)
+        )
+    given = adapter(method) | {"callbacks": [AtTrainBegin(calls.clear)]}
+    ours = run(SFTTrainer, built, given=given, **ONE_BY_EIGHT)
+    if name == "llama":  # that is how many of its four layers are recomputed
+        assert len(calls) == len(ours.tokens) * (4 + min(rung, 4))
+    assert len(ours.tokens) > 2 and max(ours.tokens) <= 60 and str(LADDER[rung]) in capsys.readouterr().out
+    assert_same_steps(ours, stock(name, method))
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_the_users_choice_of_checkpointing_holds(is_on):
+    built, calls = model(), []
+    built.model.layers[-1].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    run(SFTTrainer, built, given={"callbacks": [AtTrainBegin(calls.clear)]}, activation_checkpointing=is_on)
+    assert len(calls) == 2 * (1 + is_on)
+
+
+def running_out(built, above, where):
+    """Fail as a device would, for a pass of more than `above` tokens, from step 1 on."""
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def check(_, args, output):
+        if output.shape[:2].numel() > above:
+            fail() if where == "forward" else output.requires_grad and output.register_hook(fail)
+
+    return {"callbacks": [AtTrainBegin(lambda: built.model.layers[1].mlp.register_forward_hook(check))]}
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_an_update_that_runs_out_of_memory_is_repeated_with_the_same_gradients(where):
+    built = model()
+    ours = run(SFTTrainer, built, given=running_out(built, 60, where), **ONE_BY_EIGHT)
+    assert_same_steps(ours, stock())
+    assert ours.tokens[0] == len(NEEDED) > 60 >= ours.tokens[-1] and "ran out of memory" in ours.warnings[0]
+
+
+def test_an_example_that_always_runs_out_of_memory_is_an_error_with_the_fix():
+    built = model()
+    with pytest.raises(ModelError, match="has 53 tokens.*ran out of memory.*LoRA"):
+        run(SFTTrainer, built, given=running_out(built, 3, "backward"), **ONE_BY_EIGHT)
+
+
+def test_an_evaluation_that_runs_out_of_memory_is_repeated():
+    built = model()
+    trainer = run(SFTTrainer, built).trainer
+    expected = trainer.evaluate(trainer.train_dataset)["eval_loss"]
+    running_out(built, 60, "forward")["callbacks"][0].work()
+    with pytest.warns(match="ran out of memory"):
+        assert trainer.evaluate(trainer.train_dataset)["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_resumed_run_cuts_as_its_checkpoint_did_so_that_dropout_falls_alike(fits):
+    def one(**options):
+        return run(SFTTrainer, model(attention_dropout=0.3), max_steps=4, **ONE_BY_EIGHT, **options)
+
+    fits(60)
+    unbroken = one(save_strategy="steps", save_steps=2)
+    assert json.loads(Path("out/checkpoint-2/trl_ext_state.json").read_text())["memory_plan"]
+    fits(9999)
+    resumed = one(resume="out/checkpoint-2")
+    torch.testing.assert_close(resumed.moved, unbroken.moved, rtol=0, atol=1e-6 * ON_GPU)
+    assert one().losses[0] != unbroken.losses[0]  # so the cut does matter
+
+
+def test_callbacks_and_training_step_see_each_batch():
+    steps, substeps = [], []
+
+    class Watching(SFTTrainer):
+        def training_step(self, model, inputs, *args):
+            steps.append(len(inputs["input_ids"]))
+            return super().training_step(model, inputs, *args)
+
+    class Counting(TrainerCallback):
+        def on_substep_end(self, *_, **__):
+            substeps.append(1)
+
+    ours = run(Watching, model(), given={"callbacks": [Counting()]}, **ONE_BY_EIGHT)
+    assert (steps, len(substeps), ours.tokens) == ([1] * 16, 14, [len(NEEDED)] * 2)
+
+
+def test_a_subclass_that_changes_the_loss_is_called_for_each_batch():
+    def doubling(base):
+        class Doubling(base):
+            def compute_loss(self, *args, **kwargs):
+                return 2 * super().compute_loss(*args, **kwargs)
+
+        return run(Doubling, model(), **ONE_BY_EIGHT)
+
+    ours = doubling(SFTTrainer)
+    assert_same_steps(ours, doubling(trl.SFTTrainer))
+    assert len(ours.tokens) == 16
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize(
+    "options", [{"trainable_token_indices": [11, 12, 77]}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}], ids=str
+)
+def test_other_adapters_take_stocks_step(options, is_tied):
+    def one(kind):
+        return run(kind, model(tie_word_embeddings=is_tied), given=adapter("lora", **options), **ONE_BY_EIGHT)
+
+    assert_same_steps(one(SFTTrainer), one(trl.SFTTrainer))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [
+        ("cohere", {"logit_scale": 0.5}),
+        ("granite", {"logits_scaling": 3.0}),
+        ("gemma3_text", {"final_logit_softcapping": 2.0}),
+        ("phi", {}),  # whose output layer has a bias
+        ("gemma4_text", {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 9,
+            "layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 8,
+            "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 400}),
+    ],
+)  # fmt: skip
+def test_models_with_other_output_layers_or_shared_keys_fold(architecture, sizes):
+    def one(kind, **options):
+        return run(kind, tiny_model(chatml_tokenizer(), architecture, initializer_range=0.1, **sizes), **options)
+
+    ours = one(SFTTrainer, **ONE_BY_EIGHT)
+    assert not ours.warnings and ours.tokens == [len(NEEDED)] * 2
+    assert_same_steps(ours, one(trl.SFTTrainer, activation_checkpointing=False))
+
+
+def test_an_adapter_that_mixes_tokens_once_it_has_learned_is_not_folded():
+    def one(kind):
+        lily = LilyConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], task_type="CAUSAL_LM")
+        return run(kind, model(), given={"peft_config": lily}, learning_rate=3.0)
+
+    ours = one(SFTTrainer)
+    assert_same_steps(ours, one(trl.SFTTrainer))
+    assert "not folded" in ours.warnings[0]
+
+
+def test_an_8_bit_model_folds():
+    model(hidden_size=64, head_dim=16).save_pretrained("base")
+
+    def one(kind):
+        base = AutoModelForCausalLM.from_pretrained("base", quantization_config=BitsAndBytesConfig(load_in_8bit=True))
+        return run(kind, base, given=adapter("lora"))
+
+    ours = one(SFTTrainer)
+    assert not ours.warnings and ours.losses == pytest.approx(one(trl.SFTTrainer).losses, rel=1e-2)

@@ -1,0 +1,81 @@
+"""A batch counts rows: the examples of an unrolled chat are one, and a row that only fills the batch is none."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from datasets import Dataset
+from torch import Tensor
+from transformers import TrainingArguments
+
+from trl_ext.core import IGNORE, ModelInputs, Row, from_every_rank
+from trl_ext.train.collated_labels import Collate
+
+_ROW_SIZES = "trl_ext_row_sizes"
+
+
+class Chats(torch.utils.data.Dataset):
+    """A dataset whose item is the list of a chat's examples. `chats` numbers the chat of each example."""
+
+    def __init__(self, examples: Dataset, chats: np.ndarray) -> None:
+        self.examples, self._order = examples, np.argsort(chats, kind="stable")
+        self._edges = np.append(np.unique(chats[self._order], return_index=True)[1], len(chats))
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    def __getitem__(self, index: int) -> list[Row]:
+        return self.examples.__getitems__(self._order[self._edges[index] : self._edges[index + 1]].tolist())
+
+    def last_examples(self) -> np.ndarray:
+        return self._order[self._edges[1:] - 1]
+
+
+def collate_rows(collate: Collate, rows: Sequence[Row | list[Row]], *, adds_sizes: bool = False) -> ModelInputs:
+    """Collate rows of which each is an example or a list of them. `adds_sizes` is for `without_repeats`."""
+    chats = [row if isinstance(row, list) else [row] for row in rows]
+    batch = collate([example for chat in chats for example in chat])
+    if adds_sizes:
+        sizes = [[len(chat), sum(len(example.get("input_ids", ())) for example in chat)] for chat in chats]
+        batch[_ROW_SIZES] = torch.tensor(sizes)
+    return batch
+
+
+def rows_in_last_batch(rows: int, batch_size: int, args: TrainingArguments) -> int | None:
+    """Return how many rows of this rank's last batch are no repeats, if accelerate fills that batch on any rank."""
+    config, parallelism = args.accelerator_config, args.parallelism_config
+    if args.dataloader_drop_last or not config.even_batches or config.split_batches or config.dispatch_batches:
+        return None
+    groups = args.world_size // getattr(parallelism, "non_data_parallel_size", 1)
+    if groups == 1 or not (remainder := rows % (batch_size * groups)):
+        return None
+    return min(max(remainder - args.process_index * groups // args.world_size * batch_size, 0), batch_size)
+
+
+def without_repeats(batches: list[ModelInputs], real: int | None, accelerator: Accelerator) -> list[ModelInputs]:
+    """If these batches end an epoch, mask the rows that follow the last one's `real` rows."""
+    sizes = [batch.pop(_ROW_SIZES, None) for batch in batches]
+    if real is not None and batches and accelerator.gradient_state.end_of_dataloader and sizes[-1] is not None:
+        (examples, tokens), labels = sizes[-1][:real].sum(0).tolist(), batches[-1].get("labels")
+        if labels is not None:
+            labels = batches[-1]["labels"] = labels.clone()  # a collator may give the ids themselves
+            is_flattened = len(labels) != sizes[-1][:, 0].sum()
+            labels[(slice(None), slice(tokens, None)) if is_flattened else slice(examples, None)] = IGNORE
+    return batches
+
+
+def in_parts(batch: ModelInputs, size: int) -> list[ModelInputs]:
+    """Split a padded batch that unrolled chats have made larger than `size`. All ranks get equally many parts."""
+    rows = len(batch["labels"])
+    count = max(from_every_rank(-(-rows // size)))
+    if count == 1:
+        return [batch]
+    parts = []
+    for index in range(count):
+        start = min(index * size, rows - 1)
+        part = {
+            name: value[start : start + size] if isinstance(value, Tensor) else value for name, value in batch.items()
+        }
+        parts.append(part if index * size < rows else part | {"labels": torch.full_like(part["labels"], IGNORE)})
+    return parts
