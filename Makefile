@@ -38,11 +38,13 @@ round-trips: .venv/installed-dev
 templates: .venv/installed-dev
 	TEMPLATES="$(TEMPLATES)" $(BIN)/pytest --quiet -rs --numprocesses 2 tests/template_folder.py
 
-# The CUDA tests, then the step benchmarks. DATA is the folder that docs/performance.md describes.
+# The CUDA tests, then the benchmarks of updates and memory. DATA is the folder that docs/performance.md describes.
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU.')"
-	$(BIN)/pytest --quiet tests/fold/test_attention.py -k on_cuda
-	$(BIN)/python -m benchmarks --data "$(DATA)" --only fold shared-prefix step whole-model
+	TEST_DEVICE=cuda $(BIN)/pytest --quiet tests/fold/test_attention.py tests/fold/test_memory.py tests/train/test_update.py
+	$(BIN)/python -c "import sys, torch; sys.exit(torch.cuda.device_count() < 2)" && gpus=cuda || gpus=cpu; \
+		TEST_DEVICE=$$gpus $(BIN)/pytest --quiet tests/train/test_update_on_ranks.py
+	$(BIN)/python -m benchmarks --data "$(DATA)" --only update other-updates hybrid predicted-memory memory longest-row
 
 # ZeRO-2 and ZeRO-3 on two CPU ranks. DeepSpeed stays out of the environment, where it would slow every import.
 deepspeed: .venv/installed-dev .venv/deepspeed
@@ -57,6 +59,9 @@ deepspeed: .venv/installed-dev .venv/deepspeed
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps --upgrade --target .venv/vocabularies $(VOCABULARIES)
+	@# A CPU build of torch comes without Triton, whose interpreter one test uses.
+	$(BIN)/python -c "import sys; sys.platform == 'linux' and __import__('triton')" 2>/dev/null || \
+		$(INSTALL) --no-deps --upgrade --target .venv/triton triton==3.9.0
 	touch $@
 
 # Each dependency's `>=` in pyproject.toml becomes `==`. The tools of the dev extra have no floor.

@@ -9,7 +9,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import datasets  # noqa: E402
 import transformers  # noqa: E402
 
-from benchmarks import growth, learning, loading, packing, preparation, step, update  # noqa: E402
+from benchmarks import growth, learning, loading, memory, packing, preparation, update  # noqa: E402
 
 BENCHMARKS = {
     "loading": loading.lines,
@@ -22,10 +22,11 @@ BENCHMARKS = {
     "packing": packing.run,
     "update": update.headline,
     "other-updates": update.others,
-    "fold": step.fold,
-    "whole-model": step.whole_model,
-    "shared-prefix": step.shared_prefix,
-    "step": step.packed,
+    "hybrid": update.hybrid,
+    "predicted-memory": memory.predicted,
+    "memory": memory.beside_stock,
+    "longest-row": memory.longest_row,
+    "shared-prefix": update.shared_prefix,
     "growth": growth.run,
     "learning": learning.run,
 }

@@ -25,6 +25,16 @@ SIDES = {
     "tuned": ("stock", {"activation_checkpointing": False}),
     "ours": ("ours", {}),
 }
+OPTIONS = {
+    "per_device_train_batch_size": 1,
+    "gradient_accumulation_steps": 8,
+    "max_steps": 2,
+    "train_sampling_strategy": "sequential",
+    "logging_steps": 1,
+    "use_cpu": not ON_GPU,
+    "bf16": ON_GPU,
+}
+WHOLE = {"unroll_reasoning": False}
 
 
 def now() -> float:
@@ -56,19 +66,7 @@ def trainer_of(
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
-    options = {
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": 8,
-        "max_steps": 2,
-        "max_length": 2048,
-        "learning_rate": 1e-4 if lora else 1e-5,
-        "train_sampling_strategy": "sequential",
-        "logging_steps": 1,
-        "use_cpu": not ON_GPU,
-        "bf16": ON_GPU,
-        **own,
-        **options,
-    }
+    options = OPTIONS | {"max_length": 2048, "learning_rate": 1e-4 if lora else 1e-5} | own | options
     adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
     return build_trainer(kind, model, AutoTokenizer.from_pretrained(name), rows, adapter, **options)
 
@@ -154,3 +152,34 @@ def others(data: Path, scale: float) -> None:
     compare("gsm8k, 2 packs of 512", packs, gradient_accumulation_steps=2, padding_free=True, max_length=None)
     compare("gsm8k, vocabulary of 152,000", rows, vocabulary=152_000)
     compare("gsm8k, SmolLM2-360M", rows, "HuggingFaceTB/SmolLM2-360M-Instruct")
+
+
+def hybrid(data: Path, scale: float) -> None:
+    """Eight chats under Qwen3.5's template, which unrolls them, on its layers and on attention layers alone."""
+    tokenizer = vocabularies.tokenizer("qwen3_5_nothink")
+    chats = trl_ext.load_data(data / "glaive_toolcall_en_demo.json").select(range(16))
+    sizes = {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 4, "head_dim": 64}
+    sizes |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    for name, recurrent in {"hybrid": 3, "attention alone": 0}.items():
+        seconds, kinds = {}, ["linear_attention"] * recurrent + ["full_attention"] * (4 - recurrent)
+        for way, options in {"unrolled": {}, "unfolded": {"share_prefixes": False}, "whole": WHOLE}.items():
+            model = vocabularies.tiny_model(tokenizer, "qwen3_5_text", **sizes, layer_types=kinds)
+            model.get_output_embeddings().requires_grad_(False)  # which would be most of so small a model
+            seconds[way], _ = second_update(build_trainer("ours", model, tokenizer, chats, **OPTIONS | options))
+        show(name, **seconds, unrolled_vs_whole=seconds["unrolled"] / seconds["whole"])
+
+
+def shared_prefix(data: Path, scale: float) -> None:
+    """An epoch of two layers at one pack a step."""
+    rows, stock = rows_of(data / "drone_training.jsonl", "qwen2_5"), None
+    for side, strategy, length in [("stock", "bfd", 2048), *(("ours", "shared_prefix", n) for n in (2048, 8192))]:
+        model = AutoModelForCausalLM.from_pretrained(vocabularies.SMOLLM, dtype=torch.float32, num_hidden_layers=2)
+        options = OPTIONS | {"gradient_accumulation_steps": 1, "max_steps": -1, "num_train_epochs": 1}
+        options |= {"packing": True, "packing_strategy": strategy, "max_length": length}
+        trainer = build_trainer(side, model, AutoTokenizer.from_pretrained(vocabularies.SMOLLM), rows, **options)
+        with contextlib.redirect_stdout(io.StringIO()):
+            seconds = trainer.train().metrics["train_runtime"]
+        stock = stock or seconds
+        show(
+            f"{side}, {strategy} at {length}", packs=len(trainer.train_dataset), seconds=seconds, ratio=stock / seconds
+        )

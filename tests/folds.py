@@ -3,13 +3,15 @@
 import os
 import random
 import warnings
+from functools import cache
 from typing import NamedTuple
 
 import pytest
 import torch
 import trl
 from helpers import dataset
-from vocabularies import chatml_tokenizer
+from peft import LoraConfig
+from vocabularies import chatml_tokenizer, tiny_model
 
 from trl_ext import SFTConfig, SFTTrainer
 from trl_ext.errors import DataWarning
@@ -90,3 +92,41 @@ def assert_same_steps(ours, stock):
     assert len(stock.losses) == 2 and max(float(change.abs().max()) for change in stock.moved.values()) > 1e-3
     assert ours.losses == pytest.approx(stock.losses, abs=1e-4)
     torch.testing.assert_close(ours.moved, stock.moved, rtol=0, atol=1e-4)
+
+
+MODELS = {
+    "llama": ("llama", {"num_hidden_layers": 4}),
+    "hybrid": ("lfm2", {}),
+    "mamba": ("mamba", {}),
+    "experts": ("qwen3_moe", {"router_aux_loss_coef": 0.0}),
+}
+
+
+def model(name="llama", **sizes):
+    architecture, own = MODELS[name]
+    return tiny_model(chatml_tokenizer(), architecture, **{"initializer_range": 0.1} | own | sizes)
+
+
+def adapter(method, **options):
+    lora = LoraConfig(
+        **{"target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"} | options
+    )
+    return {"peft_config": lora} if method == "lora" else {}
+
+
+@cache
+def stock(name="llama", method="full"):
+    return run(trl.SFTTrainer, model(name), given=adapter(method))
+
+
+def running_out(built, above, where):
+    """Fail as a device would, for a pass of more than `above` tokens, from step 1 on."""
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def check(_, args, output):
+        if output.shape[:2].numel() > above:
+            fail() if where == "forward" else output.requires_grad and output.register_hook(fail)
+
+    return {"callbacks": [AtTrainBegin(lambda: built.model.layers[1].mlp.register_forward_hook(check))]}

@@ -36,10 +36,12 @@ class Counting(SFTTrainer):
 @pytest.mark.parametrize("form", ["dataset", "stream", "prepared folder"])
 def test_a_batch_of_one_holds_a_whole_chat_and_computes_its_history_once(form):
     tok, rows, tokens = tokenizer(), dataset(CHATS), []
-    model, examples = tiny_model(tok), prepare_dataset(rows, tok, config()).dataset["input_ids"]
+    model, examples = tiny_model(tok, "llama"), prepare_dataset(rows, tok, config()).dataset["input_ids"]
     if form == "prepared folder":
         tok.save_pretrained("model"), model.save_pretrained("model"), rows.to_json("data.jsonl")
-        assert not main("prepare --model_name_or_path model --dataset_name data.jsonl --output_dir ready".split())
+        assert not main(
+            ["prepare", "--model_name_or_path", "model", "--dataset_name", "data.jsonl", "--output_dir", "ready"]
+        )
     rows = load_data("ready") if form == "prepared folder" else rows.to_iterable_dataset() if form == "stream" else rows
     steps = {"max_steps": 4} if form == "stream" else {"num_train_epochs": 1}
     options = config(per_device_train_batch_size=1, train_sampling_strategy="sequential", **steps)

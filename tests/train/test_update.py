@@ -1,15 +1,24 @@
 """An update folded as a whole, against stock TRL's."""
 
 import json
-from functools import cache
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 import trl
-from folds import ON_GPU, assert_same_steps, run, sharing_rows
-from peft import LilyConfig, LoraConfig
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
+import weights
+from folds import ON_GPU, adapter, assert_same_steps, model, run, running_out, sharing_rows, stock
+from helpers import ROOT, python
+from peft import LilyConfig
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    TrainerCallback,
+)
 from vocabularies import chatml_tokenizer, tiny_model
 
 from trl_ext import SFTTrainer
@@ -18,31 +27,12 @@ from trl_ext.fold import LADDER, Budget
 from trl_ext.train.memory import AtTrainBegin
 
 ONE_BY_EIGHT = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+TRITON = Path(sys.prefix, "triton")
 NEEDED = {
     tuple(row["input_ids"][:end])
     for row in sharing_rows()
     for end in range(1, max(at for at, label in enumerate(row["labels"]) if label != -100) + 1)
 }
-MODELS = {
-    "llama": ("llama", {"num_hidden_layers": 4}),
-    "hybrid": ("lfm2", {}),
-    "experts": ("qwen3_moe", {"router_aux_loss_coef": 0.0}),
-}
-
-
-def model(name="llama", **sizes):
-    architecture, own = MODELS[name]
-    return tiny_model(chatml_tokenizer(), architecture, **{"initializer_range": 0.1} | own | sizes)
-
-
-def adapter(method, **options):
-    lora = LoraConfig(**{"target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"} | options)
-    return {"peft_config": lora} if method == "lora" else {}
-
-
-@cache
-def stock(name="llama", method="full"):
-    return run(trl.SFTTrainer, model(name), given=adapter(method))
 
 
 @pytest.fixture
@@ -81,7 +71,7 @@ def test_the_logs_of_accumulated_batches_are_stocks():
     ],
 )
 def test_each_memory_plan_takes_stocks_step(name, method, rung, fits, capsys):
-    fits(*[10] * rung, 60)
+    fits(*[1] * rung, 60)
     built, calls = model(name), []
     for layer in built.model.layers:
         next(child for key, child in layer.named_children() if "norm" in key).register_forward_hook(
@@ -101,19 +91,6 @@ def test_the_users_choice_of_checkpointing_holds(is_on):
     built.model.layers[-1].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
     run(SFTTrainer, built, given={"callbacks": [AtTrainBegin(calls.clear)]}, activation_checkpointing=is_on)
     assert len(calls) == 2 * (1 + is_on)
-
-
-def running_out(built, above, where):
-    """Fail as a device would, for a pass of more than `above` tokens, from step 1 on."""
-
-    def fail(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
-
-    def check(_, args, output):
-        if output.shape[:2].numel() > above:
-            fail() if where == "forward" else output.requires_grad and output.register_hook(fail)
-
-    return {"callbacks": [AtTrainBegin(lambda: built.model.layers[1].mlp.register_forward_hook(check))]}
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
@@ -183,11 +160,17 @@ def test_a_subclass_that_changes_the_loss_is_called_for_each_batch():
 
 @pytest.mark.parametrize("is_tied", [True, False])
 @pytest.mark.parametrize(
-    "options", [{"trainable_token_indices": [11, 12, 77]}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}], ids=str
+    "options",
+    [{"trainable_token_indices": [11, 12, 77]}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}],
+    ids=str,
 )
 def test_other_adapters_take_stocks_step(options, is_tied):
     def one(kind):
-        return run(kind, model(tie_word_embeddings=is_tied), given=adapter("lora", **options), **ONE_BY_EIGHT)
+        built = model(tie_word_embeddings=is_tied)
+        # TRL reads the output layer's bias, which PEFT's wrapper of a tied one lacks.
+        exposing = AtTrainBegin(lambda: vars(built.lm_head).setdefault("bias", None))
+        given = adapter("lora", **options) | {"callbacks": [exposing] if kind is trl.SFTTrainer else []}
+        return run(kind, built, given=given, **ONE_BY_EIGHT)
 
     assert_same_steps(one(SFTTrainer), one(trl.SFTTrainer))
 
@@ -232,3 +215,33 @@ def test_an_8_bit_model_folds():
 
     ours = one(SFTTrainer)
     assert not ours.warnings and ours.losses == pytest.approx(one(trl.SFTTrainer).losses, rel=1e-2)
+
+
+@pytest.mark.skipif(not (TRITON.exists() or find_spec("triton")), reason="`make test` installs Triton, on Linux")
+def test_a_fold_through_trls_triton_output_layer_takes_stocks_step():
+    paths = f"{ROOT}:{ROOT}/tests:{TRITON}"
+    python(ROOT / "tests/under_triton.py", PYTHONPATH=paths, TRITON_INTERPRET="1", TEST_DEVICE="cpu")
+
+
+def test_a_model_set_to_flash_attention_folds():
+    name, built = "flash_attention_2" if ON_GPU and find_spec("flash_attn") else "flash_by_sdpa", model()
+    for interface in (AttentionInterface, AttentionMaskInterface):
+        interface.register("flash_by_sdpa", interface()["sdpa"])
+    built.config._attn_implementation_internal = name
+    ours = run(SFTTrainer, built, bf16=name == "flash_attention_2")
+    assert ours.tokens == [len(NEEDED)] * 2 and ours.losses == pytest.approx(stock().losses, rel=0.02)
+    assert built.config._attn_implementation == name
+
+
+@pytest.mark.parametrize("rung", [0, 4, 5])
+def test_weighted_losses_take_the_same_step_under_each_plan(rung, fits):
+    def one(**options):
+        rows = weights.weighted_chats()
+        return run(SFTTrainer, weights.new_model(), rows, learning_rate=0.02, **weights.KINDS["all"], **options)
+
+    whole = one(share_prefixes=False)
+    fits(*[1] * rung, 130)
+    cut = one(**ONE_BY_EIGHT)
+    assert len(cut.tokens) > 2
+    assert cut.losses[0] == pytest.approx(weights.formula(weights.weighted_chats(), **weights.KINDS["all"]), abs=1e-4)
+    assert_same_steps(cut, whole)

@@ -207,11 +207,11 @@ class Forecast:
         if not method.bits and not method.stage:
             flags = f"{next(iter(others), '')} --load_in_4bit".strip()
             others[flags] = replace(method, adapter=method.adapter or _USUAL_LORA, bits=4)
-        found += [
-            f"{flags} ({in_units(needed)})"
-            for flags, other in others.items()
-            if (needed := self._needed(other)) <= limit
-        ]
+        for flags, other in others.items():
+            if (needed := self._needed(other)) <= limit:
+                found.append(f"{flags} ({in_units(needed)})")
+            elif self._folds(other) and (tokens := (theirs := self._plan(other)[0]).add(theirs.ladder[-1])) >= 64:
+                found.append(f"{flags} --max_length {tokens // 64 * 64}")
         for processes in (2**n for n in range(1, 8) if 2**n >= method.processes):
             if (needed := self._needed(replace(method, stage=3, processes=processes))) <= limit:
                 return [*found, f"FSDP or ZeRO-3 over {processes} GPUs ({in_units(needed)} on each)"]
@@ -264,7 +264,5 @@ def forecast_lines(found: Row) -> list[str]:
         *(f"  Would fit: {change}" for change in found["would_fit"]),
     ]
     if found["flops"]:
-        lines.append(
-            f"  Work: {found['flops']:.2g} FLOPs, or {found['hours']:.2g} hours at {found['tflops']:g} TFLOP/s a process"
-        )
+        lines.append("  Work: {flops:.2g} FLOPs, or {hours:.2g} hours at {tflops:g} TFLOP/s a process".format(**found))
     return lines

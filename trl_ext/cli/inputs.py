@@ -50,9 +50,9 @@ def loading_options(options: Options) -> Row:
     if ModelRecord.read(model.model_name_or_path):  # which says how to load it
         loading = {name: value for name, value in loading.items() if name in options.chosen}
         recipe, saved = getattr(options.command, "config", None), Path(model.model_name_or_path, RECIPE_FILE)
-        if recipe and saved.is_file() and saved.samefile(recipe):  # its dtype was the base's
-            if yaml.safe_load(saved.read_bytes()).get("dtype") == loading.get("dtype"):
-                loading.pop("dtype", None)
+        is_its_own = recipe and saved.is_file() and saved.samefile(recipe)
+        if is_its_own and yaml.safe_load(saved.read_bytes()).get("dtype") == loading.get("dtype"):
+            loading.pop("dtype", None)  # that was the base's
     return loading | (options.config.model_init_kwargs or {})
 
 

@@ -24,7 +24,7 @@ class Launched(Exception):
 
 
 def launch_options(chosen: Row, gpus: int) -> list[str] | None:
-    """Return those of `accelerate launch`, [] for one process without it, or None if this process is the one to train."""
+    """Return those of `accelerate launch`, [] for one process without it, or None if this process is to train."""
     is_launched = "LOCAL_RANK" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ
     gpus = 0 if chosen.get("use_cpu") or "device_map" in str(chosen.get("model_init_kwargs")) else gpus
     processes = chosen.get("num_processes") or max(gpus, 1)

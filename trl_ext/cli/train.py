@@ -67,7 +67,7 @@ def _recipe(options: Options) -> Row:
 
 
 def _unfinished(folder: Path, recipe: Row, trainer: SFTTrainer) -> str | None:
-    """Return the last checkpoint of a run in the folder that had these options, this base and this data, and didn't finish."""
+    """Return the last checkpoint of an unfinished run in the folder with these options, this base and this data."""
     if (folder / TRAINER_STATE_FILE).exists() or not (folder / RECIPE_FILE).is_file():
         return None
     with suppress(ValueError, yaml.YAMLError):

@@ -23,12 +23,12 @@ def fast_adapters(model: nn.Module) -> Iterator[None]:
                 stack.callback(layer.lora_variant.clear)
                 stack.callback(setattr, layer, "cast_input_dtype_enabled", layer.cast_input_dtype_enabled)
                 layer.cast_input_dtype_enabled = False
-            elif isinstance(layer, TrainableTokensLayer) and isinstance(layer.base_layer, nn.Embedding):
-                if (found := trained_rows(layer)) and found[1].requires_grad:
-                    hooks = _RowsLookedUp(*found)
-                    stack.callback(layer.enable_adapters, True)  # also after an interrupt
-                    stack.enter_context(layer.register_forward_pre_hook(hooks.before))
-                    stack.enter_context(layer.register_forward_hook(hooks.after))
+            is_embedding = isinstance(layer, TrainableTokensLayer) and isinstance(layer.base_layer, nn.Embedding)
+            if is_embedding and (found := trained_rows(layer)) and found[1].requires_grad:
+                hooks = _RowsLookedUp(*found)
+                stack.callback(layer.enable_adapters, True)  # also after an interrupt
+                stack.enter_context(layer.register_forward_pre_hook(hooks.before))
+                stack.enter_context(layer.register_forward_hook(hooks.after))
         yield
 
 
@@ -57,7 +57,7 @@ class _InPlace(LoraVariant):
 
 
 class _FrozenWithLora(torch.autograd.Function):
-    """Adds LoRA's product into the frozen layer's, forward and backward, where PEFT makes a new tensor for each term."""
+    """Adds LoRA's product into the frozen layer's, forward and backward, where PEFT makes a tensor for each term."""
 
     @staticmethod
     def forward(

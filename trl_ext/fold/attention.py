@@ -38,6 +38,12 @@ class TreeMask:
     def __init__(self, tree: Tree, may_use_varlen: bool, window: int | None = None) -> None:
         self.tree, self.may_use_varlen, self.window = tree, may_use_varlen, window
 
+    def __getitem__(self, index: tuple[object, ...]) -> "TreeMask":
+        """Layers that share keys slice their mask to the queries, which here are all of it."""
+        if not all(isinstance(part, slice) and not part.start and part.stop is None for part in index):
+            raise NotImplementedError("it cuts its mask")
+        return self
+
 
 mask_of_this_pass: ContextVar[TreeMask | None] = ContextVar("mask_of_this_pass", default=None)
 

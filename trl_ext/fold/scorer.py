@@ -17,6 +17,7 @@ from trl_ext.fold.adapters import fast_adapters
 from trl_ext.fold.head import PassScores, tile_rows
 from trl_ext.fold.memory.flops import count_flops
 from trl_ext.fold.memory.recompute import AS_CHOSEN, Recompute, layers_in, recomputing
+from trl_ext.fold.memory.stages import Stages
 from trl_ext.fold.memory.trace import PassMemory, measure
 from trl_ext.fold.passes import Pass
 from trl_ext.fold.plan import FoldOptions, Planner
@@ -39,12 +40,14 @@ class Scorer:
         self._planner = Planner(model, tokenizer, self.options)
         self._folding = self._planner.folding
         self._layers = layers_in(self._folding.decoder)
+        self._stages = Stages(self._folding.backbone, self._layers)
 
     @classmethod
     def without_weights(cls, model: nn.Module, tokenizer: Tokenizer, options: FoldOptions) -> Self:
         """Return a scorer that takes for granted what the probe would check. It serves to measure memory."""
         scorer = cls(model, tokenizer, options)
         scorer._planner.assume()
+        scorer._stages.skips_repeats = True
         return scorer
 
     def score(self, batch: ModelInputs) -> TokenScores:
@@ -95,7 +98,7 @@ class Scorer:
         ids, targets, shares = (
             torch.from_numpy(array).to(self.device) for array in (part.ids, part.targets, weights.astype(np.float32))
         )
-        with self.options.autocast(), self._folding.given(part.selection):
+        with self.options.autocast(), _casts_not_kept(), self._folding.given(part.selection):
             if tile:
                 hidden = self._folding.backbone(input_ids=ids[None], use_cache=False)[0][0]
                 return head.score(self.model.get_output_embeddings(), hidden, targets, shares, tile)
@@ -122,14 +125,15 @@ class Scorer:
                 self._scores(part, np.zeros(len(part.targets)), None, tokens if uses_own_head else None).loss.backward()
 
             tile = tile_rows(device_type or self.device.type) if uses_own_head else TOKEN_CHUNK_SIZE
-            return measure(run, (unit, 2 * unit), self.model, self._folding.backbone, self._layers, tile)
+            return measure(run, (unit, 2 * unit), self.model, self._stages, tile)
 
     def pass_flops(self, how: Recompute, tokens: int, trained_share: float) -> int:
-        """Count the FLOPs of a training pass over one document. It leaves gradients, so it is for a model without weights."""
+        """Count the FLOPs of a training pass over one document. It leaves gradients, so it is for a twin."""
         part = Pass.made_up(tokens, trained_share=trained_share)
         with self._on_trial(how, as_stock=False) as uses_own_head:
             tile = tokens if uses_own_head else None
-            return count_flops(lambda: self._scores(part, np.zeros(len(part.targets)), None, tile).loss.backward())
+            weights = np.zeros(len(part.targets))
+            return count_flops(lambda: self._scores(part, weights, None, tile).loss.backward(), self._stages)
 
     @contextmanager
     def _on_trial(self, how: Recompute, *, as_stock: bool) -> Iterator[bool]:
@@ -178,6 +182,17 @@ class Scorer:
     def fold_backward_too(self, result: Tensor) -> None:
         """Let the backward pass of `result` come after the block of `folding` that computed it has ended."""
         self._folding.follow_in_backward(result)
+
+
+@contextmanager
+def _casts_not_kept() -> Iterator[None]:
+    """Autocast would keep its copy of each trained weight through the pass, also of the layers that are recomputed."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def _add_output_layer(model: nn.Module) -> None:

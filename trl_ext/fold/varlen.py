@@ -79,11 +79,13 @@ def _forward(
     scale: float | None,
     reach: int,
 ) -> tuple[Tensor, Tensor]:
-    from torch.nn.attention.varlen import AuxRequest, varlen_attn
-
-    grouping = {"enable_gqa": True} if query.shape[1] != key.shape[1] else {}
+    # Not torch's `varlen_attn`, which may pick cuDNN, whose causal mask is aligned to the first key.
     arguments = (query, *_gathered(key, value, key_nodes), query_edges, key_edges, longest_query, longest_key)
-    return varlen_attn(*arguments, return_aux=AuxRequest(lse=True), scale=scale, window_size=(reach, 0), **grouping)
+    return torch.ops.aten._flash_attention_forward(*arguments, 0.0, reach < 0, False, **_options(scale, reach))[:2]
+
+
+def _options(scale: float | None, reach: int) -> dict[str, float | None]:
+    return {"scale": scale, "window_size_left": reach, "window_size_right": 0}
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -96,8 +98,9 @@ def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...
     longest_query, longest_key, scale, reach = ctx.numbers
     states = (gradient.contiguous(), query, *_gathered(key, value, nodes), output, log_sum)
     no_dropout = torch.zeros(2, dtype=torch.uint64, device=query.device)
-    of_query, *of_keys = torch.ops.torch_attn._varlen_attn_backward(
-        *states, query_edges, key_edges, longest_query, longest_key, reach < 0, no_dropout, scale, [reach, 0]
+    layout = (query_edges, key_edges, longest_query, longest_key)
+    of_query, *of_keys = torch.ops.aten._flash_attention_backward(
+        *states, *layout, 0.0, reach < 0, no_dropout, query.new_empty(0), **_options(scale, reach)
     )
     if nodes is not None:  # summed in fp32, as a shared key may have thousands of copies
         of_keys = [

@@ -49,7 +49,7 @@ def is_sharded(trainer: trl.SFTTrainer) -> bool:
 
 
 def has_plain_loss(trainer: trl.SFTTrainer, own_class: type) -> bool:
-    """Whether the loss is a weighted sum of the targets' scores, from one model on each rank, as `Updates` computes it."""
+    """Whether the loss is a weighted sum of the targets' scores, from one model a rank, as `Updates` has it."""
     args, parallelism = trainer.args, trainer.accelerator.parallelism_config
     others = [vars(kind) for kind in type(trainer).__mro__ if kind not in own_class.__mro__]
     return not (

@@ -122,7 +122,7 @@ class Updates:
         )
 
     def try_the_worst(self, plan: MemoryPlan, longest: int, most_tokens: int) -> None:
-        """Make the plan's largest pass beside the gradients and the optimizer's state, and shrink the plan until it fits."""
+        """Make the largest pass beside the gradients and the optimizer's state. Shrink the plan until that fits."""
         model, device = self.scorer.model, self.scorer.device
         size = min(plan.capacities[plan.way_for(longest)], self.cutting.largest(longest), most_tokens)
         ids = torch.arange(max(size // longest, 1))[:, None].expand(-1, longest) % 50

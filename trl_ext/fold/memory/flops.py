@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+
+from trl_ext.fold.memory.stages import Stage, Stages
 
 Shape = Sequence[int]
 
@@ -25,7 +28,7 @@ def _attention_backward(gradient: Shape, query: Shape, key: Shape, *_: object, *
     return 5 * _attention(query, key) // 2
 
 
-def count_flops(run: Callable[[], None]) -> int:
+def count_flops(run: Callable[[], None], stages: Stages) -> int:
     aten = torch.ops.aten
     further = {
         aten.addmm_: _added_product,
@@ -33,6 +36,9 @@ def count_flops(run: Callable[[], None]) -> int:
         aten._scaled_dot_product_flash_attention_for_cpu: _attention,
         aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
     }
-    with FlopCounterMode(display=False, custom_mapping=further) as counter:
+    counter = FlopCounterMode(display=False, custom_mapping=further)
+    starts: dict[Stage, int] = {}
+    with counter, stages.announced(lambda stage: starts.update({stage: counter.get_total_flops()})):
         run()
-    return counter.get_total_flops()
+    flops = dict(zip(starts, np.diff([*starts.values(), counter.get_total_flops()]).tolist(), strict=True))
+    return sum(flops[stages.stand_in(stage) or stage] for stage in flops)

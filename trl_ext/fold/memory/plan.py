@@ -9,6 +9,7 @@ import numpy as np
 
 from trl_ext.core import in_units
 from trl_ext.errors import ModelError
+from trl_ext.fold.memory.device import is_out_of_memory
 from trl_ext.fold.memory.recompute import Recompute
 from trl_ext.fold.memory.trace import PassMemory
 from trl_ext.fold.passes import Cut, Documents, cut
@@ -106,7 +107,13 @@ class MemoryPlan:
         return any(self.add(how) >= tokens for how in self.ladder[-1 if is_hopeless else 0 :])
 
     def require(self, tokens: int) -> None:
-        if not self.reach(tokens):
+        try:
+            fits = self.reach(tokens)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            fits = False  # not even the small pass that measures a further way
+        if not fits:
             raise ModelError(self.refusal(tokens))
 
     def way_for(self, size: int) -> Recompute:
@@ -141,4 +148,5 @@ class MemoryPlan:
         size = min(self.capacities[last], most_tokens)
         peak = self.budget.held + self.memory(last).peak(size, self.budget.gradients)
         ways = str(first) if last == first else f"{last} where a pass exceeds {self.capacities[first]:,}"
-        return f"Memory: passes of up to {size:,} tokens, {ways}; at most {in_units(peak)} of {in_units(self.budget.limit)}"
+        usage = f"at most {in_units(peak)} of {in_units(self.budget.limit)}"
+        return f"Memory: passes of up to {size:,} tokens, {ways}; {usage}"

@@ -5,10 +5,8 @@ tokens, so two sizes give a line for each moment, and the peak is the highest of
 """
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,13 +15,14 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from trl_ext.fold.memory.stages import Stage, Stages
+
 
 class Allocations(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.changes: list[int] = []  # in bytes, in their order
-        self.marks = [0]  # where each stage starts
-        self.head: list[int] = []  # the output layer's first stage, and the one after its last
+        self.starts: dict[Stage, int] = {}  # in `changes`
         self._alive: dict[int, int] = {}  # for each storage, its place in `changes`
 
     def __torch_dispatch__(self, function: Any, _: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -43,40 +42,21 @@ class Allocations(TorchDispatchMode):
     def _free(self, key: int) -> None:
         self.changes.append(-self.changes[self._alive.pop(key)])
 
-    def mark(self, *_: object) -> None:
-        self.marks.append(len(self.changes))
+    def begin(self, stage: Stage) -> None:
+        self.starts[stage] = len(self.changes)
 
-    def mark_head(self, *_: object) -> None:
-        self.head.append(len(self.marks))
-        self.mark()
-
-    def stages(self, gradients: list[Tensor]) -> list[np.ndarray]:
+    def alive_in(self, stages: Stages, gradients: list[Tensor]) -> dict[Stage, np.ndarray]:
         """Return for each stage the bytes that were alive at each moment: of activations, and of `gradients`."""
         changes = np.array([self.changes, [0] * len(self.changes)], float)
         places = list({self._alive.get(id(part.untyped_storage()), -1) for part in gradients} - {-1})
         changes[:, places] = changes[::-1, places]
-        alive = np.pad(changes.cumsum(1), ((0, 0), (1, 0)))
-        return [alive[:, start : end + 1] for start, end in pairwise([*self.marks, len(self.changes)])]
-
-
-@contextmanager
-def traced(backbone: nn.Module, layers: list[nn.Module]) -> Iterator[Allocations]:
-    """Note the block's allocations, in stages that end at each layer, forward and backward."""
-    allocations = Allocations()
-
-    def marking(mark: Callable[..., None]) -> Callable[..., None]:
-        def hook(_: nn.Module, args: object, output: Any) -> None:
-            mark()
-            if (hidden := output if isinstance(output, Tensor) else output[0]).requires_grad:
-                hidden.register_hook(mark)
-
-        return hook
-
-    with ExitStack() as stack:
-        for layer in layers:
-            stack.enter_context(layer.register_forward_hook(marking(allocations.mark)))
-        stack.enter_context(backbone.register_forward_hook(marking(allocations.mark_head)))
-        yield stack.enter_context(allocations)
+        parts = dict(zip(self.starts, np.split(changes, list(self.starts.values())[1:], 1), strict=True))
+        alive, before = {}, np.zeros((2, 1))
+        for stage, own in parts.items():
+            stood_in = [parts[like]] if (like := stages.stand_in(stage)) else []
+            alive[stage] = np.concatenate([before, own, *stood_in], 1).cumsum(1)
+            before = alive[stage][:, -1:]
+        return alive
 
 
 @dataclass(frozen=True)
@@ -92,15 +72,15 @@ class PassMemory:
 
     @classmethod
     def through(
-        cls, sizes: tuple[int, int], traces: list[list[np.ndarray]], head: list[int], tile: int, largest_gradient: int
+        cls, sizes: tuple[int, int], traces: list[dict[Stage, np.ndarray]], tile: int, largest_gradient: int
     ) -> "PassMemory":
         lines = []
-        for stage, (small, large) in enumerate(zip(*traces, strict=True)):
+        for stage, small in traces[0].items():
+            large = traces[1][stage]
             if small.shape != large.shape:  # its loops differ, as over experts or chunks, so only the peaks compare
                 small, large = (alive[:, [0, alive.sum(0).argmax()]] for alive in (small, large))
             slope = np.maximum(large[0] - small[0], 0) / (sizes[1] - sizes[0])
-            is_head = head[0] <= stage < (head[1] if len(head) > 1 else np.inf)
-            scored = np.maximum(slope - slope[0], 0) * is_head
+            scored = np.maximum(slope - slope[0], 0) * (stage.part == "head")
             lines.append(np.stack([large[0] - slope * sizes[1], slope - scored, scored, large[1]]))
         fixed, per_token, per_scored, gradients = np.concatenate(lines, 1)
         return cls(fixed, per_token, per_scored, gradients / max(gradients.max(), 1), tile, largest_gradient)
@@ -114,12 +94,7 @@ class PassMemory:
 
 
 def measure(
-    run: Callable[[int], None],
-    sizes: tuple[int, int],
-    model: nn.Module,
-    backbone: nn.Module,
-    layers: list[nn.Module],
-    tile: int,
+    run: Callable[[int], None], sizes: tuple[int, int], model: nn.Module, stages: Stages, tile: int
 ) -> PassMemory:
     """`run(tokens)` makes a forward and a backward pass. The model's gradients are left as they were."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -127,11 +102,11 @@ def measure(
     try:
         for tokens in sizes:
             model.zero_grad()
-            with traced(backbone, layers) as allocations:
+            with Allocations() as allocations, stages.announced(allocations.begin):
                 run(tokens)
-            traces.append(allocations.stages([weight.grad for weight in weights if weight.grad is not None]))
+            traces.append(allocations.alive_in(stages, [weight.grad for weight in weights if weight.grad is not None]))
     finally:
         for weight, gradient in zip(weights, before, strict=True):
             weight.grad = gradient
     largest = max((weight.numel() * weight.element_size() for weight in weights), default=0)
-    return PassMemory.through(sizes, traces, allocations.head, tile, largest)
+    return PassMemory.through(sizes, traces, tile, largest)

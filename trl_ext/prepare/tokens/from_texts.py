@@ -60,7 +60,8 @@ class TextLabeller:
         chats = None
         if "unrolled" in events:
             is_extra = np.array([example.is_extra for example in rendered])
-            counts.tokens_unrolled, chats = int(examples.lengths[is_extra].sum()), np.cumsum(~is_extra)
+            counts.tokens_unrolled = int(examples.lengths[is_extra].sum())
+            chats = np.cumsum(~is_extra) - ~is_extra  # a chat's extra examples come before its last
         causes, per_token = [example.cause for example in rendered], self._message_weights(rendered, examples)
         is_document = np.array([example.is_document for example in rendered], bool)
         answers = self._answers(rendered, examples.lengths)

@@ -1,0 +1,38 @@
+"""Folded updates on two real processes on loopback, against stock TRL's in one."""
+
+import contextlib
+
+import pytest
+import torch
+import updates_on_two_ranks as scenarios
+from folds import assert_same_steps, stock
+from forked import python
+from helpers import two_ranks
+
+pytestmark = pytest.mark.xdist_group("updates on ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("ranks")):
+        python(*two_ranks(), scenarios.__file__)
+        return [torch.load(f"rank{rank}.pt", weights_only=False) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("name", scenarios.SAME_AS_STOCK | scenarios.UNDER_FSDP)
+def test_the_weights_are_stocks(ranks, name):
+    for results in ranks:
+        assert_same_steps(results[name], stock(*name.split()[1:3]))
+
+
+def test_only_the_ranks_of_a_sharded_model_make_equally_many_passes(ranks):
+    ddp, fsdp = ([len(results[f"{kind} llama lora uneven"].tokens) for results in ranks] for kind in ("ddp", "fsdp"))
+    assert ddp[1] == 2 < ddp[0] == fsdp[0] == fsdp[1]
+
+
+def test_only_the_rank_that_ran_out_of_memory_repeats(ranks):
+    assert [len(results["ddp llama full out of memory"].tokens) > 2 for results in ranks] == [True, False]
+
+
+def test_all_ranks_fail_if_one_cannot_fit_an_example(ranks):
+    assert all("ran out of memory" in results["hopeless"] for results in ranks)

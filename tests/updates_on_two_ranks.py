@@ -1,0 +1,85 @@
+"""Run by `accelerate launch`. Takes folded updates under DDP and FSDP2, and writes what each rank saw to rank<N>.pt."""
+
+import gc
+import os
+from functools import partial
+from pathlib import Path
+
+import folds
+import torch
+import yaml
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from folds import adapter, model, running_out
+
+from trl_ext import SFTTrainer
+from trl_ext.errors import ModelError
+from trl_ext.fold import Budget
+
+RANK = int(os.environ.get("RANK", 0))
+SHIPPED = yaml.safe_load((Path(__file__).parents[1] / "recipes/accelerate/fsdp2.yaml").read_text())["fsdp_config"]
+
+
+class UnderFsdp(SFTTrainer):
+    """accelerate only sets FSDP up for GPUs, though it runs on CPU ranks too."""
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        options = {name.removeprefix("fsdp_"): value for name, value in SHIPPED.items() if name != "fsdp_version"}
+        options["cpu_offload"] = options.pop("offload_params", False)
+        self.accelerator.state.distributed_type, self.is_fsdp_enabled = DistributedType.FSDP, True
+        self.accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2, **options | {"cpu_ram_efficient_loading": False}
+        )
+
+
+def steps(kind=SFTTrainer, name="llama", method="full", size=1, capacities=(), fails=False, **options):
+    """Two steps at a global batch of 8. `capacities` are the tokens that fit under each way of recomputing."""
+    built, left, measured = model(name), iter(capacities), Budget.capacity
+    if method == "lora":  # a sharded run can't try whether its adapter loads, so its base must be on disk
+        built.save_pretrained("base")
+        torch.distributed.barrier()
+        built = type(built).from_pretrained("base")
+    given = adapter(method) | (running_out(built, 60, "backward") if fails else {})
+    sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 4 // size}
+    if capacities:
+        Budget.capacity = lambda *_: next(left, capacities[-1])
+    try:
+        return folds.run(kind, built, given=given, **sizes | options)._replace(trainer=None)
+    finally:
+        Budget.capacity = measured
+
+
+def always_out_of_memory_on_rank_one():
+    built = model()
+    folds.run(SFTTrainer, built, given=running_out(built, 3 if RANK else 999, "forward"), per_device_train_batch_size=4)
+
+
+UNEVEN = [999] if RANK else [1, 1, 54]
+# The parts of a name: how the ranks work together, the model, the method, and what is special.
+SAME_AS_STOCK = {
+    **{f"ddp llama full {size} a batch": partial(steps, size=size) for size in (1, 2, 4)},
+    "ddp llama lora uneven": partial(steps, method="lora", capacities=UNEVEN),
+    "ddp experts full uneven": partial(steps, name="experts", capacities=UNEVEN),
+    "ddp llama full out of memory": partial(steps, fails=RANK == 0),
+    "ddp llama full with 4 repeats": partial(steps, size=3, gradient_accumulation_steps=2),
+    "ddp llama full with 4 repeats, unfolded": partial(
+        steps, size=3, gradient_accumulation_steps=2, share_prefixes=False
+    ),
+}
+UNDER_FSDP = {
+    "fsdp llama full even": partial(steps, UnderFsdp),
+    "fsdp llama full uneven": partial(steps, UnderFsdp, capacities=UNEVEN),
+    "fsdp llama lora uneven": partial(steps, UnderFsdp, method="lora", capacities=UNEVEN),
+    "fsdp hybrid full uneven": partial(steps, UnderFsdp, "hybrid", capacities=UNEVEN),
+    "fsdp mamba full even": partial(steps, UnderFsdp, "mamba"),
+}
+
+if __name__ == "__main__":
+    gc.freeze()  # as in conftest.py
+    results = {name: scenario() for name, scenario in SAME_AS_STOCK.items()}
+    try:
+        always_out_of_memory_on_rank_one()
+    except (ModelError, ValueError) as error:
+        results["hopeless"] = str(error)
+    results |= {name: scenario() for name, scenario in UNDER_FSDP.items()}  # last, as accelerate's state is shared
+    torch.save(results, f"rank{RANK}.pt")
