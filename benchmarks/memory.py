@@ -46,12 +46,12 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "linear_value_head_dim": 64,
     },
 }
-_TRAIN = """import resource, sys, torch
+_TRAIN = """import re, sys, torch
 from trl_ext.cli import main
 from trl_ext.fold import GPU_CONTEXT
 assert not main(["train", *sys.argv[1:]])
-on_gpu = torch.cuda.is_available()
-print(torch.cuda.max_memory_allocated() + GPU_CONTEXT if on_gpu else resource.getrusage(0).ru_maxrss << 10)"""
+resident = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+print(torch.cuda.max_memory_allocated() + GPU_CONTEXT if torch.cuda.is_available() else resident)"""
 
 
 def _random_rows(count: int, length: int, prefix: int = 0) -> Dataset:
