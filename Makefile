@@ -6,12 +6,12 @@ VOCABULARIES := dashscope llama-models mistral-common
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install quickstart test lint floors deepspeed architectures round-trips templates gpu
+.PHONY: install quickstart test lint floors deepspeed architectures round-trips templates gpu servers
 
 install: .venv/installed
 
 quickstart: install
-	$(BIN)/python examples/quickstart.py
+	$(BIN)/trl-ext train HuggingFaceTB/SmolLM2-135M-Instruct examples/ferry.csv
 
 test: lint
 	$(BIN)/pytest --quiet --numprocesses 2
@@ -45,6 +45,10 @@ gpu: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(torch.cuda.device_count() < 2)" && gpus=cuda || gpus=cpu; \
 		TEST_DEVICE=$$gpus $(BIN)/pytest --quiet tests/train/test_update_on_ranks.py
 	$(BIN)/python -m benchmarks --data "$(DATA)" --only update other-updates hybrid predicted-memory memory longest-row
+
+# A tuned model in transformers serve, llama-server and Ollama, which must be on PATH. LLAMA_CPP is a checkout of llama.cpp.
+servers: .venv/installed-dev
+	LLAMA_CPP="$(abspath $(LLAMA_CPP))" $(BIN)/pytest --quiet tests/with_servers.py
 
 # ZeRO-2 and ZeRO-3 on two CPU ranks. DeepSpeed stays out of the environment, where it would slow every import.
 deepspeed: .venv/installed-dev .venv/deepspeed

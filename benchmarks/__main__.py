@@ -9,7 +9,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import datasets  # noqa: E402
 import transformers  # noqa: E402
 
-from benchmarks import growth, learning, loading, memory, packing, preparation, update  # noqa: E402
+from benchmarks import choices, growth, learning, loading, memory, packing, preparation, recipes, update  # noqa: E402
 
 BENCHMARKS = {
     "loading": loading.lines,
@@ -26,10 +26,16 @@ BENCHMARKS = {
     "predicted-memory": memory.predicted,
     "memory": memory.beside_stock,
     "longest-row": memory.longest_row,
+    "recipes": recipes.run,
     "shared-prefix": update.shared_prefix,
     "growth": growth.run,
     "learning": learning.run,
+    "facts": choices.facts,
+    "tools": choices.tools,
+    "maths": choices.maths,
+    "untuned": choices.untuned,
 }
+NEED_NO_DATA = {"learning", "facts", "tools", "untuned", "predicted-memory", "memory", "longest-row", "recipes"}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Times are in seconds.")
@@ -37,8 +43,8 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, help="The folder with the files that docs/performance.md lists.")
     parser.add_argument("--scale", type=float, default=1.0, help="Shrinks the work, for a quick look.")
     options = parser.parse_args()
-    if options.data is None and options.only != ["learning"]:
-        parser.error("--data is needed by every benchmark but `learning`")
+    if options.data is None and (needing := sorted({*options.only} - NEED_NO_DATA)):
+        parser.error(f"--data is needed by {', '.join(needing)}")
     datasets.disable_caching()
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()

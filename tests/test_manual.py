@@ -1,6 +1,7 @@
 """The docs' examples and the notebooks run. A tiny model with SmolLM2's tokenizer stands in for SmolLM2."""
 
 import dataclasses
+import io
 import itertools
 import re
 import shlex
@@ -26,7 +27,7 @@ BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
-    folder, tok = tmp_path_factory.mktemp("smollm"), tokenizer("smollm2")
+    folder, tok = tmp_path_factory.mktemp("smollm") / Path(SMOLLM).name, tokenizer("smollm2")
     tiny_model(tok, "llama", hidden_size=8).save_pretrained(folder)
     tok.save_pretrained(folder)
     return str(folder)
@@ -37,10 +38,11 @@ def stand_in(tmp_path_factory):
     [page for page in PAGES if re.search(r"```python|^trl-ext ", page.read_text(), re.M)],
     ids=lambda page: page.name,
 )
-def test_the_examples_of_a_page_run(page, stand_in, capsys):
+def test_the_examples_of_a_page_run(page, stand_in, capsys, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples")
+    monkeypatch.setattr("sys.stdin", io.StringIO("May my dog come along?\n"))
     names, printed = {}, ""
-    for language, code in BLOCK.findall(page.read_text().replace(SMOLLM, stand_in).replace("epochs: 8", "epochs: 1")):
+    for language, code in BLOCK.findall(page.read_text().replace(SMOLLM, stand_in)):
         if language == "python":
             exec(code, names)
             printed = capsys.readouterr().out
@@ -110,7 +112,7 @@ def kernel():
     [
         (
             "1_file_to_model",
-            ["36 in = 36 kept", "Evaluation loss", "Answers that stop", "a plain transformers model", "Answer:"],
+            ["40 in = 40 kept", "before,", "Answers that stop", "a plain transformers model", "Answer:"],
         ),
         (
             "2_why_is_my_loss_0",
@@ -127,9 +129,7 @@ def kernel():
 def test_a_notebook_runs(name, expected, stand_in, kernel):
     shutil.copytree(ROOT / "examples", "examples")
     Path("notebooks").mkdir()
-    notebook = nbformat.reads(
-        (ROOT / f"notebooks/{name}.ipynb").read_text().replace(SMOLLM, stand_in).replace("epochs: 8", "epochs: 1"), 4
-    )
+    notebook = nbformat.reads((ROOT / f"notebooks/{name}.ipynb").read_text().replace(SMOLLM, stand_in), 4)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n%cd -q {Path('notebooks').resolve()}"))
     client = NotebookClient(notebook, kernel, timeout=300)
     try:

@@ -9,7 +9,7 @@ import torch
 import trl
 from transformers.utils import is_torch_xla_available
 
-from trl_ext.core import AUTO, AUTO_PACK_LENGTH, CHOICES, Row, Settings, as_names, as_size
+from trl_ext.core import AUTO, AUTO_PACK_LENGTH, CHOICES, Row, Settings, as_names, as_size, resolved_template
 from trl_ext.errors import require_choice, require_positive
 
 CHECKPOINT_MINUTES = 30.0
@@ -35,6 +35,12 @@ class UnsetCheckpointing(int):
 
     def __repr__(self) -> str:
         return "None"
+
+
+class UnsetRate(float):
+    """The default of `learning_rate`. It is TRL's, unless the trainer finds that it trains an adapter."""
+
+    is_unset = True
 
 
 def without_secrets(options: Row) -> Row:
@@ -144,6 +150,12 @@ class SFTConfig(trl.SFTConfig):
     on_source_end: str = _option("on_source_end", "Whether a source below its share repeats, or ends the epoch.")
 
     # The step
+    learning_rate: float = field(
+        default=UnsetRate(trl.SFTConfig.learning_rate),
+        metadata={
+            "help": "The peak learning rate. Unset, 2e-5, or for an adapter a rate that suits the model's width."
+        },
+    )
     share_prefixes: bool = field(
         default=True, metadata={"help": "Fold each batch: skip its padding, and compute a shared prefix once."}
     )
@@ -174,6 +186,7 @@ class SFTConfig(trl.SFTConfig):
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict() | {"max_length": Settings.from_args(self).max_length}
+        values["learning_rate"] = float(self.learning_rate)
         if isinstance(values["model_init_kwargs"], dict):
             values["model_init_kwargs"] = without_secrets(values["model_init_kwargs"])
         if isinstance(self.activation_checkpointing, UnsetCheckpointing):
@@ -185,6 +198,8 @@ class SFTConfig(trl.SFTConfig):
             self.max_length = UnsetLength(AUTO_PACK_LENGTH)
         if "loss/" in (self.metric_for_best_model or "") and self.greater_is_better is None:  # type: ignore[has-type]
             self.greater_is_better = False  # transformers knows a loss only by the end of its name
+        if self.chat_template_path:  # type: ignore[has-type]
+            self.chat_template_path: str = resolved_template(self.chat_template_path)
         self.source_shares = _as_mapping(self.source_shares)
         if isinstance(self.ignore_columns, str | tuple):
             self.ignore_columns = as_names(self.ignore_columns)

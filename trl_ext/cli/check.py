@@ -8,17 +8,18 @@ from collections import deque
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset, IterableDataset
 from rich.console import Console
 
+from trl_ext.cli.choices import choice_lines, options_with_choices
 from trl_ext.cli.forecast import forecast, forecast_lines
 from trl_ext.cli.inputs import preparations_without_model
 from trl_ext.cli.notices import notices
-from trl_ext.cli.options import Options, parse
+from trl_ext.cli.options import Options
 from trl_ext.cli.sharing import sharing_note
 from trl_ext.cli.status import DATA_FAILURE, PASSED, UsageError, usage_errors
+from trl_ext.cli.templates import template_suggestion
 from trl_ext.core import Row, tokenizer_of, write_text
 from trl_ext.errors import DataError, DataWarning, warn
 from trl_ext.load import origin_of
@@ -26,17 +27,11 @@ from trl_ext.prepare import Preparation, Prepared, PreparedStream, steps_per_epo
 from trl_ext.report import Report, alarms, html_page, print_report, printable, report_document
 
 MAX_LINES = 95  # libraries may add a few
-_FLAGS: dict[str, dict[str, Any]] = {
-    "--rows": {"nargs": "+", "metavar": "ROW", "help": "Show these rows in full, counted from 0: 3 7, 3,7 or 10-12."},
-    "--tflops": {"type": float, "metavar": "RATE", "help": "With --memory_limit, the rate to give the hours at."},
-    "--json": {"action": "store_true", "help": "Print the report alone, as JSON."},
-    "--html": {"metavar": "FILE", "help": "Also write the report as one self-contained page."},
-}
 
 
 def run(arguments: list[str]) -> int:
     with redirect_stdout(sys.stderr if "--json" in arguments else sys.stdout):
-        options = parse("check", arguments, _FLAGS)
+        options, choices = options_with_choices("check", arguments)
         rows = _row_numbers(options.command.rows) if options.command.rows else None
         said = list(notices(options))
         reports, memory = _reports(options, rows)
@@ -44,14 +39,16 @@ def run(arguments: list[str]) -> int:
         with usage_errors(f"Can't write --html {options.command.html}: "):
             write_text(Path(options.command.html), html_page(reports.values(), whole=bool(rows)))
     failures = [report.failure for report in reports.values() if report.failure]
+    failures += filter(None, [template_suggestion(options, " ".join(failures))])
     said += [alarm for report in reports.values() for alarm in alarms(report)]
     if "eval" in reports and (overlap := reports["eval"].events.get("also_in_train")):
         said.append(f"{overlap.count:,} evaluation rows are also in the training data.")
-    predicted = forecast_lines(memory) if memory else []
+    predicted = [*choice_lines(choices), *(forecast_lines(memory) if memory else ())]
     if memory and not memory["fits"]:
         failures.append(f"The run doesn't fit in memory_limit={options.config.memory_limit}.")
     if options.command.json:
-        print(json.dumps(report_document(reports) | ({"memory": memory} if memory else {}), indent=2))
+        further = {"memory": memory, "choices": [choice._asdict() for choice in choices]}
+        print(json.dumps(report_document(reports) | {key: part for key, part in further.items() if part}, indent=2))
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # for terminals that aren't UTF-8
@@ -59,7 +56,7 @@ def run(arguments: list[str]) -> int:
         for report in reports.values():
             print_report(report, Console(), whole=bool(rows), max_lines=None if rows else room)
         for line in predicted:
-            print(line)
+            print(printable(line))
     for notice in said:
         warn(notice)
     for failure in failures:

@@ -1,52 +1,67 @@
 """`trl-ext evaluate`."""
 
 import json
+import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
 import torch
 from trl import get_quantization_config
 
+from trl_ext.cli.flags import KEY_VARIABLE
 from trl_ext.cli.inputs import load_tokenizer, loading_options, splits_of
 from trl_ext.cli.options import Options, parse
-from trl_ext.cli.status import PASSED, usage_errors
+from trl_ext.cli.status import DATA_FAILURE, PASSED, UsageError, usage_errors
 from trl_ext.core import Settings, write_text
 from trl_ext.errors import warn
-from trl_ext.evaluation import Evaluator, rows_to_evaluate, settings_of_run
-from trl_ext.model import RECIPE_FILE
-
-_FLAGS: dict[str, dict[str, Any]] = {
-    "--samples": {"type": int, "default": 32, "metavar": "N", "help": "How many answers to generate (default: 32)."},
-    "--max_new_tokens": {"type": int, "metavar": "N", "help": "Room for an answer. Unset, about twice its reference."},
-    "--compare": {"nargs": "?", "const": "", "metavar": "MODEL", "help": "Also evaluate the base model, or this one."},
-    "--json": {"action": "store_true", "help": "Print the result alone, as JSON."},
-    "--html": {"metavar": "FILE", "help": "Also write the result, with all its answers, as one page."},
-}
+from trl_ext.evaluation import Evaluator, Server, compare_with_server, rows_to_evaluate, settings_of_run
+from trl_ext.model import RECIPE_FILE, HeldOut, recipe_of
+from trl_ext.report import one_line
 
 
 def run(arguments: list[str]) -> int:
     with redirect_stdout(sys.stderr):
-        options = parse("evaluate", arguments, _FLAGS)
+        options = _with_the_runs_data(parse("evaluate", arguments), arguments)
         asked, name, config = options.command, options.model.model_name_or_path, options.config
         if Path(config.output_dir, RECIPE_FILE).exists() and not Path(name).is_dir():
             warn(f"This evaluates {name}. For the trained model, add --model_name_or_path {config.output_dir}.")
+        key = os.environ.get(KEY_VARIABLE)
+        try:
+            server = Server(asked.server, asked.server_model, asked.server_timeout, key) if asked.server else None
+            if server:
+                server.find_model(name)  # first, so that a server which isn't there costs no wait
+        except ValueError as error:
+            raise UsageError(str(error)) from None
         with usage_errors():
             evaluator = _evaluator(options)
             settings = settings_of_run(name, Settings.from_args(config), options.chosen)
-            has_data = options.script.dataset_name or options.mixture.datasets or options.run.eval_dataset_name
-            rows = rows_to_evaluate(name, splits_of(options, only_eval=True) if has_data else {}, settings)
-            settings, compare = (
-                settings.for_evaluation(config.eval_packing),
-                asked.compare == "" or asked.compare or False,
-            )
-            result = evaluator.run(name, load_tokenizer(options), rows, settings, compare)
+            rows = rows_to_evaluate(name, splits_of(options, only_eval=True) if _has_data(options) else {}, settings)
+            settings, tokenizer = settings.for_evaluation(config.eval_packing), load_tokenizer(options)
+            result = evaluator.run(name, tokenizer, rows, settings, asked.compare == "" or asked.compare or False)
+        served = compare_with_server(server, result.answers, rows, tokenizer, settings) if server else None
     if asked.html:
         with usage_errors(f"Can't write --html {asked.html}: "):
             write_text(Path(asked.html), result.to_html())
-    print(json.dumps(result.to_dict(), indent=2) if asked.json else result)
-    return PASSED
+    if asked.json:
+        print(json.dumps(result.to_dict() | ({"server": served.to_dict()} if served else {}), indent=2))
+    else:
+        print(result, *(map(one_line, ["", *served.lines()]) if served else ()), sep="\n")
+    return DATA_FAILURE if served and not served.passes else PASSED
+
+
+def _has_data(options: Options) -> bool:
+    return bool(options.script.dataset_name or options.mixture.datasets or options.run.eval_dataset_name)
+
+
+def _with_the_runs_data(options: Options, arguments: list[str]) -> Options:
+    """If no data is named, and the run's held-out rows aren't at hand, take the data that its recipe names."""
+    name = options.model.model_name_or_path
+    held_out, recipe = HeldOut.read(name), recipe_of(name)
+    if _has_data(options) or (held_out and held_out.cached_rows() is not None) or not recipe:
+        return options
+    names = ("dataset_", "datasets", "eval_dataset_name", "test_split_size", "streaming")
+    return parse("evaluate", arguments, choices={key: value for key, value in recipe.items() if key.startswith(names)})
 
 
 def _evaluator(options: Options) -> Evaluator:

@@ -168,6 +168,15 @@ class Forecast:
         plan, tokens = self._plan(method)
         return plan.budget.needed(plan.memory(plan.ladder[-1]), tokens)
 
+    def fits_in(self, limit: int, dtype: str) -> bool:
+        """Whether the run fits with its weights loaded in `dtype`."""
+        self.dtype = getattr(torch, dtype)
+        budget = self._budget(self.method, self._twin(self.method).model)
+        # Tracing takes seconds. It is skipped where there is room for a copy of the weights for each 1,000 tokens.
+        if budget.held + budget.gradients + budget.weights * (1 + self.longest / 1000) < limit / 2:
+            return True
+        return self._needed(self.method) <= limit
+
     def memory(self) -> Row:
         plan, tokens = self._plan(self.method)
         budget, fits = plan.budget, plan.reach(tokens)

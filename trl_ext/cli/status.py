@@ -8,9 +8,10 @@ from trl_ext.errors import DataError, ModelError
 COMMANDS = {
     "check": "Show what would be trained. Needs the tokenizer, but no weights and no GPU.",
     "prepare": "Tokenize and pack once, into --output_dir, for `train` to take as --dataset_name.",
-    "train": "Fine-tune a model, on all the GPUs that are visible.",
+    "train": "Fine-tune a model, on all visible GPUs. Given MODEL DATA, it chooses each option that isn't set.",
     "evaluate": "Score a model, an adapter or a checkpoint on the held-out rows, and let it answer some.",
-    "export": "Write a run as a plain transformers model, and check it against the run.",
+    "chat": "Talk to a run or an export. Each line of a piped input is a question of its own.",
+    "export": "Write a run as a plain transformers model or as GGUF, and check it against the run.",
 }
 PASSED, DATA_FAILURE, USAGE_ERROR = 0, 1, 2
 

@@ -7,33 +7,59 @@ from functools import partial
 from pathlib import Path
 
 import yaml
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import (
+    PrinterCallback,
+    ProgressCallback,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 from transformers.integrations import get_available_reporting_integrations
 from trl import get_peft_config, get_quantization_config
 
+from trl_ext.cli.choices import Choice, choice_lines, options_with_choices
 from trl_ext.cli.inputs import loading_options, splits_of
 from trl_ext.cli.launch import Launched, launch_if_needed
 from trl_ext.cli.notices import notices
-from trl_ext.cli.options import Options, parse
+from trl_ext.cli.options import Options
+from trl_ext.cli.outcome import Outcome
+from trl_ext.cli.progress import Progress
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
+from trl_ext.cli.templates import template_suggestion
 from trl_ext.config import without_secrets
-from trl_ext.core import FIRST_DEFAULTS, Row, failing_together, from_every_rank, group_kept_alive, write_text
-from trl_ext.errors import warn
+from trl_ext.core import (
+    FIRST_DEFAULTS,
+    Row,
+    failing_together,
+    from_every_rank,
+    group_kept_alive,
+    is_distributed,
+    write_text,
+)
+from trl_ext.errors import DataError, ModelError, warn
+from trl_ext.evaluation import run_page
 from trl_ext.load import is_local
 from trl_ext.model import RECIPE_FILE, TRAINER_STATE_FILE, base_of, half_precision_weights
-from trl_ext.report import facts, headline
-from trl_ext.train import SaveCheck, SFTTrainer, last_complete_checkpoint, locked
+from trl_ext.report import facts, headline, printable
+from trl_ext.train import AtTrainBegin, SaveCheck, SFTTrainer, last_complete_checkpoint, locked
 
 _NOT_REPEATED = ("resume_from_checkpoint", "local_rank")
+PAGE_FILE = "_report.html"  # it quotes rows, and `push_to_hub` leaves out what starts with an underscore
 
 
 def run(arguments: list[str]) -> int:
     try:
-        options = parse("train", arguments, before_building=partial(launch_if_needed, arguments))
+        options, choices = options_with_choices("train", arguments, partial(launch_if_needed, arguments))
     except Launched as launched:
         return launched.status
     with group_kept_alive(), locked(Path(options.config.output_dir), base_of(options.model.model_name_or_path)):
-        _train(options)
+        try:
+            _train(options, choices)
+        except (DataError, ModelError) as error:
+            if not is_distributed() and (suggestion := template_suggestion(options, str(error))):
+                error.add_note(suggestion)
+            raise
     return PASSED
 
 
@@ -77,7 +103,7 @@ def _unfinished(folder: Path, recipe: Row, trainer: SFTTrainer) -> str | None:
     return None
 
 
-def _train(options: Options) -> None:
+def _train(options: Options, choices: list[Choice]) -> None:
     config, model, folder = options.config, options.model, options.config.output_dir
     with usage_errors(), failing_together():
         checkpoint = _checkpoint(config.resume_from_checkpoint, folder)
@@ -99,8 +125,13 @@ def _train(options: Options) -> None:
             peft_config=get_peft_config(model),
             quantization_config=get_quantization_config(model),
         )
-    say = trainer.accelerator.print
-    say(*_what_will_run(trainer), sep="\n")
+    repeated["learning_rate"] = float(config.learning_rate)  # which is settled now
+    say, outcome, progress = trainer.accelerator.print, Outcome(trainer, splits), Progress()
+    for stock in (PrinterCallback, ProgressCallback):
+        trainer.remove_callback(stock)
+    for callback in (AtTrainBegin(outcome.note_before), progress):
+        trainer.add_callback(callback)
+    say(*map(printable, choice_lines(choices)), *_what_will_run(trainer), sep="\n")
     for report in trainer.data_reports.values():
         say(headline(report), *(f"  {label}: {value}" for label, value in facts(report)), sep="\n")
 
@@ -108,10 +139,12 @@ def _train(options: Options) -> None:
         checkpoint := from_every_rank(_unfinished(Path(folder), repeated, trainer))[0]
     ):
         say(f"Resuming the unfinished run from {checkpoint}. --resume_from_checkpoint false would start anew.")
-    trainer.train(checkpoint)
+    try:
+        trainer.train(checkpoint)
+    finally:
+        progress.close()
     trainer.save_model(folder)
     trainer.save_state()
-    recipe = Path(folder, RECIPE_FILE)
     # A file's path is no dataset id, and the Hub rejects a model card that gives it as one.
     dataset_id = (
         None
@@ -119,15 +152,26 @@ def _train(options: Options) -> None:
         else options.script.dataset_name
     )
     trainer.create_model_card(model_name=Path(folder).resolve().name, dataset_name=dataset_id)
-    if "eval" in splits:
-        say(f"Evaluation loss: {trainer.evaluate()['eval_loss']:.4f}")
-        trainer.save_state()
     if config.push_to_hub:
         trainer.push_to_hub(dataset_name=dataset_id)
-    say(f"Saved the model in {folder}. Next:")
-    say(" ", shlex.join(["trl-ext", "evaluate", "--config", str(recipe), "--model_name_or_path", folder]))
-    say(" ", shlex.join(["trl-ext", "export", folder, "--output_dir", f"{Path(folder)}-export"]))
+    outcome.note_after()
+    trainer.save_state()
+    if trainer.is_world_process_zero():
+        _show(outcome, trainer, [*choice_lines(choices), *_what_will_run(trainer)])
     trainer.end()
+
+
+def _show(outcome: Outcome, trainer: SFTTrainer, setup: list[str]) -> None:
+    folder, verdict = trainer.args.output_dir, list(outcome.verdict())
+    print("", *verdict, sep="\n", flush=True)
+    answers = outcome.answers()
+    lines = list(outcome.answer_lines(answers))
+    page = run_page(verdict + lines[:1], trainer.state.log_history, answers, setup, trainer.data_reports.values())
+    write_text(Path(folder, PAGE_FILE), page)
+    print(*lines, "", sep="\n")
+    print(printable(f"Saved the model in {folder}. {Path(folder, PAGE_FILE)} has the curves and the answers. Next:"))
+    for command in ("chat", "evaluate", "export"):
+        print(" ", printable(shlex.join(["trl-ext", command, folder])))
 
 
 def _what_will_run(trainer: SFTTrainer) -> list[str]:
@@ -162,7 +206,7 @@ def _what_will_run(trainer: SFTTrainer) -> list[str]:
         f"{method} on {args.device.type}: {trainable:,} of {total:,} parameters are trainable",
         f"  Precision: {weights}" + ("" if mixed == "no" else f", {mixed} mixed precision"),
         f"  Global batch: {math.prod(factors)} ({{}} a device x {{}} accumulated x {{}} processes)".format(*factors),
-        f"  Steps: {steps:,}",
+        f"  Steps: {steps:,}, at a learning rate of {args.learning_rate:g}",
     ]
 
 

@@ -80,6 +80,8 @@ from trl_ext.core.tokenizer import (
     configured_tokenizer,
     context_length,
     is_template_file,
+    resolved_template,
+    shipped_templates,
     stored_context_length,
     tokenizer_of,
 )

@@ -1,8 +1,11 @@
 """Inspect and configure a tokenizer or a processor."""
 
 import copy
+import difflib
 import json
 import os
+import re
+from importlib import resources
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -71,6 +74,24 @@ def stored_context_length(name: str, tokenizer: Tokenizer, **options: Any) -> in
 def is_template_file(path: str) -> bool:
     """Return whether `path` is a Jinja file. Any other `chat_template_path` names a tokenizer to borrow from."""
     return os.path.isfile(path) and path.endswith((".jinja", ".j2"))
+
+
+def shipped_templates() -> dict[str, Path]:
+    """Return TRL's templates by name, without its variants for training, which inference doesn't use."""
+    files = sorted(Path(str(resources.files("trl"))).glob("chat_templates/*.jinja"))
+    return {file.stem: file for file in files if not file.stem.endswith("_training")}
+
+
+def resolved_template(name: str) -> str:
+    """Return the file of one of TRL's templates, or else `name`. A bare name that is close to theirs is a typo."""
+    if os.path.exists(name) or "/" in name:
+        return name
+    shipped, plain = shipped_templates(), re.sub(r"[.-]", "_", name.lower().removesuffix(".jinja"))
+    if plain in shipped and not name.endswith(".jinja"):
+        return str(shipped[plain])
+    if close := difflib.get_close_matches(plain, shipped, 3, 0.75):
+        raise ValueError(f"chat_template_path: there is no template {name!r}. Did you mean {' or '.join(close)}?")
+    return name
 
 
 def configured_tokenizer(processing_class: ProcessingClass, args: TrainingArguments) -> ProcessingClass:

@@ -15,8 +15,6 @@ from trl_ext.core import IGNORE, Tokenizer, is_peft_model
 from trl_ext.model import Capacity
 from trl_ext.render import CallForm
 
-_LONGEST_ANSWER = 1024
-
 
 class Question(NamedTuple):
     row: str
@@ -36,6 +34,12 @@ class Answer(NamedTuple):
     expected_tool: str | None
     tool: str | None  # that a well-formed call names
     has_right_arguments: bool
+    prompt_tokens: int
+    room: int  # the most tokens that it could have had
+
+    @property
+    def is_right(self) -> bool:
+        return self.is_exact or (self.stops and self.has_right_arguments)
 
 
 def questions_in(
@@ -58,6 +62,11 @@ def questions_in(
     return found[:count]
 
 
+def forget_generation_config(model: PreTrainedModel) -> None:
+    """`generate` takes what isn't given from that: penalties, beams, suppressed tokens. Don't save the model after."""
+    (model.get_base_model() if is_peft_model(model) else model).generation_config = GenerationConfig()
+
+
 @torch.no_grad()
 def answer(
     model: PreTrainedModel,
@@ -67,22 +76,23 @@ def answer(
     calls: CallForm | None,
     batch_size: int,
     max_new_tokens: int | None,
+    longest: int = 1024,
 ) -> list[Answer]:
     """Answer greedily. Without `max_new_tokens`, there is room for twice the batch's longest reference plus 32."""
     answers, pad = [], min(stop_ids, default=0)
-    # `generate` takes what isn't given from the model's config: penalties, beams, suppressed tokens.
-    (model.get_base_model() if is_peft_model(model) else model).generation_config = GenerationConfig()
+    forget_generation_config(model)
     positions = Capacity(model).positions or math.inf
     for start in tqdm(range(0, len(questions), batch_size), "Answering", delay=1):
         batch = questions[start : start + batch_size]
         width = max(len(question.prompt) for question in batch)
-        room = max_new_tokens or min(_LONGEST_ANSWER, 32 + 2 * max(len(question.reference) for question in batch))
+        room = max_new_tokens or min(longest, 32 + 2 * max(len(question.reference) for question in batch))
+        room = int(min(room, positions - width))
         ids = torch.tensor([[pad] * (width - len(question.prompt)) + question.prompt for question in batch])
         mask = torch.arange(width) >= torch.tensor([[width - len(question.prompt)] for question in batch])
         written = model.eval().generate(
             input_ids=ids.to(model.device),
             attention_mask=mask.long().to(model.device),
-            max_new_tokens=int(min(room, positions - width)),
+            max_new_tokens=room,
             eos_token_id=sorted(stop_ids),
             pad_token_id=pad,
             do_sample=False,
@@ -105,6 +115,8 @@ def answer(
                     stops,
                     is_exact,
                     *call,
+                    len(question.prompt),
+                    room,
                 )
             )
     return answers

@@ -8,21 +8,19 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import yaml
 from datasets import Dataset, IterableDataset
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedModel
 
 from trl_ext.core import AnyDataset, Row, Settings, Tokenizer, context_length, tokenizer_of
 from trl_ext.dialects import has_images
 from trl_ext.errors import DataError, ModelError, warn
-from trl_ext.evaluation.answers import answer
+from trl_ext.evaluation.answers import Answer, answer
 from trl_ext.evaluation.examples import held_out_questions, single_examples
 from trl_ext.evaluation.results import Evaluation, figures
 from trl_ext.evaluation.scores import score
 from trl_ext.fold import FoldOptions, Scorer
 from trl_ext.load import STREAMED_ROWS, DataSpec, first_rows, join, load_data, load_splits, origin_of
 from trl_ext.model import (
-    RECIPE_FILE,
     Capacity,
     HeldOut,
     ModelRecord,
@@ -30,6 +28,7 @@ from trl_ext.model import (
     is_adapter,
     load_model,
     load_processing_class,
+    recipe_of,
     trained_stop_ids,
 )
 from trl_ext.prepare import Preparation
@@ -148,26 +147,38 @@ class Evaluator:
         model = load_model(name, **loading)
         if len(tokenizer) > Capacity(model).vocabulary and not ModelRecord.read(name):
             model.resize_token_embeddings(len(tokenizer))  # a base, under a template that adds tokens
-        absent: Row = {
-            option: None
-            for option in ("weight_column", "source_column")
-            if getattr(settings, option) not in rows.column_names
-        }
-        settings = replace(
-            settings,
-            shuffle_dataset=False,
-            source_shares=None,
-            context=context_length(model.config),
-            **absent,
-        )
+        settings = _for_these(rows, replace(settings, context=context_length(model.config)))
         prepared = Preparation(rows, tokenizer, settings, "eval").run()
         autocast = partial(torch.autocast, model.device.type, self.mixed_precision, bool(self.mixed_precision))
         scorer = Scorer(model, tokenizer, FoldOptions(share_prefixes=self.share_prefixes, autocast=autocast))
         scores = score(scorer, *single_examples(prepared, settings), self.batch_size)
-        stops, calls = trained_stop_ids(name, model, tokenizer), Renderer(tokenizer, settings).call_form()
-        questions = held_out_questions(rows, tokenizer, settings, stops, self.samples)
-        answers = answer(model, tokenizer, questions, stops, calls, self.batch_size, self.max_new_tokens)
+        sizes = {"count": self.samples, "batch_size": self.batch_size}
+        answers = answers_to(rows, model, tokenizer, settings, name, **sizes, max_new_tokens=self.max_new_tokens)
         return figures(name, scores, answers, prepared.report.sources)
+
+
+def _for_these(rows: Dataset, settings: Settings) -> Settings:
+    options = ("weight_column", "source_column")
+    absent: Row = {option: None for option in options if getattr(settings, option) not in rows.column_names}
+    return replace(settings, shuffle_dataset=False, source_shares=None, **absent)
+
+
+def answers_to(
+    rows: Dataset,
+    model: PreTrainedModel,
+    tokenizer: Tokenizer,
+    settings: Settings,
+    run: str,
+    *,
+    count: int,
+    batch_size: int,
+    max_new_tokens: int | None = None,
+    longest: int = 1024,
+) -> list[Answer]:
+    """Let a model, which was saved as `run`, answer `count` of the rows' prompts."""
+    stops, calls = trained_stop_ids(run, model, tokenizer), Renderer(tokenizer, settings).call_form()
+    questions = held_out_questions(rows, tokenizer, _for_these(rows, settings), stops, count)
+    return answer(model, tokenizer, questions, stops, calls, batch_size, max_new_tokens, longest)
 
 
 def _trained_from(name: str) -> str:
@@ -176,7 +187,6 @@ def _trained_from(name: str) -> str:
         return base_of(name)
     if record and record.base:
         return record.base
-    for recipe in (Path(name, RECIPE_FILE), Path(name).parent / RECIPE_FILE):
-        if recipe.is_file():
-            return yaml.safe_load(recipe.read_bytes())["model_name_or_path"]
+    if recipe := recipe_of(name):
+        return recipe["model_name_or_path"]
     raise ValueError(f"{name} doesn't say what it was tuned from. Name the model to compare it with.")

@@ -1,29 +1,19 @@
-"""Sum up a model's scores and answers, and show those of several models side by side."""
+"""Sum up a model's scores and answers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from html import escape
 from types import SimpleNamespace
 
-import jinja2
 import numpy as np
 
 from trl_ext.core import Row
 from trl_ext.evaluation.answers import Answer
 from trl_ext.evaluation.scores import Score
+from trl_ext.evaluation.views import as_page, as_text
 from trl_ext.prepare import source_id
-from trl_ext.report import printable
 
-_ROWS_SHOWN, _ANSWERS_SHOWN, _CHARACTERS_SHOWN = 5, 3, 300
-_FIGURES = {
-    "eval_loss": "Loss per trained token",
-    "token_accuracy": "Token accuracy",
-    "stopped": "Answers that stop",
-    "exact_match": "Exact matches",
-    "tool_calls_parsed": "Tool calls that parse",
-    "tool_calls_right": "Calls of the right tool",
-    "tool_arguments_right": "Calls with the right arguments too",
-}
+_ROWS_SHOWN = 5
 
 
 def figures(name: str, scores: list[Score], answers: list[Answer], sources: Iterable[str]) -> Row:
@@ -63,56 +53,6 @@ def figures(name: str, scores: list[Score], answers: list[Answer], sources: Iter
     }
 
 
-def _table(results: list[Row]) -> list[list[str]]:
-    rows = [["", *(result["model"] for result in results)]]
-    by_source = {key: f"Loss of {key.partition('/')[2]}" for key in results[0] if key.startswith("eval_loss/")}
-    for key, label in (_FIGURES | by_source).items():
-        if all(result.get(key) is not None for result in results):
-            rows.append([label, *(format(result[key], ".4f" if "loss" in key else ".1%") for result in results)])
-    return rows
-
-
-def _extent(result: Row) -> str:
-    calls = f", {result['tool_calls']} of them tool calls" if result["tool_calls"] else ""
-    scored = f"{result['rows']:,} rows, {result['trained_tokens']:,} trained tokens"
-    return f"{scored}; {result['generated']} answers generated{calls}"
-
-
-def _exchanges(results: list[Row], count: int | None) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-    # Under another template, the second model may have been asked in another order, or other questions.
-    others = {(answer["row"], answer["turn"]): answer for result in results[1:] for answer in result["answers"]}
-    for first in results[0]["answers"][:count]:
-        answers = [first, *filter(None, [others.get((first["row"], first["turn"]))])]
-        lines = [("prompt ends", answers[0]["prompt"][-_CHARACTERS_SHOWN:]), ("reference", answers[0]["reference"])]
-        for label, answer in zip(("answer", "base"), answers, strict=False):
-            lines.append((label if answer["stops"] else f"{label} (runs on)", answer["text"]))
-        yield answers[0]["row"], lines
-
-
-def _text(results: list[Row]) -> str:
-    table = _table(results)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [_extent(results[0]), "", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
-    lines += ["", "Highest loss", *(f"  {worst['loss']:.4f}  {worst['row']}" for worst in results[0]["highest_loss"])]
-    for row, parts in _exchanges(results, _ANSWERS_SHOWN):
-        lines += ["", f"-- {row}"]
-        lines += [
-            f"  {label:<17}{text[:_CHARACTERS_SHOWN]}{'…' if len(text) > _CHARACTERS_SHOWN else ''}"
-            for label, text in parts
-        ]
-    return "\n".join(printable(line.replace("\n", "↵")) for line in lines)
-
-
-def _page(results: list[Row]) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("trl_ext", "evaluation"),
-        autoescape=True,
-        finalize=lambda value: printable(str(value)),
-    )
-    parts = {"extent": _extent(results[0]), "table": _table(results), "exchanges": _exchanges(results, None)}
-    return environment.get_template("results.html").render(worst=results[0]["highest_loss"], **parts)
-
-
 class Evaluation(SimpleNamespace):
     """A model's figures as attributes, such as `eval_loss`. `base` is the compared model's, if there is one."""
 
@@ -127,10 +67,10 @@ class Evaluation(SimpleNamespace):
         return [vars(each) for each in (self, self.base) if each]
 
     def __repr__(self) -> str:
-        return _text(self._results())
+        return as_text(self._results())
 
     def to_html(self) -> str:
-        return _page(self._results())
+        return as_page(self._results())
 
     def _repr_html_(self) -> str:
         """Show the page in a frame, which keeps its styles from the notebook's."""

@@ -11,8 +11,9 @@ from trl_ext.model.base import (
 )
 from trl_ext.model.capacity import Capacity
 from trl_ext.model.checks import NAN_FIX, require_finite, require_targets_matched, require_trainable
-from trl_ext.model.exporting import DTYPES, export
+from trl_ext.model.exporting import export
 from trl_ext.model.fingerprint import Fingerprint, Logits, Trial
+from trl_ext.model.gguf import export_gguf
 from trl_ext.model.held_out import HeldOut
 from trl_ext.model.loading import base_of, context_of, is_adapter, load_model, load_processing_class
 from trl_ext.model.precision import half_precision_weights, upcast
@@ -24,6 +25,7 @@ from trl_ext.model.run_files import (
     STATE_FILE,
     STATE_VERSION,
     TRAINER_STATE_FILE,
+    recipe_of,
     stored_adapter,
     stored_run,
 )

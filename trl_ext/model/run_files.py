@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+import yaml
 from huggingface_hub import snapshot_download
 
 from trl_ext.core import Row, stored_json
@@ -22,6 +23,12 @@ def stored_run(folder: Path) -> Row:
         return {}
     with stored_json(folder / STATE_FILE, STATE_VERSION) as state:
         return state
+
+
+def recipe_of(run: str) -> Row:
+    """Return the options of the command that made a run or a checkpoint, if a command did."""
+    folder = Path(run).parent if Path(run).name.startswith("checkpoint-") else Path(run)
+    return yaml.safe_load((folder / RECIPE_FILE).read_bytes()) if (folder / RECIPE_FILE).is_file() else {}
 
 
 def stored_adapter(folder: Path) -> Row:

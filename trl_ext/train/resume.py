@@ -87,6 +87,15 @@ def _options(args: TrainingArguments) -> Row:
     return {name: getattr(value, "value", value) for name, value in values.items()}
 
 
+def optimizer_options(checkpoint: Path) -> Row:
+    """Return those of the checkpoint's run. Of an old one, only the learning rate is known."""
+    options = stored_run(checkpoint).get("options", {})
+    if not options and (checkpoint / "scheduler.pt").exists():
+        rates = torch.load(checkpoint / "scheduler.pt", weights_only=True).get("base_lrs", [])
+        return {"learning_rate": rates[0]} if len(set(rates)) == 1 else {}
+    return options
+
+
 def other_changes(checkpoint: Path, model: nn.Module, args: TrainingArguments) -> Iterator[str]:
     """Yield what differs from the checkpoint's run besides the data. Raise if the new value couldn't be used."""
     has_optimizer = any(any(checkpoint.glob(name)) for name in ("*optimizer*", "global_step*"))
@@ -95,10 +104,7 @@ def other_changes(checkpoint: Path, model: nn.Module, args: TrainingArguments) -
             f"{checkpoint} has no optimizer state, so the optimizer and its schedule start anew. To go on where a run "
             "left off, resume from one of its checkpoint folders."
         )
-    before, now = stored_run(checkpoint).get("options", {}), _options(args)
-    if not before and (checkpoint / "scheduler.pt").exists():
-        rates = torch.load(checkpoint / "scheduler.pt", weights_only=True).get("base_lrs", [])
-        before = {"learning_rate": rates[0]} if len(set(rates)) == 1 else {}
+    before, now = optimizer_options(checkpoint), _options(args)
     if adapter := getattr(model, "active_peft_config", None):
         before |= stored_adapter(checkpoint)
         now |= {name: getattr(adapter, name) for name in _IN_THE_ADAPTER if hasattr(adapter, name)}

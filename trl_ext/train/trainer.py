@@ -28,6 +28,7 @@ from trl_ext.core import (
     acting_alone,
     failing_together,
     tokenizer_of,
+    untouched,
     with_later_options,
 )
 from trl_ext.errors import warn
@@ -57,6 +58,7 @@ from trl_ext.train.guards import BatchGuard, ChangeGuard, FolderClaim, SaveCheck
 from trl_ext.train.loaders import keeping_the_last_batch, stream_loader, train_sampler, with_workers_apart
 from trl_ext.train.loss import SourceLosses, WeightedLoss, own_mean, recorded_scores, require_weights_usable
 from trl_ext.train.memory import AtTrainBegin, stored_plan
+from trl_ext.train.rate import settle_rate
 from trl_ext.train.resume import (
     check_state,
     configured_checkpoint,
@@ -107,6 +109,7 @@ class SFTTrainer(trl.SFTTrainer):
             with constructor.call(data.train_rows, data.eval_rows) as arguments:
                 super().__init__(**arguments)
             hide_secrets(config)
+            settle_rate(config, self.model, configured_checkpoint(config))
             if constructor.asked_targets and not configured_checkpoint(config):
                 require_targets_matched(self.model, constructor.asked_targets)
             if mode.skips_preparation:
@@ -402,6 +405,13 @@ class SFTTrainer(trl.SFTTrainer):
                 self._check_collation(eval_splits(eval_dataset))
             return super().evaluate(eval_dataset, *args, **kwargs)
 
+    def losses_on(self, dataloader: DataLoader, prefix: str) -> dict[str, float]:
+        """Return the loss, also by source, and leave no trace in the logs or the random state."""
+        with untouched(self.model, self.args.device):
+            metrics = self.evaluation_loop(dataloader, "Scoring", True, metric_key_prefix=prefix).metrics
+        self._metrics["eval"].clear()
+        return {name: value for name, value in metrics.items() if name.startswith(f"{prefix}_loss")}
+
     def evaluation_loop(
         self,
         dataloader: DataLoader,
@@ -475,6 +485,7 @@ class SFTTrainer(trl.SFTTrainer):
     def _match_checkpoint(self, checkpoint: Path) -> None:
         """Prepare again what the checkpoint's options change, and check that the run is the same."""
         data = self._data
+        settle_rate(self.args, self.model, checkpoint)
 
         def prepare(rows: AnyDataset, name: str) -> AnyDataset:
             return self._prepare_dataset(rows, self.processing_class, self.args, False, data.formatting_func, name)

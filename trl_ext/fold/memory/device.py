@@ -36,6 +36,11 @@ def used_and_free(device: torch.device) -> tuple[int, int]:
     return used, int(free * (1 - _KEPT_FREE))
 
 
+def memory_in_use(device: torch.device) -> int:
+    """Between two updates little is allocated, so on a GPU this is what torch has reserved."""
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else used_and_free(device)[0]
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     words = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError) or (

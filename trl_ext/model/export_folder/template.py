@@ -35,7 +35,7 @@ def prepare_template(processing_class: ProcessingClass, system_prompt: str | Non
         if others := [name for name in templates if name not in fitting]:
             yield f"The template {others[0]!r} can't take the run's system_prompt as a default. Send it with each chat."
         else:
-            yield "The run's system_prompt is the template's default. For Ollama, set SYSTEM and TEMPLATE yourself."
+            yield "The run's system_prompt is the template's default."
     served = templates if isinstance(trained, dict) else templates["default"]
     processing_class.chat_template = tokenizer.chat_template = served
 

@@ -1,0 +1,153 @@
+"""A run against `transformers serve`, and the client against servers that misbehave."""
+
+import json
+import shutil
+import threading
+import time
+from contextlib import chdir, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from helpers import TIDE, call, chat, say, write_jsonl
+from servers import compared, free_port, transformers_serve
+from vocabularies import chatml_tokenizer, small_tokenizer, template, tiny_model, tokenizer
+
+from trl_ext.cli import main
+from trl_ext.model.ollama import modelfile
+
+pytestmark = pytest.mark.xdist_group("served")
+
+
+def tide_chat(number):
+    calling = say("assistant", "", tool_calls=[call({"port": "Brest"})])
+    return {
+        "messages": [say("user", f"Tide {number}?"), calling, say("tool", "6"), say("assistant", "Six.")],
+        "tools": [TIDE],
+    }
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A tiny model that has learned to call a tool and to answer, as a run and as its export."""
+    folder, tok = tmp_path_factory.mktemp("served"), small_tokenizer(template("qwen2_5"))
+    tok.eos_token = "<|im_end|>"
+    tok.add_tokens(["<tool_call>", "</tool_call>"])
+    with chdir(folder):
+        tok.save_pretrained("base"), tiny_model(tok, "llama", hidden_size=64).save_pretrained("base")
+        write_jsonl("rows.jsonl", [tide_chat(n) if n % 2 else chat(f"Hi {n}", "Hello.") for n in range(24)])
+        options = "--use_peft false --learning_rate 1e-2 --max_steps 120 --eval_fraction 0.25 --output_dir run"
+        options += " --eval_strategy no --gradient_accumulation_steps 2"
+        assert main(f"train base rows.jsonl {options}".split()) == main(["export", "run"]) == 0
+    return folder
+
+
+def test_transformers_serve_answers_as_the_run_and_a_wrong_template_is_caught(trained, capsys):
+    wrong = shutil.copytree(trained / "run-export", Path("wrong").resolve())
+    (wrong / "chat_template.jinja").write_text(chatml_tokenizer().chat_template)
+    with transformers_serve() as url:
+        right, other = (
+            compared(capsys, trained / "run", url, "--server_model", m) for m in (trained / "run-export", wrong)
+        )
+    assert right["local"]["tool_arguments_right"] == 1 and right["same_calls"] == right["local"]["tool_calls"] > 0
+    assert right["agreeing"] == right["same_prompt"] == right["asked"] == right["local"]["generated"] > 6
+    assert not other["passes"] and "tokens, where" in other["first_difference"]
+
+
+@contextmanager
+def answering(reply):
+    """`reply` gives a request's status and body."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            seen.append((self.path, self.headers.get("Authorization")))
+            status, body = reply(self.path)
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", seen
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (lambda _: (401, "bad key s3cret"), "Set TRL_EXT_SERVER_KEY"),
+        (lambda _: (307, ""), "Redirects are not followed"),
+        (lambda _: (200, "<html>"), "not OpenAI-compatible"),
+        (lambda _: (200, {"data": [{"id": "a"}, {"id": "b"}]}), "--server_model. The server lists a, b"),
+        (lambda _: (200, {"data": [{"id": "a"}]}), "gave no chat completion"),
+        (lambda _: time.sleep(0.6) or (200, {}), "no answer in 0.3 seconds"),
+    ],
+)
+def test_a_server_that_misbehaves_gets_a_clear_error_without_the_key(trained, reply, words, capsys, monkeypatch):
+    monkeypatch.setenv("TRL_EXT_SERVER_KEY", "s3cret")
+    with answering(reply) as (url, seen):
+        assert main(["evaluate", str(trained / "run"), "--server", url, "--samples", "1", "--server_timeout", "0.3"])
+    printed = "".join(capsys.readouterr())
+    assert words in printed and "s3cret" not in printed
+    assert all(path.startswith("/v1/") and key == "Bearer s3cret" for path, key in seen)
+
+
+def test_a_server_that_runs_on_or_leaves_a_call_as_text_fails(trained, capsys):
+    reply = {"data": [{"id": "a"}], "choices": [{"message": {"content": "Hello. And"}, "finish_reason": "length"}]}
+    with answering(lambda _: (200, reply)) as (url, _):
+        found = compared(capsys, trained / "run", url)
+    assert [found[key] for key in ("passes", "same_prompt", "same_answer", "same_stop", "same_calls")] == [
+        False,
+        None,
+        0,
+        0,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("url", "words"), [("http://127.0.0.1:{}", "Is the server running"), ("file:///x{}", "no server's URL")]
+)
+def test_a_server_that_is_not_there(trained, url, words, capsys):
+    assert main(["evaluate", str(trained / "run"), "--server", url.format(free_port())])
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_gguf_is_written_by_the_checkouts_converter_or_not_at_all(trained, fails, capsys):
+    """`make servers` runs the real converter. This one only shows what it was given."""
+    Path("checkout").mkdir()
+    body = (
+        "sys.exit('Model X is not supported')"
+        if fails
+        else "open(sys.argv[3], 'w').write(str([*os.listdir(sys.argv[1]), *sys.argv[4:]]))"
+    )
+    Path("checkout/convert_hf_to_gguf.py").write_text(f"import os, sys\n{body}")
+    status = main(
+        ["export", str(trained / "run"), *["--format", "gguf", "--llama_cpp", "checkout", "--output_dir", "out"]]
+    )
+    if fails:
+        assert status == 1 and "X is not supported" in capsys.readouterr().err and not list(Path().glob("*out*"))
+    else:
+        assert sorted(path.name for path in Path("out").iterdir()) == ["Modelfile", "model.gguf"]
+        assert all(word in Path("out/model.gguf").read_text() for word in ("model.safetensors", "f32"))
+
+
+def test_a_modelfile_quotes_the_templates_text_and_has_no_template_that_would_differ():
+    tok = chatml_tokenizer()
+    tok.chat_template = """{{ '{{ .Prompt }} \"\"\"\\n' }}""" + tok.chat_template
+    text, _ = modelfile("model.gguf", tok, ["<|im_end|>"])
+    assert text.count('"""') == 2 and '{{ "{{ .Prompt }} \\u0022\\u0022\\u0022\\n<|im_start|>' in text
+    assert "begin_of_text" not in modelfile("model.gguf", tokenizer("llama3"), [])[0]  # the server adds it
+    tok.chat_template += "{{ messages | length }}"
+    assert "TEMPLATE" not in modelfile("model.gguf", tok, [])[0]
