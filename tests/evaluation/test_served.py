@@ -1,6 +1,7 @@
 """A run against `transformers serve`, and the client against servers that misbehave."""
 
 import json
+import os
 import shutil
 import threading
 import time
@@ -49,6 +50,7 @@ def test_transformers_serve_answers_as_the_run_and_a_wrong_template_is_caught(tr
         right, other = (
             compared(capsys, trained / "run", url, "--server_model", m) for m in (trained / "run-export", wrong)
         )
+    assert right["first_difference"] is None
     assert right["local"]["tool_arguments_right"] == 1 and right["same_calls"] == right["local"]["tool_calls"] > 0
     assert right["agreeing"] == right["same_prompt"] == right["asked"] == right["local"]["generated"] > 6
     assert not other["passes"] and "tokens, where" in other["first_difference"]
@@ -137,7 +139,7 @@ def test_gguf_is_written_by_the_checkouts_converter_or_not_at_all(trained, fails
         ["export", str(trained / "run"), *["--format", "gguf", "--llama_cpp", "checkout", "--output_dir", "out"]]
     )
     if fails:
-        assert status == 1 and "X is not supported" in capsys.readouterr().err and not list(Path().glob("*out*"))
+        assert status == 1 and "X is not supported" in capsys.readouterr().err and os.listdir() == ["checkout"]
     else:
         assert sorted(path.name for path in Path("out").iterdir()) == ["Modelfile", "model.gguf"]
         assert all(word in Path("out/model.gguf").read_text() for word in ("model.safetensors", "f32"))

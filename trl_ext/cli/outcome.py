@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 from datasets import Dataset
+from transformers import TrainerCallback
 
 from trl_ext.core import AnyDataset, Row, Settings, context_length, tokenizer_of
 from trl_ext.dialects import has_images
@@ -18,15 +19,15 @@ _SAMPLED_TOKENS, _SAMPLED_ROWS = 4096, (4, 64)
 _ANSWERS, _ANSWERS_PRINTED, _LONGEST_ANSWER = 8, 3, 512
 
 
-class Outcome:
+class Outcome(TrainerCallback):
     """Scores the held-out rows, or else a sample of the training rows. Every rank must make each call."""
 
     def __init__(self, trainer: SFTTrainer, splits: dict[str, AnyDataset]) -> None:
         self.trainer, self.is_held_out = trainer, "eval" in splits
         self.rows, self.prefix = splits.get("eval", splits["train"]), "eval" if self.is_held_out else "sample"
 
-    def note_before(self) -> None:
-        """It goes into the log, which a checkpoint keeps for a run that resumes."""
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        """The loss before training goes into the log, which a checkpoint keeps for a run that resumes."""
         if self.trainer.state.global_step == 0:
             self._note()
 

@@ -42,7 +42,7 @@ from trl_ext.evaluation import run_page
 from trl_ext.load import is_local
 from trl_ext.model import RECIPE_FILE, TRAINER_STATE_FILE, base_of, half_precision_weights
 from trl_ext.report import facts, headline, printable
-from trl_ext.train import AtTrainBegin, SaveCheck, SFTTrainer, last_complete_checkpoint, locked
+from trl_ext.train import SaveCheck, SFTTrainer, last_complete_checkpoint, locked
 
 _NOT_REPEATED = ("resume_from_checkpoint", "local_rank")
 PAGE_FILE = "_report.html"  # it quotes rows, and `push_to_hub` leaves out what starts with an underscore
@@ -129,7 +129,7 @@ def _train(options: Options, choices: list[Choice]) -> None:
     say, outcome, progress = trainer.accelerator.print, Outcome(trainer, splits), Progress()
     for stock in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(stock)
-    for callback in (AtTrainBegin(outcome.note_before), progress):
+    for callback in (outcome, progress):
         trainer.add_callback(callback)
     say(*map(printable, choice_lines(choices)), *_what_will_run(trainer), sep="\n")
     for report in trainer.data_reports.values():

@@ -13,6 +13,7 @@ class CallForm:
         self._start = re.compile(re.escape(before.strip()) + r"\s*([\w.-]+)")
         self._closing_tags = grammar.lexer.tags(after)
         self._is_json = '{"key":' in between.replace(" ", "")
+        self._under = re.findall(r'"(\w+)":\{"key":', between.replace(" ", ""))  # the arguments' key beside the name
 
     def call_in(self, text: str) -> tuple[str, object] | None:
         """Return the tool and the arguments of the first call in `text`, if that call is well-formed.
@@ -25,6 +26,8 @@ class CallForm:
             end = text.index(self._closing_tags[-1], call.end()) if self._closing_tags else len(text)
             return call[1], text[call.end() : end].strip()
         try:
-            return call[1], json.JSONDecoder().raw_decode(text, text.index("{", call.start()))[0]
+            start = text.index("{", call.start())
+            found = json.JSONDecoder().raw_decode(text, start)[0]
+            return call[1], found.get(self._under[0]) if self._under and start < call.start(1) else found
         except ValueError:
             return None
