@@ -198,7 +198,7 @@ class SFTConfig(trl.SFTConfig):
             self.max_length = UnsetLength(AUTO_PACK_LENGTH)
         if "loss/" in (self.metric_for_best_model or "") and self.greater_is_better is None:  # type: ignore[has-type]
             self.greater_is_better = False  # transformers knows a loss only by the end of its name
-        if self.chat_template_path:  # type: ignore[has-type]
+        if self.chat_template_path:
             self.chat_template_path: str = resolved_template(self.chat_template_path)
         self.source_shares = _as_mapping(self.source_shares)
         if isinstance(self.ignore_columns, str | tuple):

@@ -5,6 +5,7 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 from datasets import Dataset
 
 from trl_ext.cli.inputs import load_tokenizer, settings_of, splits_of
@@ -29,7 +30,7 @@ def template_suggestion(options: Options, failure: str) -> str | None:
         settings = replace(settings_of(options, tokenizer), source_shares=None)
         rows = rows if isinstance(rows, Dataset) else first_rows(rows, settings)
         named = {int(number) for number in re.findall(r"\brow (\d+)", failure)}
-        rows = select_rows(rows, sorted({*range(_ROWS), *named}.intersection(range(len(rows)))), keep_skipped=False)
+        rows = select_rows(rows, np.intersect1d([*range(_ROWS), *named], range(len(rows))), keep_skipped=False)
         for name, template in _likeliest(tokenizer)[:_TRIED]:
             tokenizer.chat_template = template
             with suppress(DataError, ValueError):

@@ -1,6 +1,5 @@
 """Export a run as GGUF with llama.cpp's own converter, and with a Modelfile for Ollama."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -31,8 +30,8 @@ def export_gguf(
         measured = export(run, plain, dtype=dtype, base_model=base_model, trust_remote_code=trust_remote_code)
         record = ModelRecord.read(str(plain))
         kind = _TYPES[record.dtype] if record else "auto"
-        command = [sys.executable, converter, plain, "--outfile", partial / _WEIGHTS, "--outtype", kind]
-        done = subprocess.run(list(map(os.fspath, command)), capture_output=True, text=True, errors="replace")
+        command = [sys.executable, str(converter), str(plain), "--outfile", str(partial / _WEIGHTS), "--outtype", kind]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode or not (partial / _WEIGHTS).is_file():
             needs = Path(llama_cpp, "requirements", "requirements-convert_hf_to_gguf.txt")
             fix = (
