@@ -40,7 +40,8 @@ class UnsetCheckpointing(int):
 class UnsetRate(float):
     """The default of `learning_rate`. It is TRL's, unless the trainer finds that it trains an adapter."""
 
-    is_unset = True
+
+torch.serialization.add_safe_globals([UnsetRate])  # TRL's own trainer saves it in the optimizer's state
 
 
 def without_secrets(options: Row) -> Row:

@@ -336,7 +336,7 @@ def test_prepare_overwrites_nothing_and_writes_nothing_when_the_data_fails(run):
 
 
 def test_check_says_what_sharing_saves_and_suggests_the_strategy_where_it_pays(run):
-    assert "Sharing prefixes within a batch saves" in (out := run("check")[1]) and "shared_prefix" not in out
+    assert "Sharing prefixes within an update saves" in (out := run("check")[1]) and "shared_prefix" not in out
     write_jsonl("data.jsonl", [chat(f"Q{n}", "A", system="Rule. " * 60) for n in range(64)])
     assert "'shared_prefix' would save 9" in run("check")[1]
     shared = {"packing": True, "packing_strategy": "shared_prefix", "per_device_train_batch_size": 1}

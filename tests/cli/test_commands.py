@@ -31,8 +31,8 @@ def test_train_opens_with_what_will_run_and_ends_with_what_is_next(run, capsys):
         **LORA,
     )
     assert status == 0 and re.search(r"LoRA of rank 16 on cpu: [\d,]+ of [\d,]+ parameters are trainable", out)
-    assert all(words in out for words in ("float32 weights", "Global batch: 16 (8", "Steps: 2", "tokens_per_second"))
-    loss = float(re.search(r"Evaluation loss: (\S+)\nSaved the model in out", out)[1])
+    assert all(words in out for words in ("float32 weights", "Global batch: 16 (8", "Steps: 2", "tokens/s"))
+    loss = float(re.search(r"held-out rows: \S+ before, (\S+) after", out)[1])
     evaluating, exporting = (shlex.split(line)[1:] for line in out.splitlines()[-2:])
     assert main([*evaluating, "--json", "--samples", "0"]) == 0
     assert json.loads(capsys.readouterr().out)["eval_loss"] == pytest.approx(loss, abs=1e-4)
@@ -62,7 +62,7 @@ def test_an_adapter_is_continued_and_a_full_run_into_its_folder_moves_it_aside(r
 def test_a_result_that_couldnt_be_saved_is_refused_before_step_one(run, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1))
     status, out, err = run("train", logging_steps=1, save_strategy="no")
-    assert status == 1 and "Make room first" in err and "'loss'" not in out
+    assert status == 1 and "Make room first" in err and "Step 1/" not in out
 
 
 @pytest.mark.parametrize("command", ["check", "train"])
@@ -78,7 +78,7 @@ def test_nan_ends_the_command_with_a_message(run):
 
 def test_a_validation_file_is_named_on_its_own(run):
     write_jsonl("held.jsonl", numbered_chats(3))
-    assert "Evaluation loss" in run("train", eval_dataset_name="held.jsonl")[1]
+    assert "Loss on the held-out rows" in run("train", eval_dataset_name="held.jsonl")[1]
     splits = json.loads(run("check", "--json", eval_dataset_name="held.jsonl")[1])["splits"]
     assert (splits["train"]["rows_in"], splits["eval"]["rows_in"]) == (20, 3)
     assert (
@@ -185,7 +185,7 @@ def test_evaluate_tells_a_tuned_model_from_its_base(run):
         "per_device_eval_batch_size": 2,
         "activation_checkpointing": False,
     }
-    trained_loss = float(re.search(r"Evaluation loss: (\S+)", run("train", **options)[1])[1])
+    trained_loss = float(re.search(r"held-out rows: \S+ before, (\S+) after", run("train", **options)[1])[1])
     status, out, _ = run(
         "evaluate",
         "--json",
@@ -240,7 +240,7 @@ def test_a_mixtures_entries_are_sources_with_shares_and_losses(run, streaming):
         1, abs=0.1
     )
     assert run("train", source_shares={"faq": 0.7, "data": 0.3}, logging_steps=1, **options)[0] == 0
-    first, *_, last = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
+    _, first, *_, last = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
     assert first["loss/faq"] > 0 and last["eval_loss/faq"] != last["eval_loss/data"]
     result = json.loads(run("evaluate", "--json", "--samples=0", model_name_or_path="out", **options)[1])
     assert [result[key] for key in ("eval_loss/faq", "eval_loss/data")] == pytest.approx(

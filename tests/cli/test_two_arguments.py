@@ -198,8 +198,15 @@ def test_an_adapter_gets_its_own_rate_unless_one_is_set_or_stored():
     built(learning_rate=3e-4, save_strategy="steps", save_steps=1).train()
     (resumed := built()).train("out/checkpoint-1")
     assert resumed.args.learning_rate == resumed.optimizer.param_groups[0]["initial_lr"] == 3e-4
+    assert type(resumed.optimizer.param_groups[0]["initial_lr"]) is float
     wide = AutoConfig.for_model("llama", hidden_size=4096)
     assert adapter_rate(wide, LoraConfig(r=64, lora_alpha=128)) == pytest.approx(adapter_rate(wide, None) / 2, rel=0.1)
+
+
+def test_trls_own_trainer_can_load_the_optimizer_state_of_an_unset_rate():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=SFTConfig().learning_rate)
+    torch.save(optimizer.state_dict(), "optimizer.pt")
+    assert torch.load("optimizer.pt", weights_only=True)["param_groups"][0]["lr"] == 2e-5
 
 
 def test_the_recipe_of_an_earlier_release_repeats_its_rate(command, model_folder):

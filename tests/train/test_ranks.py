@@ -121,7 +121,7 @@ def test_the_command_forwards_a_signal_to_its_processes(model_folder):
     command = [sys.executable, "-u", "-m", "trl_ext", "train", "--num_processes", "2", *flags.split()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=environment(PYTHONUNBUFFERED="1"), **pipes) as run:
-        assert any("'loss'" in line for line in run.stdout)
+        assert any(line.startswith("Step 1/") for line in run.stdout)
         run.terminate()
         said = run.communicate(timeout=100)[0]
     step = re.search(r"Stopped by SIGTERM at step (\d+) of 9,999", said)[1]

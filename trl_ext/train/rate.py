@@ -31,7 +31,9 @@ def adapter_rate(config: PreTrainedConfig, adapter: PeftConfig | None) -> float:
 
 def settle_rate(args: TrainingArguments, model: nn.Module, checkpoint: Path | None) -> None:
     """Give an unset rate the checkpoint's value, or an adapter's. It stays unset for the config's next trainer."""
-    if isinstance(args.learning_rate, UnsetRate):
+    if isinstance(args.learning_rate, UnsetRate) or args.learning_rate is getattr(args, "_settled_rate", None):
         adapter = getattr(model, "active_peft_config", None)
         rate = adapter_rate(model.config, adapter) if adapter else SFTConfig.learning_rate
-        args.learning_rate = UnsetRate(optimizer_options(checkpoint).get("learning_rate", rate) if checkpoint else rate)
+        stored = optimizer_options(checkpoint) if checkpoint else {}
+        # A plain float, so that the optimizer's state loads without this package.
+        args.learning_rate = args._settled_rate = float(stored.get("learning_rate", rate))
