@@ -54,6 +54,30 @@ def always_out_of_memory_on_rank_one():
     folds.run(SFTTrainer, built, given=running_out(built, 3 if RANK else 999, "forward"), per_device_train_batch_size=4)
 
 
+def rows_with_labels(**options):
+    """Return the first token of each row that this rank trains on in an epoch of 11."""
+    seen, order = [], options.pop("order", None)
+
+    class Watching(SFTTrainer):
+        def _get_train_sampler(self, *args):
+            return order or super()._get_train_sampler(*args)
+
+        def training_step(self, model, inputs, *args):
+            seen.extend(inputs["input_ids"][(inputs["labels"] != -100).any(1), 0].tolist())
+            return super().training_step(model, inputs, *args)
+
+    rows = [{"input_ids": [10 + n] * (4 + 9 * n)} for n in range(11)]
+    folds.run(Watching, model(), rows, per_device_train_batch_size=4, max_steps=-1, num_train_epochs=1, **options)
+    return seen
+
+
+def first_step_of_a_new_adapter_without_resharding():
+    SHIPPED["fsdp_reshard_after_forward"] = False
+    given = adapter("lora", init_lora_weights=True)
+    moved = folds.run(UnderFsdp, type(model()).from_pretrained("base"), given=given, max_steps=1).moved
+    return {part: max(float(v.abs().max()) for k, v in moved.items() if part in k) for part in ("lora_A", "lora_B")}
+
+
 UNEVEN = [999] if RANK else [1, 1, 54]
 # The parts of a name: how the ranks work together, the model, the method, and what is special.
 SAME_AS_STOCK = {
@@ -77,9 +101,12 @@ UNDER_FSDP = {
 if __name__ == "__main__":
     gc.freeze()  # as in conftest.py
     results = {name: scenario() for name, scenario in SAME_AS_STOCK.items()}
+    results["rebalanced"] = rows_with_labels(train_sampling_strategy="batch_rebalance")
+    results["oversampled"] = rows_with_labels(order=[*range(11), 0, 1, 2, 3])
     try:
         always_out_of_memory_on_rank_one()
     except (ModelError, ValueError) as error:
         results["hopeless"] = str(error)
     results |= {name: scenario() for name, scenario in UNDER_FSDP.items()}  # last, as accelerate's state is shared
+    results["new adapter"] = first_step_of_a_new_adapter_without_resharding()
     torch.save(results, f"rank{RANK}.pt")

@@ -17,7 +17,7 @@ from trl_ext.cli import main
 sys.path.append(str(ROOT))
 from benchmarks import tasks  # noqa: E402
 
-SYSTEM = 'You run the "Heron" ferry. {{ .Prompt }} and {% raw %} are text.\nBe brief \\ kind.'
+SYSTEM = 'You run the "Heron" ferry. {{ .Prompt }} and {% raw %} are text.\nBe brief \\ kind\u00a0\u200c.'
 
 
 def exported(folder, *flags):

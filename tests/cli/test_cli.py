@@ -39,7 +39,11 @@ def test_train_saves_the_adapter_the_state_and_the_reports(run):
 def test_train_resumes(run):
     assert run("train", save_steps=1)[0] == 0
     assert run("train", "--resume_from_checkpoint", "true", max_steps=3, logging_steps=1)[0] == 0
-    assert [entry["step"] for entry in json.loads(Path("out/trainer_state.json").read_text())["log_history"]][0] == 3
+    assert [
+        entry["step"]
+        for entry in json.loads(Path("out/trainer_state.json").read_text())["log_history"]
+        if "loss" in entry
+    ][-2:] == [2, 3]
 
 
 def test_a_mixture_of_files_of_different_shapes(run):

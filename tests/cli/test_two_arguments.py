@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from transformers import AutoConfig, AutoTokenizer, pipeline
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 from vocabularies import SMOLLM, chatml_tokenizer, tiny_model
 
-from trl_ext import SFTConfig
+from trl_ext import SFTConfig, SFTTrainer
 from trl_ext.cli import flags, main
 from trl_ext.cli.options import RunArguments
 from trl_ext.train import adapter_rate
@@ -66,6 +67,34 @@ def test_small_data_gets_enough_updates_and_large_data_a_hold_out(command, rows,
     assert choices(command, "MODEL faq.jsonl --num_processes 4")["gradient_accumulation_steps"] == batch // 4
 
 
+@pytest.mark.parametrize("rows", [30, 500])
+def test_the_datas_own_test_split_is_the_hold_out(command, rows):
+    Path("data").mkdir()
+    write_jsonl("data/train.jsonl", numbered_chats(rows)), write_jsonl("data/test.jsonl", [chat("Other", "Yes")] * 3)
+    splits = json.loads(command("check MODEL data --json")[1])["splits"]
+    assert (splits["train"]["rows_in"], splits["eval"]["rows_in"]) == (rows, 3)
+    assert choices(command, "MODEL data")["load_best_model_at_end"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--eval_strategy epoch", {"eval_fraction": 0.1, "save_strategy": "epoch", "load_best_model_at_end": True}),
+        ("--save_strategy epoch", {"eval_strategy": "epoch", "load_best_model_at_end": True}),
+        ("--load_best_model_at_end true", {"eval_steps": 18, "save_steps": 18}),
+        ("--save_steps 10", {"eval_steps": 10, "load_best_model_at_end": True, "save_total_limit": None}),
+        ("--eval_steps 10", {"save_steps": 10, "load_best_model_at_end": True}),
+        ("--eval_steps 10 --save_steps 15", {"eval_strategy": "steps", "load_best_model_at_end": None}),
+        ("--save_strategy no", {"eval_steps": 18, "load_best_model_at_end": None}),
+        ("--eval_fraction 0", {"eval_strategy": None, "load_best_model_at_end": None}),
+    ],
+)
+def test_the_choices_on_evaluation_follow_a_flag(command, flags, expected):
+    write_jsonl("faq.jsonl", numbered_chats(400))
+    found = choices(command, f"MODEL faq.jsonl {flags}")
+    assert {name: found.get(name) for name in expected} == expected
+
+
 def test_a_flag_overrides_a_choice_even_with_trls_default(command):
     given = "--use_peft false --learning_rate 2e-5 --per_device_train_batch_size 8 --num_train_epochs 3"
     assert not {"use_peft", "lora_r", "learning_rate", "num_train_epochs"} & {
@@ -87,12 +116,16 @@ def test_qlora_is_chosen_where_the_base_does_not_fit(command, limit, expected):
 
 def test_the_best_checkpoint_is_kept_and_the_page_has_curves_by_source_and_wrong_answers_first(command):
     write_jsonl("faq.jsonl", [chat(f"Q{n} {HOSTILE}", "A" * (n % 2 + 1)) | {"kind": f"<b>{n % 2}"} for n in range(20)])
-    options = "--eval_fraction 0.3 --source_column kind --learning_rate 0.03 --max_steps 10 --output_dir out"
+    write_jsonl("other.jsonl", [chat(f"R{n} {HOSTILE}", "xyz") | {"kind": f"<b>{n % 2}"} for n in range(6)])
+    options = (
+        "--eval_dataset_name other.jsonl --source_column kind --learning_rate 0.03 --max_steps 10 --output_dir out"
+    )
     status, out, _ = command(f"train MODEL faq.jsonl {options}")
     history = json.loads(Path("out/trainer_state.json").read_text())["log_history"]
     losses = [entry["eval_loss"] for entry in history if "eval_loss" in entry]
     before, after = map(float, re.search(r"held-out rows: (\S+) before, (\S+) after", out).groups())
-    assert status == 0 and (before, after) == pytest.approx((losses[0], min(losses)), abs=1e-4)
+    assert status == 0 and (before, after) == pytest.approx((losses[0], min(losses[1:])), abs=1e-4)
+    assert after < losses[-1] - 1e-3 and "which is kept" in out
     assert json.loads(command("evaluate out --json --samples 0")[1])["eval_loss"] == pytest.approx(after, abs=1e-4)
     assert "\x1b" not in out and "{'loss'" not in out and re.search(r"Step 10/10 +loss .* tokens/s .*iB .* left", out)
     page = Page(Path("out/_report.html").read_text())
@@ -199,6 +232,14 @@ def test_an_adapter_gets_its_own_rate_unless_one_is_set_or_stored():
     (resumed := built()).train("out/checkpoint-1")
     assert resumed.args.learning_rate == resumed.optimizer.param_groups[0]["initial_lr"] == 3e-4
     assert type(resumed.optimizer.param_groups[0]["initial_lr"]) is float
+    lora = built()
+    full = SFTTrainer(
+        tiny_model(chatml_tokenizer(), "llama"),
+        replace(lora.args),
+        train_dataset=lora.train_dataset,
+        processing_class=chatml_tokenizer(),
+    )
+    assert (lora.args.learning_rate, full.args.learning_rate) == (1e-3, 2e-5)
     wide = AutoConfig.for_model("llama", hidden_size=4096)
     assert adapter_rate(wide, LoraConfig(r=64, lora_alpha=128)) == pytest.approx(adapter_rate(wide, None) / 2, rel=0.1)
 

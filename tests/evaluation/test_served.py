@@ -10,11 +10,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import TIDE, call, chat, say, write_jsonl
+from helpers import TIDE, call, chat, dataset, say, write_jsonl
 from servers import compared, free_port, transformers_serve
 from vocabularies import chatml_tokenizer, small_tokenizer, template, tiny_model, tokenizer
 
+from trl_ext import SFTConfig, prepare_dataset
 from trl_ext.cli import main
+from trl_ext.core import Settings
+from trl_ext.evaluation import Answer, compare_with_server
+from trl_ext.evaluation.server import Refused, Reply
 from trl_ext.model.ollama import modelfile
 
 pytestmark = pytest.mark.xdist_group("served")
@@ -117,8 +121,79 @@ def test_a_server_that_runs_on_or_leaves_a_call_as_text_fails(trained, capsys):
     ]
 
 
+class Replying:
+    """A server that needs no socket."""
+
+    url = model = "here"
+    without_key = staticmethod(str)
+
+    def __init__(self, reply):
+        self.reply, self.requests = reply, []
+
+    def ask(self, request, _):
+        self.requests.append(request)
+        return self.reply(request["messages"][-1]["content"])
+
+
+def comparison(name, rows, reply, **options):
+    """The run answers with the references."""
+    tok, answers = small_tokenizer(template(name)), []
+    examples = prepare_dataset(dataset(rows), tok, SFTConfig(**options)).dataset
+    for ids, labels in zip(examples["input_ids"], examples["labels"], strict=True):
+        trained = [at for at, label in enumerate(labels) if label != -100]
+        prompt, text = tok.decode(ids[: trained[0]]), tok.decode(ids[trained[0] : trained[-1]])
+        answers.append(Answer("row", 0, prompt, text, text, True, True, None, None, False, 1, 99)._asdict())
+    return compare_with_server(Replying(reply), answers, dataset(rows), tok, Settings(**options))
+
+
+HELLO, BOTH = Reply("Hello.", "", [], True, 1), [("tide", {"port": "Brest"}), ("tide", {"port": "Cork"})]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_nothink"])
 @pytest.mark.parametrize(
-    ("url", "words"), [("http://127.0.0.1:{}", "Is the server running"), ("file:///x{}", "no server's URL")]
+    ("text", "calls", "passes"),
+    [
+        ("", BOTH, True),
+        ("", [], False),
+        ("", BOTH[:1], False),
+        ("", [("tide", {})] * 2, False),
+        ("", [("tide", {"port": "B"}), BOTH[1]], False),
+        ("Nonsense", BOTH, False),
+    ],
+)
+def test_one_prompt_with_calls_among_many_is_compared_in_full(name, text, calls, passes):
+    calling = say("assistant", "", tool_calls=[call(arguments) for _, arguments in BOTH])
+    rows = [{"messages": [say("user", "Tides?"), calling], "tools": [TIDE]}]
+    rows += [chat(f"Hi {n}", "Hello.") | {"tools": [TIDE]} for n in range(15)]
+    found = comparison(name, rows, lambda asked: Reply(text, "", calls, True, 1) if asked == "Tides?" else HELLO)
+    assert (found.passes, len(found.findings)) == (passes, 16), found.first_difference
+
+
+def test_a_leaked_stop_token_or_one_refusal_fails_and_the_runs_system_prompt_is_not_sent():
+    def refusing(asked):
+        if asked == "Hi 9":
+            raise Refused("No.", 400)
+        return HELLO
+
+    rows = [chat(f"Hi {n}", "Hello.") for n in range(15)]
+    assert not comparison("qwen2_5", rows, refusing).passes
+    assert not comparison("qwen2_5", rows, lambda _: HELLO._replace(text="Hello.<|im_end|>")).passes
+    found = comparison("qwen2_5", rows, lambda _: HELLO, system_prompt="Terse.")
+    assert found.passes and found.server.requests[0] == {"messages": [say("user", "Hi 0")]}
+
+
+def test_no_proxy_reads_the_key_and_an_echo_of_it_is_not_printed(trained, capsys, monkeypatch):
+    reply = {"data": [{"id": "a"}], "choices": [{"message": {"content": "s3cret"}}]}
+    with answering(lambda _: (200, reply)) as (url, _), answering(lambda _: (200, reply)) as (proxy, proxied):
+        for name, value in {"TRL_EXT_SERVER_KEY": "s3cret", "http_proxy": proxy, "no_proxy": ""}.items():
+            monkeypatch.setenv(name, value)
+        found = compared(capsys, trained / "run", url, "--samples", "1")
+    assert not proxied and "(the key)" in found["first_difference"] and "s3cret" not in str(found)
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [("http://127.0.0.1:{}", "Is the server running"), ("file:///x{}", "no server's URL"), ("", "no server's URL")],
 )
 def test_a_server_that_is_not_there(trained, url, words, capsys):
     assert main(["evaluate", str(trained / "run"), "--server", url.format(free_port())])
@@ -150,6 +225,8 @@ def test_a_modelfile_quotes_the_templates_text_and_has_no_template_that_would_di
     tok.chat_template = """{{ '{{ .Prompt }} \"\"\"\\n' }}""" + tok.chat_template
     text, _ = modelfile("model.gguf", tok, ["<|im_end|>"])
     assert text.count('"""') == 2 and '{{ "{{ .Prompt }} \\u0022\\u0022\\u0022\\n<|im_start|>' in text
+    tok.chat_template = "a\u200cb" + tok.chat_template
+    assert "a\\u200cb" in modelfile("model.gguf", tok, [])[0]
     assert "begin_of_text" not in modelfile("model.gguf", tokenizer("llama3"), [])[0]  # the server adds it
     tok.chat_template += "{{ messages | length }}"
     assert "TEMPLATE" not in modelfile("model.gguf", tok, [])[0]

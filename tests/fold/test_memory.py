@@ -15,7 +15,8 @@ from vocabularies import chatml_tokenizer
 from trl_ext import SFTTrainer
 from trl_ext.cli import main
 from trl_ext.errors import ModelError
-from trl_ext.fold import LADDER, FoldOptions, Scorer, faked, meta_model
+from trl_ext.fold import LADDER, Budget, FoldOptions, Scorer, faked, meta_model
+from trl_ext.train.update import Updates
 
 HERE = {"use_cpu": not ON_GPU, "bf16": False, "max_steps": 1, "max_length": None}
 
@@ -46,6 +47,41 @@ def test_a_row_that_does_not_fit_as_it_is_stays_within_the_limit(name, share):
     limit, limited = int(share * peak_bytes(one().train, ON_GPU)), one()
     with room_of(limited, limit):
         assert peak_bytes(limited.train, ON_GPU) <= limit
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_the_trial_of_the_worst_pass_has_its_size_and_takes_no_more_than_planned(resumes, monkeypatch):
+    def measured(self, plan, *args, **kwargs):
+        with self.scorer.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: seen.append(x[0].numel())):
+            peak = peak_bytes(lambda: trial(self, plan, *args, **kwargs), ON_GPU)
+        shares.append(
+            peak
+            / (plan.memory(plan.ladder[0]).peak(600, plan.budget.gradients) + plan.budget.optimizer * (not resumes))
+        )
+
+    def one(**options):
+        options |= {"optim": "adamw_torch", "memory_limit": "6GiB", "per_device_train_batch_size": 100}
+        run(SFTTrainer, model(hidden_size=256, intermediate_size=1024), random_rows(100, 10), **options)
+
+    trial, seen, shares = Updates.try_the_worst, [], []
+    monkeypatch.setattr(Budget, "capacity", lambda *_: 600)
+    one(save_strategy="steps", save_steps=1)
+    monkeypatch.setattr(Updates, "try_the_worst", measured)
+    one(resume="out/checkpoint-1" if resumes else None)
+    assert sum(seen) > 480 and 0.7 < shares[0] < 1.05
+
+
+def test_eager_attention_is_planned_with_its_square():
+    def one():
+        built = model()
+        built.set_attn_implementation("eager")
+        return trainer(random_rows(2, 1000), model=built, per_device_train_batch_size=2, **HERE)
+
+    peak, tight, roomy = peak_bytes(one().train, ON_GPU), one(), one()
+    with room_of(tight, int(0.9 * peak)), pytest.raises(ModelError, match="lower the batch size"):
+        tight.train()
+    with room_of(roomy, int(1.3 * peak)):
+        assert roomy.train().global_step == 1
 
 
 def test_a_row_that_cannot_fit_is_refused_with_a_length_that_does():

@@ -199,7 +199,13 @@ def test_no_saved_file_contains_a_token_or_a_held_out_row():
     ]
     secrets = ["--hub_token=hf_SECRET1", '--model_init_kwargs={"token": "hf_SECRET2"}']
     assert main(["train", *flags, *secrets, "--output_dir=out"]) == 0
-    assert not [name for name, data in contents("out").items() if b"SECRET" in data or b"Question 1" in data]
+    assert main(["export", "out"]) == 0
+    run, exported = contents("out"), contents("out-export")
+    assert not [name for name, data in [*run.items(), *exported.items()] if b"SECRET" in data]
+    # The page shows answers, and push_to_hub leaves out what starts with an underscore.
+    assert [Path(name).name for name, data in [*run.items(), *exported.items()] if b"Question 1" in data] == [
+        "_report.html"
+    ]
     assert torch.load("out/training_args.bin", weights_only=False).hub_token is None
     trainer = build(hub_token="hf_SECRET1")
     assert trainer.args.hub_token == "hf_SECRET1" and b"SECRET" not in pickle.dumps(trainer.args)

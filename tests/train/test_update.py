@@ -3,6 +3,7 @@
 import json
 import sys
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -156,6 +157,33 @@ def test_a_subclass_that_changes_the_loss_is_called_for_each_batch():
     ours = doubling(SFTTrainer)
     assert_same_steps(ours, doubling(trl.SFTTrainer))
     assert len(ours.tokens) == 16
+
+
+def masking_inputs(self, inputs):
+    return inputs | {"labels": inputs["labels"].where(inputs["labels"] % 2 == 0, -100)}
+
+
+def own_batches(self, batches, count, device):
+    return list(islice(batches, count)), None
+
+
+@pytest.mark.parametrize("methods", [{"_prepare_inputs": masking_inputs}, {"get_batch_samples": own_batches}], ids=min)
+def test_a_subclass_that_changes_the_batches_takes_stocks_step(methods):
+    ours, theirs = (
+        run(type("Own", (base,), methods), model(), **ONE_BY_EIGHT) for base in (SFTTrainer, trl.SFTTrainer)
+    )
+    assert_same_steps(ours, theirs)
+
+
+def test_an_update_is_not_repeated_over_a_subclasss_own_gradients():
+    class Decaying(SFTTrainer):
+        def training_step(self, model, *args):
+            model.lm_head.weight.square().sum().backward()
+            return super().training_step(model, *args)
+
+    built = model()
+    with pytest.raises(ModelError, match="would lose the gradients"):
+        run(Decaying, built, given=running_out(built, 60, "forward"), **ONE_BY_EIGHT)
 
 
 @pytest.mark.parametrize("is_tied", [True, False])

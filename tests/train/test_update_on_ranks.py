@@ -36,3 +36,12 @@ def test_only_the_rank_that_ran_out_of_memory_repeats(ranks):
 
 def test_all_ranks_fail_if_one_cannot_fit_an_example(ranks):
     assert all("ran out of memory" in results["hopeless"] for results in ranks)
+
+
+def test_no_sampled_row_is_taken_for_a_repeat(ranks):
+    assert {*ranks[0]["rebalanced"], *ranks[1]["rebalanced"]} == {*range(10, 21)}
+    assert sorted(ranks[0]["oversampled"] + ranks[1]["oversampled"]) == sorted([*range(10, 21), 10, 11, 12, 13])
+
+
+def test_the_probe_leaves_a_sharded_adapter_at_zero(ranks):
+    assert ranks[0]["new adapter"]["lora_A"] == 0 < ranks[0]["new adapter"]["lora_B"]

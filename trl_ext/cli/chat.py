@@ -11,7 +11,7 @@ from transformers import TextStreamer
 from trl_ext.cli.flags import own_parser
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
 from trl_ext.core import Row, Settings, context_length, tokenizer_of
-from trl_ext.errors import warn
+from trl_ext.errors import DataError, warn
 from trl_ext.evaluation import forget_generation_config, settings_of_run
 from trl_ext.model import load_model, load_processing_class, trained_stop_ids
 from trl_ext.report import printable
@@ -52,7 +52,10 @@ def run(arguments: list[str]) -> int:
         messages = [{"role": "system", "content": system}, *history] if system else history
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         if (room := min(asked.max_new_tokens, context - (length := prompt["input_ids"].shape[1]))) < 1:
-            warn(f"The chat has {length:,} tokens, which leaves no room in the context of {context:,}. Starting anew.")
+            cause = f"The chat has {length:,} tokens, which leaves no room in the context of {context:,}."
+            if not sys.stdin.isatty():  # skipping it would shift the answers against the questions
+                raise DataError(f"{cause} Shorten the question that begins {question[:40]!r}.")
+            warn(f"{cause} Starting anew.")
             history.clear()
             continue
         written = model.generate(

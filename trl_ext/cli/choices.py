@@ -1,5 +1,6 @@
 """Choose what `trl-ext train MODEL DATA` leaves open, from the data and the model."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -7,7 +8,6 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import NamedTuple
 
-import psutil
 import torch
 from datasets import Dataset
 from transformers import AutoConfig
@@ -17,8 +17,10 @@ from trl_ext.cli.forecast import Forecast
 from trl_ext.cli.inputs import preparations_without_model, splits_of
 from trl_ext.cli.options import Options, parse
 from trl_ext.cli.status import UsageError, usage_errors
+from trl_ext.config import SFTConfig
 from trl_ext.core import Row, in_units, main_first, tokenizer_of
 from trl_ext.errors import DataError, DataWarning
+from trl_ext.fold import host_memory
 from trl_ext.load import origin_of
 from trl_ext.model import base_of, is_adapter
 from trl_ext.prepare import Prepared
@@ -39,7 +41,7 @@ def options_with_choices(
     command: str, arguments: list[str], before_building: Callable[[Row], None] = lambda chosen: None
 ) -> tuple[Options, list[Choice]]:
     """Parse the arguments. Each round of choices is made on the options that the earlier rounds gave."""
-    options, choices = parse(command, arguments, before_building), []
+    options, choices = parse(command, arguments, before_building, is_draft=True), []
     if not options.is_short:
         return options, []
     # The command itself meets any fault in the data again, and says more about it.
@@ -48,7 +50,8 @@ def options_with_choices(
             for values, reason in choose(options):
                 if open_values := {name: value for name, value in values.items() if name not in options.given}:
                     choices.append(Choice(open_values, reason))
-            options = parse(command, arguments, choices={k: v for choice in choices for k, v in choice.values.items()})
+            made = {name: value for choice in choices for name, value in choice.values.items()}
+            options = parse(command, arguments, choices=made, is_draft=choose is not _from_the_examples)
     if "output_dir" not in options.given:
         choices.append(Choice({"output_dir": options.config.output_dir}, "named after the model and the data"))
     return options, choices
@@ -67,19 +70,31 @@ def _from_the_rows(options: Options) -> Iterator[Choice]:
     if _trains_lora(options) and not is_adapter(options.model.model_name_or_path):
         lora = {"use_peft": True, "lora_target_modules": "all-linear", "lora_r": 16, "lora_alpha": 32}
         yield Choice(lora | {"lora_dropout": 0.0}, "LoRA on every linear layer needs the least memory and disk")
-    splits = splits_of(options)
+    yield from _hold_out(options)
+
+
+def _hold_out(options: Options) -> Iterator[Choice]:
+    config, given = copy.copy(options.config), options.given
+    is_wanted = config.eval_strategy != "no" or "eval_steps" in given or options.chosen.get("load_best_model_at_end")
+    config.eval_strategy = "no"  # or data without an evaluation split would be refused
+    splits = splits_of(options._replace(config=config), only_eval=True)
+    if "eval" in splits:
+        reason = "the held-out rows are scored during the run"
+        yield Choice({"eval_strategy": _evaluation_strategy(options)}, reason)
+        return
     rows = splits["train"]
-    if "eval" in splits or "eval_fraction" in options.given or not isinstance(rows, Dataset):
+    if "eval_fraction" in given or not isinstance(rows, Dataset) or origin_of(rows).prepared:
         return
-    if origin_of(rows).prepared:
-        return
-    if len(rows) < _LEAST_ROWS_FOR_A_HOLD_OUT:
+    if len(rows) < _LEAST_ROWS_FOR_A_HOLD_OUT and not is_wanted:
         yield Choice({"eval_fraction": None}, f"{len(rows):,} rows can't spare any for a hold-out")
     else:
-        count = _within(len(rows) // 20, _HELD_OUT_ROWS)
-        yield Choice(
-            {"eval_fraction": float(f"{count / len(rows):.2g}")}, f"about {count} of {len(rows):,} rows are held out"
-        )
+        count = min(_within(len(rows) // 20, _HELD_OUT_ROWS), math.ceil(len(rows) / 10))
+        values = {"eval_fraction": float(f"{count / len(rows):.2g}"), "eval_strategy": _evaluation_strategy(options)}
+        yield Choice(values, f"about {count} of {len(rows):,} rows are held out")
+
+
+def _evaluation_strategy(options: Options) -> str:
+    return "epoch" if options.config.save_strategy == "epoch" else "steps"
 
 
 def _trains_lora(options: Options) -> bool:
@@ -110,7 +125,7 @@ def _precision(options: Options, forecast: Forecast) -> Iterator[Choice]:
     on_gpu = forecast.device_type == "cuda"
     has_gpu = on_gpu and torch.cuda.is_available()
     limit = limit_of(options.config) or (
-        torch.cuda.get_device_properties(0).total_memory if has_gpu else psutil.virtual_memory().total
+        torch.cuda.get_device_properties(0).total_memory if has_gpu else host_memory() // forecast.method.processes
     )
     half = "float16" if has_gpu and not torch.cuda.is_bf16_supported(including_emulation=False) else "bfloat16"
     room = f"{forecast.longest:,} tokens in {in_units(limit)}"
@@ -159,14 +174,23 @@ def _updates(options: Options, prepared: Prepared, *, has_hold_out: bool) -> Ite
         yield Choice({"num_train_epochs": epochs}, f"{steps:,} updates {why}")
     schedule = {"lr_scheduler_type": "linear", "warmup_steps": steps // 20, "logging_steps": max(steps // _LOGS, 1)}
     yield Choice(schedule, "the rate rises for a twentieth of the updates, and then falls to 0")
+    yield _checkpoints(args, given, steps, is_evaluated=has_hold_out and args.eval_strategy != "no")
 
-    saving = {"save_strategy", "save_steps", "eval_strategy", "eval_steps"}
-    if has_hold_out and saving.isdisjoint(given):
-        every = math.ceil(steps / _EVALUATIONS)
-        best = {"eval_strategy": "steps", "eval_steps": every, "save_steps": every, "load_best_model_at_end": True}
-        yield Choice(best | {"save_total_limit": 1}, "the checkpoint with the lowest held-out loss is kept")
-    elif saving.isdisjoint(given):
-        yield Choice({"save_total_limit": 1}, "with no held-out loss to choose by, the last checkpoint is kept")
+
+def _checkpoints(args: SFTConfig, given: frozenset[str], steps: int, *, is_evaluated: bool) -> Choice:
+    """The best checkpoint can only be kept if each one is evaluated, so what is unset follows what is set."""
+    kept = {} if given & {"save_strategy", "save_steps"} else {"save_total_limit": 1}
+    if not is_evaluated:
+        return Choice(kept, "with no held-out loss to choose by, the last checkpoint is kept")
+    intervals = [getattr(args, name) for name in ("eval_steps", "save_steps") if name in given]
+    every = intervals[0] if intervals else math.ceil(steps / _EVALUATIONS)
+    is_by_epoch = args.eval_strategy == "epoch"
+    values: Row = {"save_strategy": "epoch"} if is_by_epoch else {"eval_steps": every, "save_steps": every}
+    saves_alike = "save_strategy" not in given or args.save_strategy.value == args.eval_strategy.value
+    if not saves_alike or (intervals and intervals[-1] % every):
+        return Choice({} if is_by_epoch else {"eval_steps": every}, "the result is the last checkpoint")
+    values |= {"load_best_model_at_end": True} | kept
+    return Choice(values, "the checkpoint with the lowest held-out loss is kept")
 
 
 def _within(value: int, bounds: tuple[int, int]) -> int:

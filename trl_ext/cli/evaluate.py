@@ -26,10 +26,12 @@ def run(arguments: list[str]) -> int:
         asked, name, config = options.command, options.model.model_name_or_path, options.config
         if Path(config.output_dir, RECIPE_FILE).exists() and not Path(name).is_dir():
             warn(f"This evaluates {name}. For the trained model, add --model_name_or_path {config.output_dir}.")
-        key = os.environ.get(KEY_VARIABLE)
+        key, server = os.environ.get(KEY_VARIABLE), None
         try:
-            server = Server(asked.server, asked.server_model, asked.server_timeout, key) if asked.server else None
-            if server:
+            if asked.server is not None:
+                if not asked.samples:
+                    raise ValueError("A server is checked by its answers, so --samples must be at least 1.")
+                server = Server(asked.server, asked.server_model, asked.server_timeout, key)
                 server.find_model(name)  # first, so that a server which isn't there costs no wait
         except ValueError as error:
             raise UsageError(str(error)) from None

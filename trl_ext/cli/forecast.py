@@ -86,9 +86,8 @@ class Forecast:
 
         rows = prepared.dataset if isinstance(prepared.dataset, Dataset) else None
         self.longest = longest_in(rows) if rows else prepared.report.pack_length or prepared.report.context or 1024
-        self.batch_tokens = self.args.per_device_train_batch_size * (
-            longest_in(rows, documents=False) if rows else self.longest
-        )
+        self.width = longest_in(rows, documents=False) if rows else self.longest
+        self.batch_tokens = self.args.per_device_train_batch_size * self.width
         self.update_tokens = (
             most_tokens_in(prepared, self.args) if rows else self.batch_tokens * self.args.gradient_accumulation_steps
         )
@@ -121,7 +120,7 @@ class Forecast:
 
     def _measure(self, twin: Scorer, as_stock: bool, how: Recompute) -> PassMemory:
         with faked(twin.model):
-            return twin.pass_memory(how, self.device_type, as_stock=as_stock)
+            return replace(twin.pass_memory(how, self.device_type, as_stock=as_stock), width=self.width)
 
     def _folds(self, method: Method) -> bool:
         args = self.args

@@ -97,10 +97,12 @@ def parse(
     arguments: list[str],
     before_building: Callable[[Row], None] = lambda chosen: None,
     choices: Row | None = None,
+    *,
+    is_draft: bool = False,
 ) -> Options:
     """Read the flags and the YAML file, and take `choices` for what neither sets.
 
-    `before_building` gets the chosen values before any device is touched.
+    `before_building` gets the chosen values before any device is touched. In a draft, choices are still to come.
     """
     config_class = {"train": SFTConfig, "evaluate": _ConfigOnOneDevice}.get(command, _ConfigWithoutHardware)
     kinds = (ScriptArguments, config_class, ModelConfig, DatasetMixtureConfig, RunArguments)
@@ -134,6 +136,8 @@ def parse(
     spelled_out = {*choices, *given & {"learning_rate"}}  # its default depends on the method
     chosen = copy.deepcopy({name: v for name, v in values.items() if v != defaults.get(name) or name in spelled_out})
     before_building(chosen)
+    values["eval_fraction"] = values["eval_fraction"] or None  # a flag can't say None
+    values["load_best_model_at_end"] &= not (is_short and is_draft)  # it is checked against options that are still open
     try:
         with usage_errors():
             script, config, model, mixture, run = (_built(kind, values) for kind in kinds)

@@ -1,5 +1,6 @@
 """Keep processes in step: what fails on one rank fails on all, so none is left waiting."""
 
+import gc
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -70,6 +71,8 @@ def group_kept_alive() -> Iterator[None]:
     """
     group = torch.distributed.group.WORLD if is_distributed() else None
     yield
+    if group:
+        gc.collect()  # a trainer is part of cycles, and a thread that outlives the interpreter aborts the process
     del group
 
 

@@ -102,7 +102,8 @@ def answer(
             end = next((at for at, token in enumerate(tokens) if token in stop_ids), None)
             text, reference = tokenizer.decode(tokens[:end]), tokenizer.decode(question.reference[:-1])
             expected, made = (calls.call_in(said) if calls else None for said in (reference, text))
-            call = (expected and expected[0], made and made[0], bool(made) and made == expected)
+            are_right = bool(calls and made and calls.split(text)[1] == calls.split(reference)[1])
+            call = (expected and expected[0], made and made[0], are_right)
             stops = end is not None
             is_exact = stops and text.strip() == reference.strip()
             answers.append(

@@ -4,6 +4,7 @@ import json
 import os
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from datasets import Dataset
@@ -15,6 +16,7 @@ from trl_ext.errors import BadRow, DataError
 from trl_ext.evaluation.answers import Answer
 from trl_ext.evaluation.server import Refused, Reply, Server
 from trl_ext.load import class_columns, origin_of
+from trl_ext.model import takes_default
 from trl_ext.render import CallForm, Renderer
 
 # Two engines round differently, which now and then tips a greedy answer.
@@ -38,15 +40,18 @@ class Comparison:
 
     @property
     def passes(self) -> bool:
-        same, compared = self._counts("prompt")
-        return same == compared and self.agreeing >= _LEAST_SHARE_OF_SAME_ANSWERS * len(self.findings)
+        """Each aspect counts by itself, so that a few prompts with calls can't hide among the others."""
+        counts = [(self.agreeing, len(self.findings)), *map(self._counts, _ASPECTS)]
+        is_exact = all(same == compared for same, compared in map(self._counts, ("accepted", "prompt")))
+        return is_exact and all(same >= _LEAST_SHARE_OF_SAME_ANSWERS * compared for same, compared in counts)
 
     @property
     def first_difference(self) -> str | None:
         """A prompt that differs goes first, as it causes the other differences."""
-        return next(
-            (f"{row}: {found[key]}" for key in _ASPECTS for row, found in self.findings if found.get(key)), None
+        said = (
+            f"{row}: {found[key]}" for key in ("accepted", *_ASPECTS) for row, found in self.findings if found.get(key)
         )
+        return next(map(self.server.without_key, said), None)
 
     def to_dict(self) -> Row:
         counts = {f"same_{aspect}": self._counts(aspect) for aspect in _ASPECTS}
@@ -77,20 +82,27 @@ def compare_with_server(
 ) -> Comparison:
     """`answers` are the run's own, to prompts of the `rows`."""
     renderer = Renderer(tokenizer, settings)
-    requests, calls = dict(_requests(rows, renderer, settings)), renderer.call_form()
-    asked = [(Answer(**own), requests[key]) for own in answers if (key := _key(own["prompt"])) in requests]
+    chats, calls = dict(_chats(rows, renderer, settings)), renderer.call_form()
+    asked = [(Answer(**own), chats[key]) for own in answers if (key := _key(own["prompt"])) in chats]
     if not asked:
         raise DataError(
             "A server is asked with chats, and these rows give none. Name conversations that aren't tokenized."
         )
+    system = settings.system_prompt
+    default = system if system and takes_default(tokenizer, tokenizer.get_chat_template(), system) else None
     findings: list[tuple[str, dict[str, str | None]]] = []
-    for own, request in tqdm(asked, "Asking the server", delay=1):
+    for own, chat in tqdm(asked, "Asking the server", delay=1):
         try:
-            findings.append((own.row, _differences(own, server.ask(request, own.room), calls, tokenizer)))
+            findings.append(
+                (
+                    own.row,
+                    _differences(own, server.ask(_request(chat, default), own.room), chat, renderer, calls, tokenizer),
+                )
+            )
         except Refused as refusal:
             if not findings:
                 raise
-            findings.append((own.row, {"answer": f"the server refused the prompt. {refusal}"}))
+            findings.append((own.row, {"accepted": f"the server refused the prompt. {refusal}"}))
     return Comparison(server, findings)
 
 
@@ -99,8 +111,8 @@ def _key(prompt: str) -> str:
     return "".join(unicodedata.normalize("NFKC", prompt).split())
 
 
-def _requests(rows: Dataset, renderer: Renderer, settings: Settings) -> Iterator[tuple[str, Row]]:
-    """Yield the prompt of each answer in the rows, with the request that a client would send for it."""
+def _chats(rows: Dataset, renderer: Renderer, settings: Settings) -> Iterator[tuple[str, Chat]]:
+    """Yield the prompt of each answer in the rows, with its chat up to that answer's end."""
     columns = column_names(rows)
     if "input_ids" in columns:
         return
@@ -108,16 +120,18 @@ def _requests(rows: Dataset, renderer: Renderer, settings: Settings) -> Iterator
     for raw in numbered(read_batches(rows, [name for name in columns if name in reader.columns])):
         for chat in (row for row in reader(raw).rows if isinstance(row, Chat)):
             for index in (at for at, message in enumerate(chat.messages) if at and message["role"] == "assistant"):
-                try:
-                    example = renderer.render(replace(chat, messages=chat.messages[: index + 1], prompt_length=index))[
-                        -1
-                    ]
-                except BadRow:
-                    continue
-                further = {"tools": chat.tools, "chat_template_kwargs": chat.template_kwargs}
-                request = {"messages": _as_sent(chat.messages[:index])} | {k: v for k, v in further.items() if v}
-                if example.spans:
-                    yield _key(example.text[: example.spans[0][0]]), request
+                with suppress(BadRow):
+                    part = replace(chat, messages=chat.messages[: index + 1], prompt_length=index)
+                    if (example := renderer.render(part)[-1]).spans:
+                        yield _key(example.text[: example.spans[0][0]]), part
+
+
+def _request(chat: Chat, default: str | None) -> Row:
+    """Return what a client would send. That lacks the system prompt which is the export's `default`."""
+    first, *others = messages = chat.messages[:-1]
+    is_default = default and (first["role"], first.get("content")) == ("system", default)
+    further = {"tools": chat.tools, "chat_template_kwargs": chat.template_kwargs}
+    return {"messages": _as_sent(others if is_default else messages)} | {k: v for k, v in further.items() if v}
 
 
 def _as_sent(messages: list[Message]) -> list[Row]:
@@ -144,7 +158,9 @@ def _call_as_sent(call: Row, spare_id: str) -> Row:
     return {"id": spare_id, "type": "function"} | call | {"function": function | {"arguments": text}}
 
 
-def _differences(own: Answer, reply: Reply, calls: CallForm | None, tokenizer: Tokenizer) -> dict[str, str | None]:
+def _differences(
+    own: Answer, reply: Reply, chat: Chat, renderer: Renderer, form: CallForm | None, tokenizer: Tokenizer
+) -> dict[str, str | None]:
     found: dict[str, str | None] = {}
     if reply.prompt_tokens:
         found["prompt"] = None
@@ -153,12 +169,14 @@ def _differences(own: Answer, reply: Reply, calls: CallForm | None, tokenizer: T
                 f"the server's prompt has {reply.prompt_tokens:,} tokens, where {own.prompt_tokens:,} were trained. "
                 "It has another template or system prompt, or it changes the tools."
             )
-    call = calls.call_in(own.text) if calls and own.stops else None
-    if call or reply.calls:
-        is_same = bool(call and reply.calls and _is_same_call(call, reply.calls[0]))
-        theirs = f"calls {reply.calls[0]}" if reply.calls else f"gives no call, but the text {reply.text[:200]!r}"
-        ours = f"calls {call}" if call else f"writes {own.text[:200]!r}"
-        found["answer"] = found["calls"] = None if is_same else f"the server {theirs}, and the run {ours}."
+    before, calls = form.split(own.text) if form and own.stops else (own.text, [])
+    if any(calls) or reply.calls:
+        is_same = calls == reply.calls and not _text_difference(before, reply, tokenizer)
+        if reply.calls and not is_same:  # not every template's calls can be parsed, and all can be written
+            is_same = _key(own.text) == _key(_as_written(reply, chat, renderer))
+        theirs = f"calls {reply.calls}, with" if reply.calls else "gives no call, but"
+        difference = f"the server {theirs} the text {reply.text[:200]!r}, and the run writes {own.text[:400]!r}."
+        found["answer"] = found["calls"] = None if is_same else difference
     else:
         found["answer"] = _text_difference(own.text, reply, tokenizer)
     found["stop"] = None
@@ -166,16 +184,22 @@ def _differences(own: Answer, reply: Reply, calls: CallForm | None, tokenizer: T
         found["stop"] = (
             "the run stops, and the server runs on." if own.stops else "the server stops, and the run doesn't."
         )
+    elif leaked := [stop for stop in renderer.render(chat)[-1].stops if stop and stop in reply.text]:
+        found["stop"] = f"the server writes the stop token {leaked[0]} into its answer."
     return found
 
 
-def _is_same_call(ours: tuple[str, object], theirs: tuple[str, object]) -> bool:
-    """Where a template's calls aren't JSON, ours has the arguments as text, in which each value must stand."""
-    if isinstance(ours[1], str) and isinstance(theirs[1], dict):
-        values = [{str(value), json.dumps(value, ensure_ascii=False)} for value in theirs[1].values()]
-        named = all(name in ours[1] for name in theirs[1])
-        return ours[0] == theirs[0] and named and all(any(text in ours[1] for text in forms) for forms in values)
-    return ours == theirs
+def _as_written(reply: Reply, chat: Chat, renderer: Renderer) -> str:
+    """Return the reply as the template would write it in the place of the chat's last answer."""
+    calls = [{"type": "function", "function": {"name": name, "arguments": given}} for name, given in reply.calls]
+    message: Message = {"role": "assistant", "content": reply.text, "tool_calls": calls}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    try:
+        example = renderer.render(replace(chat, messages=[*chat.messages[:-1], message]))[-1]
+    except BadRow:
+        return ""
+    return example.text[slice(*example.spans[-1])].removesuffix(example.stops[-1] or "") if example.spans else ""
 
 
 def _text_difference(ours: str, reply: Reply, tokenizer: Tokenizer) -> str | None:

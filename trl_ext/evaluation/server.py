@@ -1,4 +1,4 @@
-"""A client for the OpenAI-compatible server that the user names. It talks to no other address."""
+"""A client for the OpenAI-compatible server that the user names. Nothing else gets to read a request."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from http.client import HTTPException
 from typing import NamedTuple
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
-from urllib.request import HTTPRedirectHandler, Request, build_opener
+from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener, getproxies
 
 from trl_ext.core import Json, Row
 
@@ -48,8 +48,8 @@ class Server:
             raise ValueError("The server's URL must hold no user, password or query. Give a key in the environment.")
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError(f"{self.url!r} is no server's URL. Write it like http://127.0.0.1:8080.")
-        if not self.timeout > 0:
-            raise ValueError("The server's time-out must be above 0.")
+        if not 0 < self.timeout <= 86_400:
+            raise ValueError("The server's time-out must be above 0, and at most a day.")
         self.key = (self.key or "").strip() or None
         if self.key and not (self.key.isascii() and self.key.isprintable()):
             raise ValueError("The server's key has characters that a header can't carry.")
@@ -95,8 +95,10 @@ class Server:
         url = self.url + path
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
         request = Request(url, None if body is None else json.dumps(body).encode(), headers)
+        # A proxy could read plain HTTP, with the key and the rows.
+        tunnels = {scheme: proxy for scheme, proxy in getproxies().items() if scheme == "https"}
         try:
-            with build_opener(_NoRedirects).open(request, timeout=self.timeout) as response:
+            with build_opener(_NoRedirects, ProxyHandler(tunnels)).open(request, timeout=self.timeout) as response:
                 text = response.read(_MOST_BYTES).decode(errors="replace")
         except HTTPError as error:
             with error:
@@ -112,8 +114,11 @@ class Server:
             raise OSError(f"{url} is not OpenAI-compatible. It gave: {self._quoted(text)}")
         return found
 
+    def without_key(self, text: str) -> str:
+        return text.replace(self.key, "(the key)") if self.key else text
+
     def _quoted(self, text: str) -> str:
-        return " ".join((text.replace(self.key, "(the key)") if self.key else text).split())[:300]
+        return " ".join(self.without_key(text).split())[:300]
 
 
 def _parsed(value: Json) -> Json:

@@ -1,6 +1,13 @@
 """Score a model's tokens with each shared prefix computed once. It needs no trainer."""
 
-from trl_ext.fold.memory.device import GPU_CONTEXT, is_out_of_memory, memory_in_use, optimizer_ratio, used_and_free
+from trl_ext.fold.memory.device import (
+    GPU_CONTEXT,
+    host_memory,
+    is_out_of_memory,
+    memory_in_use,
+    optimizer_ratio,
+    used_and_free,
+)
 from trl_ext.fold.memory.plan import MARGIN, MOST_TOKENS, Budget, Cutting, MemoryPlan
 from trl_ext.fold.memory.recompute import AS_CHOSEN, LADDER, Recompute
 from trl_ext.fold.memory.trace import PassMemory

@@ -63,6 +63,9 @@ class Planner:
                 f"the attention back end is {back_end!r}, not 'sdpa' or flash attention": (
                     self._has_attention and back_end != "sdpa" and "flash" not in str(back_end)
                 ),
+                "an adapter other than LoRA can't be probed in a sharded model": (
+                    options.calls_layers_in_step and not is_plain_adapter
+                ),
                 "aLoRA acts from a place in each row": getattr(adapter, "alora_invocation_tokens", None),
                 "the router's auxiliary loss counts every token (router_aux_loss_coef=0 turns it off)": (
                     options.has_router_loss
@@ -86,7 +89,8 @@ class Planner:
             return
         options = self.options
         self._has_warned, has_warned = True, self._has_warned  # the probe's batches aren't the user's
-        with options.autocast(), acting_adapters(self.model):
+        # A sharded model's gathered copies would keep the values that make an adapter act.
+        with options.autocast(), nullcontext() if options.calls_layers_in_step else acting_adapters(self.model):
             device = options.device or self.model.device
             probe = Probe(runnable, self.folding, self.tokenizer, device, flattens=options.flattens)
             if not self._has_planned:

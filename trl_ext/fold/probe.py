@@ -16,7 +16,6 @@ from trl_ext.core import (
     Tokenizer,
     from_every_rank,
     is_peft_model,
-    local_shard,
     offsets_of,
     on_any_rank,
     untouched,
@@ -203,7 +202,7 @@ def acting_adapters(model: nn.Module) -> Iterator[None]:
     """Give an adapter's weights that start at zero some effect for the block, or the probe would see the base alone."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        weights = [local_shard(w) for w in model.parameters() if w.requires_grad] if is_peft_model(model) else []
+        weights = [weight for weight in model.parameters() if weight.requires_grad] if is_peft_model(model) else []
         idle = [weight for weight in weights if weight.numel() and not weight.is_meta and not weight.any()]
     try:
         for weight in idle:

@@ -125,7 +125,8 @@ class Scorer:
                 self._scores(part, np.zeros(len(part.targets)), None, tokens if uses_own_head else None).loss.backward()
 
             tile = tile_rows(device_type or self.device.type) if uses_own_head else TOKEN_CHUNK_SIZE
-            return measure(run, (unit, 2 * unit), self.model, self._stages, tile)
+            sizes = (unit, 2 * unit, 3 * unit) if config._attn_implementation == "eager" else (unit, 2 * unit)
+            return measure(run, sizes, self.model, self._stages, tile)
 
     def pass_flops(self, how: Recompute, tokens: int, trained_share: float) -> int:
         """Count the FLOPs of a training pass over one document. It leaves gradients, so it is for a twin."""

@@ -11,6 +11,7 @@ from trl_ext.model.base import (
 )
 from trl_ext.model.capacity import Capacity
 from trl_ext.model.checks import NAN_FIX, require_finite, require_targets_matched, require_trainable
+from trl_ext.model.export_folder import takes_default
 from trl_ext.model.exporting import export
 from trl_ext.model.fingerprint import Fingerprint, Logits, Trial
 from trl_ext.model.gguf import export_gguf

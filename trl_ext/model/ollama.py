@@ -1,6 +1,5 @@
 """Write a Modelfile. Ollama doesn't run Jinja, so its template is put together from what the trained one writes."""
 
-import json
 import re
 from contextlib import suppress
 from typing import NamedTuple
@@ -41,8 +40,13 @@ class _Pieces(NamedTuple):
 
 
 def _quoted(text: str) -> str:
-    """Three quotes in a row would end the Modelfile's value."""
-    return '"' + json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', "\\u0022") + '"'
+    """Three quotes in a row would end the Modelfile's value, and Ollama drops what isn't printable."""
+    return '"' + "".join(c if c.isprintable() and c not in '"\\' else _escaped(c) for c in text) + '"'
+
+
+def _escaped(character: str) -> str:
+    code = ord(character)
+    return "\\n" if character == "\n" else f"\\u{code:04x}" if code < 0x10000 else f"\\U{code:08x}"
 
 
 def _prompt(tokenizer: Tokenizer, system: str | None, contents: list[str]) -> str:

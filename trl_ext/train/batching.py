@@ -1,6 +1,6 @@
 """A batch counts rows: the examples of an unrolled chat are one, and a row that only fills the batch is none."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from datasets import Dataset
 from torch import Tensor
 from transformers import TrainingArguments
+from transformers.trainer_pt_utils import BatchRebalanceSampler
 
 from trl_ext.core import IGNORE, ModelInputs, Row, from_every_rank
 from trl_ext.train.collated_labels import Collate
@@ -42,9 +43,17 @@ def collate_rows(collate: Collate, rows: Sequence[Row | list[Row]], *, adds_size
     return batch
 
 
-def rows_in_last_batch(rows: int, batch_size: int, args: TrainingArguments) -> int | None:
+def takes_each_once(sampler: object, rows: int) -> bool:
+    if isinstance(sampler, BatchRebalanceSampler):  # whose length counts batches
+        return len(sampler.lengths) == rows
+    return isinstance(sampler, Sized) and len(sampler) == rows
+
+
+def rows_in_last_batch(sampler: object, batch_size: int, args: TrainingArguments) -> int | None:
     """Return how many rows of this rank's last batch are no repeats, if accelerate fills that batch on any rank."""
-    config, parallelism = args.accelerator_config, args.parallelism_config
+    if isinstance(sampler, BatchRebalanceSampler) or not isinstance(sampler, Sized):  # the first shards by itself
+        return None
+    config, parallelism, rows = args.accelerator_config, args.parallelism_config, len(sampler)
     if args.dataloader_drop_last or not config.even_batches or config.split_batches or config.dispatch_batches:
         return None
     groups = args.world_size // getattr(parallelism, "non_data_parallel_size", 1)

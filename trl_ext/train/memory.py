@@ -15,7 +15,7 @@ from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from transformers import TrainerCallback, TrainingArguments
 
-from trl_ext.core import Row, Tokenizer, as_size, is_peft_model, read_batches
+from trl_ext.core import Row, Tokenizer, as_size, is_peft_model, read_batches, tokenizer_of
 from trl_ext.errors import ModelError
 from trl_ext.fold import (
     AS_CHOSEN,
@@ -81,7 +81,7 @@ def most_tokens_in(prepared: Prepared, args: TrainingArguments) -> int:
 
 
 def plan_memory(
-    trainer: trl.SFTTrainer, scorer: Scorer, tokenizer: Tokenizer, checkpoint: Path | None, *, folds_updates: bool
+    trainer: trl.SFTTrainer, scorer: Scorer, rows: Dataset | None, checkpoint: Path | None, *, folds_updates: bool
 ) -> MemoryPlan | None:
     """Return None where a pass can't be measured and no limit was set. A pass then takes what its batch would."""
     args, model, limit = trainer.args, scorer.model, limit_of(trainer.args)
@@ -92,7 +92,7 @@ def plan_memory(
         if len({weight.device for weight in model.parameters()}) > 1:
             raise NotImplementedError("the model lies on several devices")
         if is_sharded(trainer):
-            sizes, measure = _of_a_twin(trainer, scorer, tokenizer)
+            sizes, measure = _of_a_twin(trainer, scorer, tokenizer_of(trainer.processing_class))
         else:
             sizes, measure = Sizes.of(model), partial(scorer.pass_memory, as_stock=not folds_updates)
         try:
@@ -108,10 +108,14 @@ def plan_memory(
         if limit:
             raise ModelError(f"memory_limit can't be kept, as a pass can't be measured: {error}. Unset it.") from error
         return None
+    if rows and not folds_updates:
+        first = replace(first, width=longest_in(rows, documents=False))
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
     state = int(
         sizes.trained * optimizer_ratio(args, optimizer if isinstance(optimizer, torch.optim.Optimizer) else None)
     )
+    if not limit and any(word in str(args.optim).lower() for word in ("paged", "galore", "apollo")):
+        state = 0  # it pages its state out or projects it, so its size is no reason to refuse
     used, free = used_and_free(args.device)  # now that a pass has loaded its libraries and touched the weights
     runtime = max(used - sizes.weights - state * bool(getattr(optimizer, "state", None)), 0)
     budget = Budget(

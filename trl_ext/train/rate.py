@@ -1,6 +1,8 @@
 """The learning rate of an adapter whose rate is unset."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from peft import PeftConfig
@@ -31,9 +33,17 @@ def adapter_rate(config: PreTrainedConfig, adapter: PeftConfig | None) -> float:
 
 def settle_rate(args: TrainingArguments, model: nn.Module, checkpoint: Path | None) -> None:
     """Give an unset rate the checkpoint's value, or an adapter's. It stays unset for the config's next trainer."""
-    if isinstance(args.learning_rate, UnsetRate) or args.learning_rate is getattr(args, "_settled_rate", None):
+    if isinstance(args.learning_rate, UnsetRate):
         adapter = getattr(model, "active_peft_config", None)
         rate = adapter_rate(model.config, adapter) if adapter else SFTConfig.learning_rate
-        stored = optimizer_options(checkpoint) if checkpoint else {}
-        # A plain float, so that the optimizer's state loads without this package.
-        args.learning_rate = args._settled_rate = float(stored.get("learning_rate", rate))
+        args.learning_rate = UnsetRate(optimizer_options(checkpoint).get("learning_rate", rate) if checkpoint else rate)
+
+
+@contextmanager
+def plain_rate(args: TrainingArguments) -> Iterator[None]:
+    """Make the rate a plain float for a run, so that its optimizer's state loads without this package."""
+    rate, args.learning_rate = args.learning_rate, float(args.learning_rate)
+    try:
+        yield
+    finally:
+        args.learning_rate = rate

@@ -53,7 +53,7 @@ def has_plain_loss(trainer: trl.SFTTrainer, own_class: type) -> bool:
     args, parallelism = trainer.args, trainer.accelerator.parallelism_config
     others = [vars(kind) for kind in type(trainer).__mro__ if kind not in own_class.__mro__]
     return not (
-        any("compute_loss" in attributes for attributes in [vars(trainer), *others])
+        any({"compute_loss", "_prepare_inputs", "_prepare_input"} & own.keys() for own in [vars(trainer), *others])
         or trainer.compute_loss_func
         or trainer.label_smoother
         or args.loss_type == "dft"

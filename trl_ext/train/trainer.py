@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from itertools import islice
@@ -47,7 +47,7 @@ from trl_ext.model import (
     writing_weights,
 )
 from trl_ext.prepare import differences
-from trl_ext.train.batching import Chats, collate_rows, in_parts, rows_in_last_batch, without_repeats
+from trl_ext.train.batching import Chats, collate_rows, in_parts, rows_in_last_batch, takes_each_once, without_repeats
 from trl_ext.train.checkpoints import UnaskedCheckpoints
 from trl_ext.train.collated_labels import Collate
 from trl_ext.train.collator import collator_for, marker_collator
@@ -58,7 +58,7 @@ from trl_ext.train.guards import BatchGuard, ChangeGuard, FolderClaim, SaveCheck
 from trl_ext.train.loaders import keeping_the_last_batch, stream_loader, train_sampler, with_workers_apart
 from trl_ext.train.loss import SourceLosses, WeightedLoss, own_mean, recorded_scores, require_weights_usable
 from trl_ext.train.memory import AtTrainBegin, stored_plan
-from trl_ext.train.rate import settle_rate
+from trl_ext.train.rate import plain_rate, settle_rate
 from trl_ext.train.resume import (
     check_state,
     configured_checkpoint,
@@ -220,9 +220,12 @@ class SFTTrainer(trl.SFTTrainer):
         if prepared and prepared.chats is not None and sampler_fn:
             chats = Chats(self._remove_unused_columns(dataset, description), prepared.chats)
             sampler = sampler_fn(dataset.select(chats.last_examples()))
-            if isinstance(sampler, Sized) and len(sampler) == len(chats):  # else a subclass's own counts examples
+            if takes_each_once(sampler, len(chats)):  # else a subclass's own counts examples
                 rows, sampler_fn, self._batches_take_chats = chats, lambda _: sampler, True
-        self._real_in_last_batch = real = rows_in_last_batch(len(rows), batch_size, self.args)
+        sampled = sampler_fn(dataset) if sampler_fn and self.args.world_size > 1 else None
+        self._real_in_last_batch = real = rows_in_last_batch(
+            rows if sampled is None else sampled, batch_size, self.args
+        )
         collate = self.data_collator
         if rows is not dataset or real is not None:
             self.data_collator = partial(collate_rows, collate, adds_sizes=real is not None)
@@ -271,7 +274,8 @@ class SFTTrainer(trl.SFTTrainer):
         batches = self._waiting.add(inputs) if self._updates and self.is_in_train else [inputs]
         if not batches:
             return torch.zeros((), device=self.args.device)
-        loss = self._step_as_a_whole(model, batches, num_items_in_batch) if self.is_in_train else None
+        is_update = self.is_in_train and self._waiting.expected  # none are, under a subclass's own get_batch_samples
+        loss = self._step_as_a_whole(model, batches, num_items_in_batch) if is_update else None
         if loss is None:
             loss = self._step_by_batch(model, batches, num_items_in_batch)
         self._step_guard.losses.append(loss)
@@ -445,6 +449,7 @@ class SFTTrainer(trl.SFTTrainer):
                 if resume_from_checkpoint is True:
                     resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
             self._claim.checkpoint = Path(resume_from_checkpoint) if resume_from_checkpoint else None
+            settle_rate(self.args, self.model, self._claim.checkpoint)
             if self._claim.checkpoint:
                 self._match_checkpoint(self._claim.checkpoint)
             else:
@@ -453,7 +458,7 @@ class SFTTrainer(trl.SFTTrainer):
             self._recorder.check_base(self._bare_model, is_sharded=is_sharded(self))
             self._reports.warn(*prepare_for_training(self))
             try:
-                with self._reports.saving(), self._checkpoints.catching_signals():
+                with self._reports.saving(), self._checkpoints.catching_signals(), plain_rate(self.args):
                     return super().train(resume_from_checkpoint, *args, **kwargs)
             finally:
                 self.is_in_train = False
@@ -485,7 +490,6 @@ class SFTTrainer(trl.SFTTrainer):
     def _match_checkpoint(self, checkpoint: Path) -> None:
         """Prepare again what the checkpoint's options change, and check that the run is the same."""
         data = self._data
-        settle_rate(self.args, self.model, checkpoint)
 
         def prepare(rows: AnyDataset, name: str) -> AnyDataset:
             return self._prepare_dataset(rows, self.processing_class, self.args, False, data.formatting_func, name)

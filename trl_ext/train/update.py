@@ -22,7 +22,6 @@ from trl_ext.core import (
     from_every_rank,
     is_distributed,
     on_any_rank,
-    tokenizer_of,
     untouched,
 )
 from trl_ext.errors import ModelError, warn
@@ -59,19 +58,19 @@ class WaitingBatches(TrainerCallback):
 
     def expect(self, count: int) -> None:
         self._batches: list[ModelInputs] = []
-        self._expected, self._added = count, 0
+        self.expected, self._added = count, 0
 
     def add(self, batch: ModelInputs) -> list[ModelInputs]:
         """Return the batches that are now due."""
         self._batches.append(batch)
         self._added += 1
-        due, self._batches = ([], self._batches) if self._added < self._expected else (self._batches, [])
+        due, self._batches = ([], self._batches) if self._added < self.expected else (self._batches, [])
         return due
 
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
-        if self._added not in (0, self._expected) and self._expected > 1:
+        if self._added not in (0, self.expected) and self.expected > 1:
             raise ValueError(
-                f"An update of {self._expected} batches called the trainer's training_step {self._added} times. To "
+                f"An update of {self.expected} batches called the trainer's training_step {self._added} times. To "
                 "have each call compute its batch at once, override compute_loss too, or set share_prefixes=False."
             )
 
@@ -102,8 +101,10 @@ class Updates:
             values = self._in_step(model, documents, flat, batches)
         else:
             # No pass waits for another rank, so each rank can repeat its own.
+            has_gradients = any(weight.grad is not None for weight in self.scorer.model.parameters())
+            undo = _refuse_to_repeat if has_gradients else self.scorer.model.zero_grad
             with failing_together():
-                values = self._until_it_fits(documents, flat, batches)
+                values = self._until_it_fits(documents, flat, batches, undo)
             if torch.is_grad_enabled() and is_distributed():
                 average_gradients(self.scorer.model)
         parts = torch.from_numpy(values).split([batch["labels"].numel() for batch in batches], 1)
@@ -121,21 +122,31 @@ class Updates:
             np.stack([entropy / labels.clip(1), correct / labels.clip(1), tokens], 1),
         )
 
-    def try_the_worst(self, plan: MemoryPlan, longest: int, most_tokens: int) -> None:
+    def try_the_worst(self, plan: MemoryPlan, longest: int, most_tokens: int, *, has_state: bool) -> None:
         """Make the largest pass beside the gradients and the optimizer's state. Shrink the plan until that fits."""
         model, device = self.scorer.model, self.scorer.device
         size = min(plan.capacities[plan.way_for(longest)], self.cutting.largest(longest), most_tokens)
-        ids = torch.arange(max(size // longest, 1))[:, None].expand(-1, longest) % 50
+        ids = torch.randint(50, (max(size // longest, 1), longest), generator=torch.Generator().manual_seed(0))
         batches = [{"input_ids": ids, "labels": ids}]
+
+        def as_after_a_pass() -> None:
+            for weight in model.parameters():
+                weight.grad = torch.zeros_like(weight) if weight.requires_grad and size < most_tokens else None
+
         with untouched(model, device), torch.enable_grad():
             model.train()
-            ballast = torch.empty(
-                plan.budget.optimizer + plan.budget.gradients * (size < most_tokens), dtype=torch.uint8, device=device
-            )
-            if documents := Documents.of(batches):
-                self._until_it_fits(documents, np.zeros(ids.numel()), batches)
-            del ballast
-            model.zero_grad()
+            try:
+                state = torch.empty(0 if has_state else plan.budget.optimizer, dtype=torch.uint8, device=device)
+                as_after_a_pass()
+                if documents := Documents.of(batches):
+                    self._until_it_fits(documents, np.zeros(ids.numel()), batches, as_after_a_pass)
+                del state
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise ModelError(plan.refusal(longest)) from error
+            finally:
+                model.zero_grad()
 
     def _cuts(self, documents: Documents, batches: Sequence[ModelInputs]) -> list[tuple[Cut, Recompute]]:
         """Return the passes with the largest first, which is the likeliest to fail."""
@@ -149,15 +160,17 @@ class Updates:
         cuts = sorted(self.cutting.cuts(documents, capacities), key=lambda cut: -cut.size)
         return [(cut, plan.way_for(cut.size) if plan else AS_CHOSEN) for cut in cuts]
 
-    def _until_it_fits(self, documents: Documents, weights: np.ndarray, batches: Sequence[ModelInputs]) -> np.ndarray:
+    def _until_it_fits(
+        self, documents: Documents, weights: np.ndarray, batches: Sequence[ModelInputs], undo: Callable[[], None]
+    ) -> np.ndarray:
         while True:
             try:
                 return self._passes(None, documents, weights, self._cuts(documents, batches))
             except _OutOfMemory as failure:
                 size, longest = failure.cut.size, int(documents.lengths[failure.cut.span].max(initial=0))
-            if torch.is_grad_enabled():
-                self.scorer.model.zero_grad()
             clear_device_cache(garbage_collection=True)
+            if torch.is_grad_enabled():
+                undo()
             if self.plan and torch.is_grad_enabled():
                 self.plan.shrink(size, longest)
             elif size > documents.longest:
@@ -213,6 +226,13 @@ class Updates:
         return values
 
 
+def _refuse_to_repeat() -> None:
+    raise ModelError(
+        "A pass ran out of memory. Repeating the update would lose the gradients that other code had already made. "
+        "Set a lower memory_limit, and resume."
+    )
+
+
 def planned_updates(
     trainer: trl.SFTTrainer, scorer: Scorer, prepared: Prepared | None, checkpoint: Path | None, *, is_plain: bool
 ) -> Updates | None:
@@ -221,14 +241,15 @@ def planned_updates(
     folds = is_plain and scorer.folds_updates(wrapper=trainer.model_wrapped if sharded else None)
     rows = prepared.dataset if prepared and isinstance(prepared.dataset, Dataset) else None
     with failing_together():
-        plan = plan_memory(trainer, scorer, tokenizer_of(trainer.processing_class), checkpoint, folds_updates=folds)
+        plan = plan_memory(trainer, scorer, rows, checkpoint, folds_updates=folds)
         plan = fitted(plan, rows, args, folds_updates=folds, is_sharded=sharded)
     updates = Updates(trainer, scorer, plan) if folds else None
     with failing_together():
         if updates and plan and prepared and rows is not None:
             longest, most_tokens = longest_in(rows), most_tokens_in(prepared, args)
             if not sharded and (args.device.type != "cpu" or limit_of(args)):  # a CPU's memory gives no error to catch
-                updates.try_the_worst(plan, longest, most_tokens)
+                has_state = bool(getattr(trainer.optimizer, "state", None))  # as a run that resumes has
+                updates.try_the_worst(plan, longest, most_tokens, has_state=has_state)
             trainer.accelerator.print(plan.line(longest, min(updates.cutting.largest(longest), most_tokens)))
     return updates
 

@@ -15,14 +15,19 @@ GPU_CONTEXT = (
 _KEPT_FREE = 0.05
 
 
+def host_memory() -> int:
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # in a container, psutil sees the host
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
 def used_and_free(device: torch.device) -> tuple[int, int]:
     """Return the bytes that this process uses, and those that it could still have, less a margin."""
     if device.type == "cpu":
         used, free = psutil.Process().memory_info().rss, psutil.virtual_memory().available
         processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        with suppress(OSError, ValueError):  # in a container, psutil sees the host
-            free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - used * processes)
-        free //= processes
+        free = min(free, host_memory() - used * processes) // processes
     elif device.type == "mps":
         used = torch.mps.current_allocated_memory()
         free = torch.mps.recommended_max_memory() - used

@@ -1,9 +1,11 @@
 """Measure what a pass allocates, at two small sizes, and extend that to any size.
 
 Each operator's result is noted as it appears and goes. What is alive after an operator grows linearly with the
-tokens, so two sizes give a line for each moment, and the peak is the highest of those lines.
+tokens, so two sizes give a line for each moment, and the peak is the highest of those lines. Eager attention keeps a
+score for each pair of a row's tokens, which takes a third size and a parabola.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -66,35 +68,43 @@ class PassMemory:
     fixed: np.ndarray
     per_token: np.ndarray
     per_scored: np.ndarray  # for each position of the output layer's tile
+    per_pair: np.ndarray  # of tokens in one row
     gradient_share: np.ndarray  # of the weights' gradients, that exist by then in an update's first pass
     tile: int
     largest_gradient: int  # a later pass has this twice, until it is added to the sum
+    width: int = sys.maxsize  # the most tokens in one row
 
     @classmethod
     def through(
-        cls, sizes: tuple[int, int], traces: list[dict[Stage, np.ndarray]], tile: int, largest_gradient: int
+        cls, sizes: tuple[int, ...], traces: list[dict[Stage, np.ndarray]], tile: int, largest_gradient: int
     ) -> "PassMemory":
         lines = []
-        for stage, small in traces[0].items():
-            large = traces[1][stage]
-            if small.shape != large.shape:  # its loops differ, as over experts or chunks, so only the peaks compare
-                small, large = (alive[:, [0, alive.sum(0).argmax()]] for alive in (small, large))
-            slope = np.maximum(large[0] - small[0], 0) / (sizes[1] - sizes[0])
+        for stage in traces[0]:
+            found = [trace[stage] for trace in traces]
+            if (
+                len({alive.shape for alive in found}) > 1
+            ):  # its loops differ, as over experts, so only the peaks compare
+                found = [alive[:, [0, alive.sum(0).argmax()]] for alive in found]
+            slopes = np.diff([alive[0] for alive in found], axis=0) / np.diff(sizes)[:, None]
+            pair = np.maximum(slopes[-1] - slopes[0], 0) / (sizes[-1] - sizes[0])
+            slope = np.maximum(slopes[0] - pair * (sizes[0] + sizes[1]), 0)
             scored = np.maximum(slope - slope[0], 0) * (stage.part == "head")
-            lines.append(np.stack([large[0] - slope * sizes[1], slope - scored, scored, large[1]]))
-        fixed, per_token, per_scored, gradients = np.concatenate(lines, 1)
-        return cls(fixed, per_token, per_scored, gradients / max(gradients.max(), 1), tile, largest_gradient)
+            fixed = found[1][0] - slope * sizes[1] - pair * sizes[1] ** 2
+            lines.append(np.stack([fixed, slope - scored, scored, pair, found[1][1]]))
+        fixed, per_token, per_scored, per_pair, gradients = np.concatenate(lines, 1)
+        return cls(fixed, per_token, per_scored, per_pair, gradients / max(gradients.max(), 1), tile, largest_gradient)
 
     def peak(self, tokens: int, gradients: float, *, is_alone: bool = False) -> int:
         """Return the most that is alive at once, with the `gradients`. An update's only pass makes those as it goes."""
         activations = self.fixed + self.per_token * tokens + self.per_scored * min(tokens, self.tile)
+        activations += self.per_pair * tokens * min(tokens, self.width)
         if is_alone:
             return int((activations + self.gradient_share * gradients).max())
         return int(activations.max() + gradients + self.largest_gradient)
 
 
 def measure(
-    run: Callable[[int], None], sizes: tuple[int, int], model: nn.Module, stages: Stages, tile: int
+    run: Callable[[int], None], sizes: tuple[int, ...], model: nn.Module, stages: Stages, tile: int
 ) -> PassMemory:
     """`run(tokens)` makes a forward and a backward pass. The model's gradients are left as they were."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]

@@ -30,7 +30,7 @@ def prepare_template(processing_class: ProcessingClass, system_prompt: str | Non
     templates = dict(trained) if isinstance(trained, dict) else {"default": trained}
     _add_response_schema(tokenizer, templates.get("tool_use") or templates.get("default", ""))
     if system_prompt:
-        fitting = [name for name, text in templates.items() if _takes_default(tokenizer, text, system_prompt)]
+        fitting = [name for name, text in templates.items() if takes_default(tokenizer, text, system_prompt)]
         templates |= {name: with_default_prompt(templates[name], system_prompt) for name in fitting}
         if others := [name for name in templates if name not in fitting]:
             yield f"The template {others[0]!r} can't take the run's system_prompt as a default. Send it with each chat."
@@ -47,7 +47,7 @@ def with_default_prompt(template: str, prompt: str) -> str:
     return _BEFORE + prompt + _AFTER + _EARLIER_DEFAULT.sub("", template)
 
 
-def _takes_default(tokenizer: Tokenizer, template: str, prompt: str) -> bool:
+def takes_default(tokenizer: Tokenizer, template: str, prompt: str) -> bool:
     """Whether the default gives the text that training gave. A template that needs more than a chat gets it untried."""
     chat = [{"role": "user", "content": "Hello."}]
 

@@ -15,6 +15,11 @@ class CallForm:
         self._is_json = '{"key":' in between.replace(" ", "")
         self._under = re.findall(r'"(\w+)":\{"key":', between.replace(" ", ""))  # the arguments' key beside the name
 
+    def split(self, text: str) -> tuple[str, list[tuple[str, object] | None]]:
+        """Return the text before the first call, and each call as `call_in` gives it."""
+        starts = [call.start() for call in self._start.finditer(text)]
+        return text[: min(starts, default=None)], [self.call_in(text[start:]) for start in starts]
+
     def call_in(self, text: str) -> tuple[str, object] | None:
         """Return the tool and the arguments of the first call in `text`, if that call is well-formed.
 
