@@ -56,7 +56,7 @@ def test_the_choices_are_printed_saved_and_repeat_the_run(command):
 
 
 @pytest.mark.parametrize(
-    ("rows", "batch", "epochs", "held_out"), [(30, 4, 10, None), (1000, 8, 1, 0.05), (2400, 16, 1, 0.05)]
+    ("rows", "batch", "epochs", "held_out"), [(30, 4, 10, 0), (1000, 8, 1, 0.05), (2400, 16, 1, 0.05)]
 )
 def test_small_data_gets_enough_updates_and_large_data_a_hold_out(command, rows, batch, epochs, held_out):
     write_jsonl("faq.jsonl", numbered_chats(rows))

@@ -86,7 +86,7 @@ def _hold_out(options: Options) -> Iterator[Choice]:
     if "eval_fraction" in given or not isinstance(rows, Dataset) or origin_of(rows).prepared:
         return
     if len(rows) < _LEAST_ROWS_FOR_A_HOLD_OUT and not is_wanted:
-        yield Choice({"eval_fraction": None}, f"{len(rows):,} rows can't spare any for a hold-out")
+        yield Choice({"eval_fraction": 0}, f"{len(rows):,} rows can't spare any for a hold-out")
     else:
         count = min(_within(len(rows) // 20, _HELD_OUT_ROWS), math.ceil(len(rows) / 10))
         values = {"eval_fraction": float(f"{count / len(rows):.2g}"), "eval_strategy": _evaluation_strategy(options)}
