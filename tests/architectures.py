@@ -10,10 +10,13 @@ import pytest
 import torch
 import transformers
 import trl
-from folds import run
+from folds import run, sharing_rows
+from helpers import write_jsonl
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from vocabularies import chatml_tokenizer
 
 from trl_ext import SFTTrainer
+from trl_ext.cli import main
 
 SIZES = {
     32: "hidden_size d_model n_embd embedding_size word_embed_proj_dim emb_dim lru_width attention_hidden_size",
@@ -80,6 +83,11 @@ def test_a_step_is_stocks(architecture):
     ours = run(SFTTrainer, copy.deepcopy(model), **options)
     print(f"\n{architecture}: {ours.warnings or 'folds'}")
     assert is_same(ours, stock)
+    model.config.save_pretrained("shape"), chatml_tokenizer().save_pretrained("shape")
+    flags = f"--model_name_or_path shape --dataset_name {write_jsonl('rows.jsonl', sharing_rows())} --memory_limit 8GiB"
+    status = main(["check", *flags.split()])
+    print(f"\n{architecture}: forecast {status}")
+    assert status in (0, 2)  # a figure, or a message
     packing = {"packing": True, "max_length": 60, "per_device_train_batch_size": 8}
     try:
         packed = run(SFTTrainer, copy.deepcopy(model), **options, **packing)

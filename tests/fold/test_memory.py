@@ -166,3 +166,10 @@ def test_a_card_without_bfloat16_defaults_to_float16(monkeypatch, has_bfloat16, 
     monkeypatch.setattr(trl.SFTConfig, "__post_init__", lambda self: chosen.append((self.bf16 is not False, self.fp16)))
     config()
     assert chosen == [expected]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_experts_are_forecast_in_any_precision(dtype, forecast):
+    model("experts").config.save_pretrained("7b")
+    status, memory = forecast(f"--dtype {dtype} --bf16 false")
+    assert status == 0 and memory["activations_bytes"] > 0 and memory["flops"] > 0

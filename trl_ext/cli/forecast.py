@@ -1,6 +1,8 @@
 """What `check` predicts of a run's memory and time, from a twin of its model without weights."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -51,6 +53,21 @@ class Method:
     bits: int | None
     stage: int  # of ZeRO: from 1 on the optimizer is sharded, from 2 on the gradients, and at 3 or under FSDP all
     processes: int
+
+
+class _Untraceable(ValueError):
+    pass
+
+
+@contextmanager
+def _traced(twin: Scorer) -> Iterator[None]:
+    try:
+        with faked(twin.model):
+            yield
+    except Exception as error:  # a model's own code, which may branch on values
+        raise _Untraceable(
+            f"it can't be traced without its weights ({error!r:.120}). `train` measures it before step 1."
+        ) from error
 
 
 class Forecast:
@@ -119,7 +136,7 @@ class Forecast:
         return self._twins[key]
 
     def _measure(self, twin: Scorer, as_stock: bool, how: Recompute) -> PassMemory:
-        with faked(twin.model):
+        with _traced(twin):
             return replace(twin.pass_memory(how, self.device_type, as_stock=as_stock), width=self.width)
 
     def _folds(self, method: Method) -> bool:
@@ -174,7 +191,9 @@ class Forecast:
         # Tracing takes seconds. It is skipped where there is room for a copy of the weights for each 1,000 tokens.
         if budget.held + budget.gradients + budget.weights * (1 + self.longest / 1000) < limit / 2:
             return True
-        return self._needed(self.method) <= limit
+        with suppress(_Untraceable):
+            return self._needed(self.method) <= limit
+        return budget.held + budget.gradients < 0.8 * limit  # the run measures the real model before step 1
 
     def memory(self) -> Row:
         plan, tokens = self._plan(self.method)
@@ -236,7 +255,7 @@ class Forecast:
         # Attention costs by the length of a token's document, and a recurrent layer's loops are slow to trace.
         typical = min(round(np.average(lengths, weights=lengths)), 256 if twin.has_recurrence else self.longest) + 1
         tokens = report.tokens * (folded_share(self.prepared, args) if self._folds(self.method) else 1)
-        with faked(twin.model):
+        with _traced(twin):
             per_token = (
                 twin.pass_flops(plan.way_for(typical), typical, min(report.trained_tokens / tokens, 1)) / typical
             )

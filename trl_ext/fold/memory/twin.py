@@ -4,11 +4,13 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from trl_ext.fold.memory.recompute import layers_in
@@ -30,6 +32,17 @@ def meta_model(
     return model
 
 
+class _ExpertsInAnyPrecision(TorchDispatchMode):
+    """torch knows the shape of the experts' grouped product only in bfloat16, though it computes it in others too."""
+
+    def __torch_dispatch__(self, function: Any, _: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if function is not torch.ops.aten._grouped_mm.default:
+            return function(*args, **kwargs or {})
+        left, right, ends = args[:3]
+        groups = ends.shape if left.ndim == right.ndim else ()
+        return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
 @contextmanager
 def faked(model: nn.Module) -> Iterator[None]:
     """Let a model on the meta device run in the block, with tensors that have shapes and no memory.
@@ -37,7 +50,7 @@ def faked(model: nn.Module) -> Iterator[None]:
     They pass for a CPU's, since on the meta device attention would take its quadratic kernel, and autocast is off.
     """
     mode = vars(model).setdefault("_fake_mode", FakeTensorMode(allow_non_fake_inputs=True))
-    with mode:
+    with mode, _ExpertsInAnyPrecision():
         fakes: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
         for module in model.modules():
             for store in (module._parameters, module._buffers):
