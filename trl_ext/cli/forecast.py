@@ -196,6 +196,9 @@ class Forecast:
         return budget.held + budget.gradients < 0.8 * limit  # the run measures the real model before step 1
 
     def memory(self) -> Row:
+        if self.device_type == "cpu":  # a first pass loads libraries, which a run holds too
+            (plan := self._plan(self.method)[0]).memory(plan.ladder[0])
+            self.runtime = used_and_free(torch.device("cpu"))[0]
         plan, tokens = self._plan(self.method)
         budget, fits = plan.budget, plan.reach(tokens)
         how = plan.way_for(tokens)
