@@ -64,6 +64,7 @@ def test_small_data_gets_enough_updates_and_large_data_a_hold_out(command, rows,
     assert found["per_device_train_batch_size"] * found["gradient_accumulation_steps"] == batch
     assert (found["num_train_epochs"], found["eval_fraction"]) == (epochs, held_out)
     assert found.get("load_best_model_at_end", False) == bool(held_out)
+    assert (found["learning_rate"], found["lora_dropout"]) == ((1e-3, 0) if held_out else (2e-3, 0.1))
     assert choices(command, "MODEL faq.jsonl --num_processes 4")["gradient_accumulation_steps"] == batch // 4
 
 
@@ -111,7 +112,7 @@ def test_qlora_is_chosen_where_the_base_does_not_fit(command, limit, expected):
     AutoConfig.for_model("llama", **sizes).save_pretrained("7b")
     chatml_tokenizer().save_pretrained("7b")
     found = choices(command, f"7b faq.jsonl --bf16 true --memory_limit {limit}")
-    assert (found["dtype"], found.get("load_in_4bit"), found["learning_rate"]) == ("bfloat16", expected, 2.1e-4)
+    assert (found["dtype"], found.get("load_in_4bit"), found["learning_rate"]) == ("bfloat16", expected, 4.2e-4)
 
 
 def test_the_best_checkpoint_is_kept_and_the_page_has_curves_by_source_and_wrong_answers_first(command):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from datasets import Dataset
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 from trl import get_peft_config
 
 from trl_ext.cli.forecast import Forecast
@@ -28,6 +28,7 @@ from trl_ext.train import adapter_rate, limit_of, width_of
 
 _LEAST_ROWS_FOR_A_HOLD_OUT, _HELD_OUT_ROWS = 400, (40, 500)
 _LEAST_UPDATES, _MOST_EPOCHS = 80, 12
+_SMALL_DATA_ROWS, _SMALL_DATA_RATE, _SMALL_DATA_DROPOUT = 400, 2, 0.1
 _BATCH_ROWS, _MOST_TRAINED_TOKENS = (4, 64), 1 << 16
 _EVALUATIONS, _LOGS = 5, 40
 
@@ -69,7 +70,7 @@ def choice_lines(choices: list[Choice]) -> Iterator[str]:
 def _from_the_rows(options: Options) -> Iterator[Choice]:
     if _trains_lora(options) and not is_adapter(options.model.model_name_or_path):
         lora = {"use_peft": True, "lora_target_modules": "all-linear", "lora_r": 16, "lora_alpha": 32}
-        yield Choice(lora | {"lora_dropout": 0.0}, "LoRA on every linear layer needs the least memory and disk")
+        yield Choice(lora, "LoRA on every linear layer needs the least memory and disk")
     yield from _hold_out(options)
 
 
@@ -111,13 +112,22 @@ def _from_the_examples(options: Options) -> Iterator[Choice]:
         )
     yield from _precision(options, Forecast(options, prepared, tokenizer_of(preparations["train"].processing_class)))
     if _trains_lora(options) or is_adapter(name):
-        rate = adapter_rate(config, get_peft_config(options.model))
-        yield Choice({"learning_rate": rate}, f"an adapter's rate at a width of {width_of(config):,}")
+        yield from _adapter(options, config, prepared)
     else:
         yield Choice({"learning_rate": float(options.config.learning_rate)}, "TRL's rate for full tuning")
     if not origin_of(preparations["train"].original).prepared:
         yield Choice({"packing": False}, "the fold skips padding anyway, and single rows shuffle better than packs")
     yield from _updates(options, prepared, has_hold_out="eval" in preparations)
+
+
+def _adapter(options: Options, config: PreTrainedConfig, prepared: Prepared) -> Iterator[Choice]:
+    is_small = isinstance(prepared.dataset, Dataset) and prepared.report.examples < _SMALL_DATA_ROWS
+    rate = adapter_rate(config, get_peft_config(options.model)) * (_SMALL_DATA_RATE if is_small else 1)
+    doubled = ", doubled for a short run on small data" if is_small else ""
+    yield Choice({"learning_rate": rate}, f"an adapter's rate at a width of {width_of(config):,}{doubled}")
+    if not is_adapter(options.model.model_name_or_path):
+        dropout, seen = (_SMALL_DATA_DROPOUT, "many times") if is_small else (0.0, "about once")
+        yield Choice({"lora_dropout": dropout}, f"each example is seen {seen}")
 
 
 def _precision(options: Options, forecast: Forecast) -> Iterator[Choice]:
