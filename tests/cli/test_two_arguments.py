@@ -154,6 +154,11 @@ def test_in_a_terminal_progress_is_one_line(command, monkeypatch):
     assert [line.count("\rStep") for line in text.split("\n") if "tokens/s" in line] == [3]
 
 
+def test_chat_says_when_a_run_saved_no_model(command):
+    Path("refused").mkdir()
+    assert "holds no model" in command("chat refused")[2]
+
+
 def test_chat_answers_each_line_as_plain_transformers_does(command, monkeypatch):
     line = "train MODEL faq.jsonl --max_steps 3 --learning_rate 0.05 --system_prompt Terse. --output_dir out"
     assert command(line)[0] == command("export out")[0] == 0

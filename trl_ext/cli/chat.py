@@ -34,6 +34,8 @@ def run(arguments: list[str]) -> int:
     asked = own_parser("chat").parse_args(arguments)
     if asked.max_new_tokens < 1 or not asked.temperature >= 0:
         raise UsageError("--max_new_tokens must be at least 1, and --temperature at least 0.")
+    if Path(asked.run).is_dir() and not any(Path(asked.run).glob("*config.json")):
+        raise UsageError(f"{asked.run} holds no model. If its run didn't finish, train again or name a checkpoint.")
     absent = "" if Path(asked.run).exists() else ", which is no folder here"
     with usage_errors(f"Can't load {asked.run}{absent}: "):
         system = settings_of_run(asked.run, Settings()).system_prompt

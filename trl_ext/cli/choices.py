@@ -180,10 +180,10 @@ def _updates(options: Options, prepared: Prepared, *, has_hold_out: bool) -> Ite
         epochs = _within(math.ceil(_LEAST_UPDATES / in_an_epoch), (1, _MOST_EPOCHS))
         epochs = args.num_train_epochs if "num_train_epochs" in given else epochs
         steps = math.ceil(epochs * in_an_epoch)
-        why = "are enough" if epochs == 1 else f"of {in_an_epoch} an epoch, as small data needs about {_LEAST_UPDATES}"
-        yield Choice({"num_train_epochs": epochs}, f"{steps:,} updates {why}")
+        aim = f"{steps:,} updates in all; the aim is at least {_LEAST_UPDATES}, within {_MOST_EPOCHS} epochs"
+        yield Choice({"num_train_epochs": epochs}, aim)
     schedule = {"lr_scheduler_type": "linear", "warmup_steps": steps // 20, "logging_steps": max(steps // _LOGS, 1)}
-    yield Choice(schedule, "the rate rises for a twentieth of the updates, and then falls to 0")
+    yield Choice(schedule, "any warm-up takes a twentieth of the updates, and the rate then falls to 0")
     yield _checkpoints(args, given, steps, is_evaluated=has_hold_out and args.eval_strategy != "no")
 
 

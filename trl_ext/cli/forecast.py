@@ -192,13 +192,18 @@ class Forecast:
         if budget.held + budget.gradients + budget.weights * (1 + self.longest / 1000) < limit / 2:
             return True
         with suppress(_Untraceable):
+            self._measure_runtime()
             return self._needed(self.method) <= limit
         return budget.held + budget.gradients < 0.8 * limit  # the run measures the real model before step 1
 
-    def memory(self) -> Row:
-        if self.device_type == "cpu":  # a first pass loads libraries, which a run holds too
+    def _measure_runtime(self) -> None:
+        """A first pass loads libraries, which a run on a CPU holds too."""
+        if self.device_type == "cpu":
             (plan := self._plan(self.method)[0]).memory(plan.ladder[0])
             self.runtime = used_and_free(torch.device("cpu"))[0]
+
+    def memory(self) -> Row:
+        self._measure_runtime()
         plan, tokens = self._plan(self.method)
         budget, fits = plan.budget, plan.reach(tokens)
         how = plan.way_for(tokens)

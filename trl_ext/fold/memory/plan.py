@@ -139,7 +139,9 @@ class MemoryPlan:
         fixes = [f"max_length={most // 64 * 64} would fit"] if most >= 64 else []
         if self.ladder[-1].quarters is None:
             fixes.append("unset activation_checkpointing, so that what doesn't fit is recomputed")
-        fixes.append("a higher memory_limit, LoRA, load_in_4bit or sharding over more GPUs would make room")
+        if needed > budget.limit:
+            fixes.append(f"memory_limit={-(-needed >> 20)}MiB, if the device has that")
+        fixes.append("if the run lacks them, LoRA, load_in_4bit or sharding over GPUs would make room")
         return f"{what} has {tokens:,} tokens. With {self.ladder[-1]} it {outcome}. Fix: {'; '.join(fixes)}."
 
     def line(self, longest: int, most_tokens: int) -> str:
