@@ -19,6 +19,7 @@ from trl import get_peft_config
 from trl_ext.cli.inputs import loading_options
 from trl_ext.cli.options import Options
 from trl_ext.cli.sharing import folded_share
+from trl_ext.cli.status import UsageError
 from trl_ext.core import Row, Tokenizer, in_units
 from trl_ext.fold import (
     AS_CHOSEN,
@@ -97,7 +98,9 @@ class Forecast:
             else getattr(torch, str(dtype).removeprefix("torch."))
         )
         named = (getattr(transformers, name, None) for name in self.config.architectures or ())
-        self.kind = next(filter(None, named), None) or MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        self.kind = next(filter(None, named), None) or MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
+        if self.kind is None:
+            raise UsageError(f"The config of {name} names no class of transformers under `architectures`. Add one.")
         self._twins: dict[tuple[int, torch.dtype, bool], Scorer] = {}
         self._memory = cache(self._measure)
 
