@@ -30,12 +30,23 @@ BENCHMARKS = {
     "shared-prefix": update.shared_prefix,
     "growth": growth.run,
     "learning": learning.run,
+    "like-lengths": learning.like_lengths,
     "facts": choices.facts,
     "tools": choices.tools,
     "maths": choices.maths,
     "untuned": choices.untuned,
 }
-NEED_NO_DATA = {"learning", "facts", "tools", "untuned", "predicted-memory", "memory", "longest-row", "recipes"}
+NEED_NO_DATA = {
+    "learning",
+    "like-lengths",
+    "facts",
+    "tools",
+    "untuned",
+    "predicted-memory",
+    "memory",
+    "longest-row",
+    "recipes",
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Times are in seconds.")

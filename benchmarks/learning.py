@@ -5,6 +5,8 @@ The task is generated: turn a shipping request, worded in one of several ways, i
 
 import random
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +31,9 @@ _WORDINGS = [
 _ASIDES = ["", "", "Hello again. ", "Sorry for the late notice, the morning was busy and the phones were down. "]
 
 
-def _task(count: int) -> list[list[dict[str, str]]]:
+def _task(size: int) -> list[list[dict[str, str]]]:
     draw, rows = random.Random(0), {}
-    while len(rows) < count:
+    while len(rows) < size:
         (origin, goal), (number, other) = draw.sample(_CITIES, 2), draw.sample(range(2, 100), 2)
         facts = {
             "count": number,
@@ -65,17 +67,27 @@ def _score(model: Any, tokenizer: Any, held_out: list[list[dict[str, str]]]) -> 
 
 
 def run(data: Path | None, scale: float) -> None:
+    _compare(scale, SEEDS, ["stock", "ours", "ours, bfd", "ours, shared_prefix", "control, labels shifted by one"])
+
+
+def like_lengths(data: Path | None, scale: float) -> None:
+    """`bfd` puts rows of like length together. Packs in the rows' own order are the control for that."""
+    _compare(scale, range(1, 13), ["ours", "ours, bfd", "ours, sequential"])
+
+
+def _compare(scale: float, seeds: Sequence[int], names: list[str]) -> None:
     updates = max(1, int(UPDATES * scale))
     size = updates * EXAMPLES_PER_UPDATE
-    chats, tokenizer = _task(HELD_OUT + size * len(SEEDS)), AutoTokenizer.from_pretrained(vocabularies.SMOLLM)
+    chats, tokenizer = _task(HELD_OUT + size * len(seeds)), AutoTokenizer.from_pretrained(vocabularies.SMOLLM)
     results = defaultdict(list)
-    for number, seed in enumerate(SEEDS):  # each has examples of its own
+    for number, seed in enumerate(seeds):  # each has examples of its own
         rows = Dataset.from_list([{"messages": chat} for chat in chats[HELD_OUT + number * size :][:size]])
         examples = trl_ext.prepare_dataset(rows, tokenizer, trl_ext.SFTConfig(assistant_only_loss=True)).dataset
         shifted = examples.map(lambda row: {"labels": [*row["labels"][1:], -100]})
         lengths = [len(ids) for ids in examples["input_ids"]]
-        length = next(
-            n for n in range(max(lengths), sum(lengths) + 1) if len(trl_ext.plan_packs(lengths, n)) <= updates
+        length, length_in_order = (
+            next(n for n in count(max(lengths)) if len(trl_ext.plan_packs(lengths, n, strategy)) <= updates)
+            for strategy in ("bfd", "sequential")
         )
         unpacked = {"per_device_train_batch_size": EXAMPLES_PER_UPDATE, "assistant_only_loss": True}
         packed = unpacked | {"per_device_train_batch_size": 1, "packing": True, "max_length": length}
@@ -84,8 +96,16 @@ def run(data: Path | None, scale: float) -> None:
             ("ours", "ours", rows, unpacked),
             ("ours, bfd", "ours", rows, packed),
             ("ours, shared_prefix", "ours", rows, packed | {"packing_strategy": "shared_prefix"}),
+            (
+                "ours, sequential",
+                "ours",
+                rows,
+                packed | {"packing_strategy": "sequential", "max_length": length_in_order},
+            ),
             ("control, labels shifted by one", "ours", shifted, unpacked),
         ]:
+            if name not in names:
+                continue
             model = AutoModelForCausalLM.from_pretrained(vocabularies.SMOLLM, dtype=torch.float32)
             options |= {"num_train_epochs": 1, "learning_rate": 2e-4, "activation_checkpointing": False, "seed": seed}
             seconds, result = timed(build_trainer(side, model, tokenizer, source, **options).train)

@@ -133,7 +133,7 @@ def test_a_mixture_slices_local_data_and_keeps_its_values(run, entry):
     ("flags", "recipe", "words"),
     [
         ([], {"max_lenght": 5}, "Unknown key in recipe.yaml: max_lenght. Did you mean max_length?"),
-        (["--pakcing"], {}, "Did you mean packing?"),
+        (["--pakcing"], {}, "Did you mean --packing?"),
         ([], {"packing_strategy": "best"}, "Choose from 'bfd'"),
         ([], {"eval_strategy": "epoch"}, "eval_fraction"),
         ([], {"model_name_or_path": None}, "--model_name_or_path"),
@@ -146,7 +146,7 @@ def test_a_mixture_slices_local_data_and_keeps_its_values(run, entry):
         ([], {"datasets": [{"path": "data.jsonl", "fraction": "a"}]}, "not all 0"),
         ([], {"per_device_train_batch_size": 0}, "at least 1"),
         ([], {"lora_rank": 8}, "Did you mean lora_r?"),
-        (["--val_set_size", "0.1"], {}, "Did you mean eval_fraction?"),
+        (["--val_set_size", "0.1"], {}, "Did you mean --eval_fraction?"),
         ([], {"chat_template_path": "absent.jinja"}, "absent.jinja does not exist"),
         (["a.yaml"], {}, "Did you mean --config a.yaml?"),
         ([], {"eval_fraction": 0.1, "eval_dataset_name": "data.jsonl"}, "Set only one"),

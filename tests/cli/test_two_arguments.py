@@ -41,7 +41,7 @@ def choices(command, line):
     return {name: value for choice in json.loads(out)["choices"] for name, value in choice["values"].items()}
 
 
-def test_the_choices_are_printed_saved_and_repeat_the_run(command):
+def test_the_choices_are_printed_saved_and_repeat_the_run(command, monkeypatch):
     shown = choices(command, "MODEL faq.jsonl --num_train_epochs 2")
     status, out, _ = command("train MODEL faq.jsonl --num_train_epochs 2")
     folder = Path(shown["output_dir"])
@@ -50,9 +50,10 @@ def test_the_choices_are_printed_saved_and_repeat_the_run(command):
     assert all(f"--{name} " in out for name in shown) and "12 rows can't spare any" in out and "Steps: 6," in out
     assert command(f"train --config {folder}/trl_ext_config.yaml --output_dir again")[0] == 0
     torch.testing.assert_close(*(load_file(f"{run}/adapter_model.safetensors") for run in (folder, "again")))
-    status, out, err = command(f"evaluate {folder} --samples 1")
-    assert status == 0 and "12 rows" in out and "flatters" in err
     assert command(f"export {folder}")[0] == 0 and Path(f"{folder}-export/model.safetensors").exists()
+    monkeypatch.chdir(folder)  # from where the recipe's path to the data leads nowhere
+    status, out, err = command("evaluate . --samples 1")
+    assert status == 0 and "12 rows" in out and "may have been trained on" in out and "flatters" in err
 
 
 @pytest.mark.parametrize(

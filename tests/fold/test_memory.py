@@ -15,7 +15,7 @@ from vocabularies import chatml_tokenizer
 from trl_ext import SFTTrainer
 from trl_ext.cli import main
 from trl_ext.errors import ModelError
-from trl_ext.fold import LADDER, Budget, FoldOptions, Scorer, faked, meta_model
+from trl_ext.fold import LADDER, Budget, FoldOptions, Scorer, faked, meta_model, optimizer_ratio
 from trl_ext.train.update import Updates
 
 HERE = {"use_cpu": not ON_GPU, "bf16": False, "max_steps": 1, "max_length": None}
@@ -173,3 +173,10 @@ def test_experts_are_forecast_in_any_precision(dtype, forecast):
     model("experts").config.save_pretrained("7b")
     status, memory = forecast(f"--dtype {dtype} --bf16 false")
     assert status == 0 and memory["activations_bytes"] > 0 and memory["flops"] > 0
+
+
+def test_a_paged_optimizers_state_counts_only_under_a_limit():
+    assert [optimizer_ratio(config(optim="paged_adamw_8bit", memory_limit=limit)) for limit in (None, "8GiB")] == [
+        0,
+        0.5,
+    ]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from datasets import Dataset
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 from trl import get_peft_config
 
 from trl_ext.cli.forecast import Forecast
@@ -22,7 +22,7 @@ from trl_ext.core import Row, in_units, main_first, tokenizer_of
 from trl_ext.errors import DataError, DataWarning
 from trl_ext.fold import host_memory
 from trl_ext.load import origin_of
-from trl_ext.model import base_of, is_adapter
+from trl_ext.model import is_adapter
 from trl_ext.prepare import Prepared
 from trl_ext.train import adapter_rate, limit_of, width_of
 
@@ -107,17 +107,15 @@ def _from_the_examples(options: Options) -> Iterator[Choice]:
     with usage_errors():
         prepared = main_first(preparations["train"].run)
     with usage_errors(f"Can't load the config of {name}: "):
-        config = AutoConfig.from_pretrained(
-            base_of(name), trust_remote_code=options.config.trust_remote_code, revision=options.model.model_revision
-        )
-    yield from _precision(options, Forecast(options, prepared, tokenizer_of(preparations["train"].processing_class)))
+        forecast = Forecast(options, prepared, tokenizer_of(preparations["train"].processing_class))
+    yield from _precision(options, forecast)
     if _trains_lora(options) or is_adapter(name):
-        yield from _adapter(options, config, prepared)
+        yield from _adapter(options, forecast.config, prepared)
     else:
         yield Choice({"learning_rate": float(options.config.learning_rate)}, "TRL's rate for full tuning")
     if not origin_of(preparations["train"].original).prepared:
         yield Choice({"packing": False}, "the fold skips padding anyway, and single rows shuffle better than packs")
-    yield from _updates(options, prepared, has_hold_out="eval" in preparations)
+    yield from _updates(options, prepared, forecast.method.processes, has_hold_out="eval" in preparations)
 
 
 def _adapter(options: Options, config: PreTrainedConfig, prepared: Prepared) -> Iterator[Choice]:
@@ -153,10 +151,8 @@ def _precision(options: Options, forecast: Forecast) -> Iterator[Choice]:
         raise UsageError(f"The model doesn't fit in half precision with {room}. For QLoRA: pip install bitsandbytes")
 
 
-def _updates(options: Options, prepared: Prepared, *, has_hold_out: bool) -> Iterator[Choice]:
+def _updates(options: Options, prepared: Prepared, processes: int, *, has_hold_out: bool) -> Iterator[Choice]:
     args, given, report = options.config, options.given, prepared.report
-    gpus = 0 if options.chosen.get("use_cpu") else torch.cuda.device_count()
-    processes = options.run.num_processes or (args.world_size if args.world_size > 1 else max(gpus, 1))
     is_stream = not isinstance(prepared.dataset, Dataset)
     if is_stream and args.max_steps <= 0:
         raise UsageError("A stream has no known length, so training on it needs max_steps. Set it.")

@@ -38,9 +38,11 @@ def run(arguments: list[str]) -> int:
         with usage_errors():
             evaluator = _evaluator(options)
             settings = settings_of_run(name, Settings.from_args(config), options.chosen)
-            rows = rows_to_evaluate(name, splits_of(options, only_eval=True) if _has_data(options) else {}, settings)
+            splits = splits_of(options, only_eval=True) if _has_data(options) else {}
+            rows, are_held_out = rows_to_evaluate(name, splits, settings)
             settings, tokenizer = settings.for_evaluation(config.eval_packing), load_tokenizer(options)
-            result = evaluator.run(name, tokenizer, rows, settings, asked.compare == "" or asked.compare or False)
+            compare = asked.compare == "" or asked.compare or False
+            result = evaluator.run(name, tokenizer, rows, settings, compare, are_held_out=are_held_out)
         served = compare_with_server(server, result.answers, rows, tokenizer, settings) if server else None
     if asked.html:
         with usage_errors(f"Can't write --html {asked.html}: "):
@@ -63,7 +65,16 @@ def _with_the_runs_data(options: Options, arguments: list[str]) -> Options:
     if _has_data(options) or (held_out and held_out.cached_rows() is not None) or not recipe:
         return options
     names = ("dataset_", "datasets", "eval_dataset_name", "test_split_size", "streaming")
-    return parse("evaluate", arguments, choices={key: value for key, value in recipe.items() if key.startswith(names)})
+    choices = {key: value for key, value in recipe.items() if key.startswith(names)}
+    # The recipe's paths start where the run was started, which its `output_dir` shows.
+    here = Path(name).resolve()
+    for start in here.parents:
+        if here.is_relative_to(start / recipe.get("output_dir", name)):
+            for key in choices.keys() & {"dataset_name", "eval_dataset_name"}:
+                if choices[key] and (path := start / choices[key]).exists():
+                    choices[key] = os.path.relpath(path)
+            break
+    return parse("evaluate", arguments, choices=choices)
 
 
 def _evaluator(options: Options) -> Evaluator:

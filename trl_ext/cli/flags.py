@@ -183,6 +183,8 @@ def refuse_unknown(names: list[str], known: Collection[str], what: str) -> None:
     for name in names:
         plain = _plain(name)
         close = [_PEERS_NAMES[plain]] if plain in _PEERS_NAMES else difflib.get_close_matches(plain, known, 1)
+        if close and name.startswith("-") and close[0].isidentifier():
+            close = [f"--{close[0]}"]
         problems.append(f"Unknown {what}: {name}." + (f" Did you mean {close[0]}?" if close else " See --help-all."))
     if problems:
         raise UsageError("\n".join(problems))

@@ -51,6 +51,7 @@ class Method:
     """How a model is trained, as far as that bears on its memory."""
 
     adapter: PeftConfig | None
+    dtype: torch.dtype
     bits: int | None
     stage: int  # of ZeRO: from 1 on the optimizer is sharded, from 2 on the gradients, and at 3 or under FSDP all
     processes: int
@@ -79,11 +80,8 @@ class Forecast:
         adapter = PeftConfig.from_pretrained(name) if is_adapter(name) else get_peft_config(model)
         if adapter:
             adapter.inference_mode = False
-        self.method = Method(
-            adapter, bits, _stage(chosen), options.run.num_processes or max(torch.cuda.device_count(), 1)
-        )
         is_half = bool(chosen.get("bf16") or chosen.get("fp16"))
-        has_gpu = torch.cuda.is_available() or is_half or bits or self.method.stage
+        has_gpu = torch.cuda.is_available() or is_half or bits or _stage(chosen)
         self.device_type = "cuda" if has_gpu and not chosen.get("use_cpu") else "cpu"
         self.is_mixed = is_half or (self.device_type == "cuda" and chosen.get("bf16") is None)
         self.runtime = GPU_CONTEXT if self.device_type == "cuda" else used_and_free(torch.device("cpu"))[0]
@@ -92,11 +90,14 @@ class Forecast:
         self.config = AutoConfig.from_pretrained(
             base_of(name), trust_remote_code=self.args.trust_remote_code, **loading
         )
-        self.dtype = (
+        dtype = (
             (self.config.dtype or torch.float32)
             if dtype == "auto"
             else getattr(torch, str(dtype).removeprefix("torch."))
         )
+        gpus = 0 if chosen.get("use_cpu") else torch.cuda.device_count()
+        processes = options.run.num_processes or (self.args.world_size if self.args.world_size > 1 else max(gpus, 1))
+        self.method = Method(adapter, dtype, bits, _stage(chosen), processes)
         named = (getattr(transformers, name, None) for name in self.config.architectures or ())
         self.kind = next(filter(None, named), None) or MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
         if self.kind is None:
@@ -114,7 +115,7 @@ class Forecast:
 
     def _twin(self, method: Method) -> Scorer:
         is_sharded = method.stage == 3
-        dtype = torch.bfloat16 if method.stage and self.is_mixed else self.dtype
+        dtype = torch.bfloat16 if method.stage and self.is_mixed else method.dtype
         if (key := (id(method.adapter), dtype, is_sharded)) not in self._twins:
             model = meta_model(
                 self.kind, self.config, dtype, method.adapter and with_experts(method.adapter, self.config)
@@ -189,24 +190,24 @@ class Forecast:
 
     def fits_in(self, limit: int, dtype: str) -> bool:
         """Whether the run fits with its weights loaded in `dtype`."""
-        self.dtype = getattr(torch, dtype)
-        budget = self._budget(self.method, self._twin(self.method).model)
+        method = replace(self.method, dtype=getattr(torch, dtype))
+        budget = self._budget(method, self._twin(method).model)
         # Tracing takes seconds. It is skipped where there is room for a copy of the weights for each 1,000 tokens.
         if budget.held + budget.gradients + budget.weights * (1 + self.longest / 1000) < limit / 2:
             return True
         with suppress(_Untraceable):
-            self._measure_runtime()
-            return self._needed(self.method) <= limit
+            self._measure_runtime(method)
+            return self._needed(method) <= limit
         return budget.held + budget.gradients < 0.8 * limit  # the run measures the real model before step 1
 
-    def _measure_runtime(self) -> None:
+    def _measure_runtime(self, method: Method) -> None:
         """A first pass loads libraries, which a run on a CPU holds too."""
         if self.device_type == "cpu":
-            (plan := self._plan(self.method)[0]).memory(plan.ladder[0])
+            (plan := self._plan(method)[0]).memory(plan.ladder[0])
             self.runtime = used_and_free(torch.device("cpu"))[0]
 
     def memory(self) -> Row:
-        self._measure_runtime()
+        self._measure_runtime(self.method)
         plan, tokens = self._plan(self.method)
         budget, fits = plan.budget, plan.reach(tokens)
         how = plan.way_for(tokens)

@@ -66,7 +66,8 @@ def evaluate(
     owner = name if Path(name, "tokenizer_config.json").is_file() else base_of(name)
     tokenizer = AutoTokenizer.from_pretrained(owner, trust_remote_code=trust_remote_code)
     evaluator = Evaluator(samples, max_new_tokens, batch_size, {"trust_remote_code": trust_remote_code})
-    return evaluator.run(name, tokenizer, rows_to_evaluate(name, splits, settings), settings, compare)
+    rows, are_held_out = rows_to_evaluate(name, splits, settings)
+    return evaluator.run(name, tokenizer, rows, settings, compare, are_held_out=are_held_out)
 
 
 def settings_of_run(run: str, settings: Settings, chosen: Collection[str] = ()) -> Settings:
@@ -77,15 +78,15 @@ def settings_of_run(run: str, settings: Settings, chosen: Collection[str] = ()) 
     return replace(settings, **{name: value for name, value in stored.items() if name in names})
 
 
-def rows_to_evaluate(run: str, splits: dict[str, AnyDataset], settings: Settings) -> Dataset:
-    """Choose among the `splits` of the data that was named. Only what the data itself holds out is taken on trust.
+def rows_to_evaluate(run: str, splits: dict[str, AnyDataset], settings: Settings) -> tuple[Dataset, bool]:
+    """Choose among the `splits` of the data that was named, and say whether those rows are held out.
 
     A draw by `eval_fraction` changes with the seed and the file, so the run's own record goes before it.
     """
     held_out = HeldOut.read(run)
     if not splits:
         if held_out and (rows := held_out.cached_rows()) is not None:
-            return rows
+            return rows, True
         cause = (
             "The rows that it held out aren't in this machine's cache" if held_out else "It records no held-out rows"
         )
@@ -96,12 +97,12 @@ def rows_to_evaluate(run: str, splits: dict[str, AnyDataset], settings: Settings
     if held_out and "train" in loaded and not origin_of(loaded["train"]).prepared:
         whole = join(list(loaded.values())) if len(loaded) > 1 else loaded["train"]
         if (rows := held_out.found_in(whole, settings)) is not None:
-            return rows
+            return rows, True
     if "eval" not in loaded:
         cause = "The run's held-out rows aren't in this data" if held_out else "No rows are held out"
         fix = " Name no data to evaluate on the held-out rows." if held_out else ""
         warn(f"{cause}, so all of the data is evaluated. If the model was trained on it, that flatters it.{fix}")
-    return loaded.get("eval", loaded.get("train"))
+    return loaded.get("eval", loaded.get("train")), "eval" in loaded
 
 
 @dataclass
@@ -118,7 +119,14 @@ class Evaluator:
             raise ValueError("samples must be at least 0, and max_new_tokens at least 1.")
 
     def run(
-        self, name: str, tokenizer: Tokenizer, rows: Dataset, settings: Settings, compare: bool | str
+        self,
+        name: str,
+        tokenizer: Tokenizer,
+        rows: Dataset,
+        settings: Settings,
+        compare: bool | str,
+        *,
+        are_held_out: bool,
     ) -> Evaluation:
         """The base is asked in the run's own template. Another model has its own tokenizer, and template if any."""
         if has_images(rows, settings.ignore_columns):
@@ -126,7 +134,7 @@ class Evaluator:
                 "The rows have images, which `evaluate` can't give the model. Use the trainer's evaluate()."
             )
         other = _trained_from(name) if compare is True else compare
-        own = self._figures(name, tokenizer, rows, settings, self.loading)
+        own = self._figures(name, tokenizer, rows, settings, self.loading) | {"held_out": are_held_out}
         if not math.isfinite(own["eval_loss"]):
             raise ModelError(f"The loss of {name} is NaN. Its weights contain NaN, or overflow in this dtype.")
         if not other:

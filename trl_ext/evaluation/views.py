@@ -43,7 +43,8 @@ def _table(results: list[Row]) -> list[list[str]]:
 def _extent(result: Row) -> str:
     calls = f", {result['tool_calls']} of them tool calls" if result["tool_calls"] else ""
     scored = f"{result['rows']:,} rows, {result['trained_tokens']:,} trained tokens"
-    return f"{scored}; {result['generated']} answers generated{calls}"
+    caveat = "" if result["held_out"] else ". The rows are not held out, so they may have been trained on."
+    return f"{scored}; {result['generated']} answers generated{calls}{caveat}"
 
 
 def exchanges(of_models: list[list[Row]]) -> Iterator[Exchange]:

@@ -1,16 +1,16 @@
 """A batch counts rows: the examples of an unrolled chat are one, and a row that only fills the batch is none."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 from datasets import Dataset
-from torch import Tensor
+from torch.utils.data import Sampler
 from transformers import TrainingArguments
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 
-from trl_ext.core import IGNORE, ModelInputs, Row, from_every_rank
+from trl_ext.core import IGNORE, ModelInputs, Row
 from trl_ext.train.collated_labels import Collate
 
 _ROW_SIZES = "trl_ext_row_sizes"
@@ -29,8 +29,11 @@ class Chats(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> list[Row]:
         return self.examples.__getitems__(self._order[self._edges[index] : self._edges[index + 1]].tolist())
 
-    def last_examples(self) -> np.ndarray:
-        return self._order[self._edges[1:] - 1]
+    def sampler(self, examples: Dataset, sampler_of: Callable[[Dataset], Sampler]) -> Sampler | None:
+        """Return a sampler of the chats, or None if it is a subclass's own that counts examples."""
+        sampler = sampler_of(examples.select(self._order[self._edges[1:] - 1]))
+        drawn = sampler.lengths if isinstance(sampler, BatchRebalanceSampler) else sampler  # its length counts batches
+        return sampler if isinstance(drawn, Sized) and len(drawn) == len(self) else None
 
 
 def collate_rows(collate: Collate, rows: Sequence[Row | list[Row]], *, adds_sizes: bool = False) -> ModelInputs:
@@ -41,12 +44,6 @@ def collate_rows(collate: Collate, rows: Sequence[Row | list[Row]], *, adds_size
         sizes = [[len(chat), sum(len(example.get("input_ids", ())) for example in chat)] for chat in chats]
         batch[_ROW_SIZES] = torch.tensor(sizes)
     return batch
-
-
-def takes_each_once(sampler: object, rows: int) -> bool:
-    if isinstance(sampler, BatchRebalanceSampler):  # whose length counts batches
-        return len(sampler.lengths) == rows
-    return isinstance(sampler, Sized) and len(sampler) == rows
 
 
 def rows_in_last_batch(sampler: object, batch_size: int, args: TrainingArguments) -> int | None:
@@ -72,19 +69,3 @@ def without_repeats(batches: list[ModelInputs], real: int | None, accelerator: A
             is_flattened = len(labels) != sizes[-1][:, 0].sum()
             labels[(slice(None), slice(tokens, None)) if is_flattened else slice(examples, None)] = IGNORE
     return batches
-
-
-def in_parts(batch: ModelInputs, size: int) -> list[ModelInputs]:
-    """Split a padded batch that unrolled chats have made larger than `size`. All ranks get equally many parts."""
-    rows = len(batch["labels"])
-    count = max(from_every_rank(-(-rows // size)))
-    if count == 1:
-        return [batch]
-    parts = []
-    for index in range(count):
-        start = min(index * size, rows - 1)
-        part = {
-            name: value[start : start + size] if isinstance(value, Tensor) else value for name, value in batch.items()
-        }
-        parts.append(part if index * size < rows else part | {"labels": torch.full_like(part["labels"], IGNORE)})
-    return parts

@@ -31,7 +31,7 @@ class UnaskedCheckpoints(TrainerCallback):
             if number == self._caught == signal.SIGINT:
                 raise KeyboardInterrupt
             self._caught = number
-            warn("Stopping after this update, with a checkpoint. A second Ctrl-C stops at once, without one.")
+            warn("Stopping at the end of an update, with a checkpoint. A second Ctrl-C stops at once, without one.")
 
         self._caught = self._agreed = 0
         is_main_thread = threading.current_thread() is threading.main_thread()

@@ -114,8 +114,6 @@ def plan_memory(
     state = int(
         sizes.trained * optimizer_ratio(args, optimizer if isinstance(optimizer, torch.optim.Optimizer) else None)
     )
-    if not limit and any(word in str(args.optim).lower() for word in ("paged", "galore", "apollo")):
-        state = 0  # it pages its state out or projects it, so its size is no reason to refuse
     used, free = used_and_free(args.device)  # now that a pass has loaded its libraries and touched the weights
     runtime = max(used - sizes.weights - state * bool(getattr(optimizer, "state", None)), 0)
     budget = Budget(

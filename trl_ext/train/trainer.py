@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
@@ -47,7 +47,7 @@ from trl_ext.model import (
     writing_weights,
 )
 from trl_ext.prepare import differences
-from trl_ext.train.batching import Chats, collate_rows, in_parts, rows_in_last_batch, takes_each_once, without_repeats
+from trl_ext.train.batching import Chats, collate_rows, rows_in_last_batch, without_repeats
 from trl_ext.train.checkpoints import UnaskedCheckpoints
 from trl_ext.train.collated_labels import Collate
 from trl_ext.train.collator import collator_for, marker_collator
@@ -58,6 +58,7 @@ from trl_ext.train.guards import BatchGuard, ChangeGuard, FolderClaim, SaveCheck
 from trl_ext.train.loaders import keeping_the_last_batch, stream_loader, train_sampler, with_workers_apart
 from trl_ext.train.loss import SourceLosses, WeightedLoss, own_mean, recorded_scores, require_weights_usable
 from trl_ext.train.memory import AtTrainBegin, stored_plan
+from trl_ext.train.parts import each_part
 from trl_ext.train.rate import plain_rate, settle_rate
 from trl_ext.train.resume import (
     check_state,
@@ -79,7 +80,7 @@ from trl_ext.train.setup import (
     prepare_for_training,
 )
 from trl_ext.train.trl_constructor import TrlConstructor, as_sft_config, check_seams, incompatible_trl
-from trl_ext.train.update import Updates, WaitingBatches, planned_updates, syncing_at_the_last
+from trl_ext.train.update import Updates, WaitingBatches, planned_updates
 
 
 class SFTTrainer(trl.SFTTrainer):
@@ -91,7 +92,6 @@ class SFTTrainer(trl.SFTTrainer):
     _signature_columns: list[str]
     _batches_take_chats = False
     _real_in_last_batch: int | None = None
-    current_gradient_accumulation_steps: float
 
     @wraps(trl.SFTTrainer.__init__, assigned=())  # type: ignore[misc]  # for its signature
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -217,20 +217,21 @@ class SFTTrainer(trl.SFTTrainer):
             with nullcontext() if is_training else keeping_the_last_batch(self.args):
                 return with_workers_apart(load(dataset, sampler_fn=sampler_fn))
         rows, prepared = dataset, self._data.prepared_as(dataset)
+        sampler = None
         if prepared and prepared.chats is not None and sampler_fn:
             chats = Chats(self._remove_unused_columns(dataset, description), prepared.chats)
-            sampler = sampler_fn(dataset.select(chats.last_examples()))
-            if takes_each_once(sampler, len(chats)):  # else a subclass's own counts examples
-                rows, sampler_fn, self._batches_take_chats = chats, lambda _: sampler, True
-        sampled = sampler_fn(dataset) if sampler_fn and self.args.world_size > 1 else None
+            if (sampler := chats.sampler(dataset, sampler_fn)) is not None:
+                rows, self._batches_take_chats = chats, True
+        if sampler is None and sampler_fn:
+            sampler = sampler_fn(dataset)
         self._real_in_last_batch = real = rows_in_last_batch(
-            rows if sampled is None else sampled, batch_size, self.args
+            rows if sampler is None else sampler, batch_size, self.args
         )
         collate = self.data_collator
         if rows is not dataset or real is not None:
             self.data_collator = partial(collate_rows, collate, adds_sizes=real is not None)
         try:
-            return with_workers_apart(load(rows, sampler_fn=sampler_fn))
+            return with_workers_apart(load(rows, sampler_fn=sampler_fn and (lambda _: sampler)))
         finally:
             self.data_collator = collate
 
@@ -309,26 +310,11 @@ class SFTTrainer(trl.SFTTrainer):
         return scored.loss
 
     def _step_by_batch(self, model: nn.Module, batches: list[ModelInputs], tokens: Tensor | None) -> Tensor:
-        if self._batches_take_chats and self.is_in_train:
-            parts = [part for batch in batches for part in in_parts(batch, self._train_batch_size)]
-            # The caller divides a batch's mean by this, so a batch in parts weighs what it did whole.
-            accumulated = self.current_gradient_accumulation_steps
-            self.current_gradient_accumulation_steps = accumulated * len(parts) / len(batches)
-            try:
-                return self._step_by_part(model, parts, tokens)
-            finally:
-                self.current_gradient_accumulation_steps = accumulated
-        return self._step_by_part(model, batches, tokens)
-
-    def _step_by_part(self, model: nn.Module, batches: list[ModelInputs], tokens: Tensor | None) -> Tensor:
-        losses, is_ddp = [], self.accelerator.num_processes > 1 and not is_sharded(self)
-        for index, batch in enumerate(syncing_at_the_last(batches, self.accelerator), 1):
-            with (
-                self.accelerator.no_sync(model) if is_ddp and index < len(batches) else nullcontext(),
-                self._scoring(model, batch),
-                self._weighted_loss.required_for(batch),
-            ):
-                losses.append(super().training_step(model, batch, tokens))
+        losses, size = [], self._train_batch_size if self._batches_take_chats and self.is_in_train else None
+        with closing(each_part(self, model, batches, size)) as parts:
+            for part in parts:
+                with self._scoring(model, part), self._weighted_loss.required_for(part):
+                    losses.append(super().training_step(model, part, tokens))
         return sum(losses[1:], losses[0])
 
     def prediction_step(

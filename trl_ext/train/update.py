@@ -1,15 +1,15 @@
 """An update as a whole: the documents of all its batches, folded as one tree and computed in passes that fit."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import trl
-from accelerate import Accelerator, DistributedType
+from accelerate import DistributedType
 from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from torch import Tensor, nn
@@ -39,9 +39,8 @@ from trl_ext.fold import (
 )
 from trl_ext.prepare import Prepared
 from trl_ext.train.memory import fitted, limit_of, longest_in, most_tokens_in, plan_memory, storable
+from trl_ext.train.parts import syncing_at_the_last
 from trl_ext.train.setup import is_sharded
-
-T = TypeVar("T")
 
 
 class Scored(NamedTuple):
@@ -252,17 +251,6 @@ def planned_updates(
                 updates.try_the_worst(plan, longest, most_tokens, has_state=has_state)
             trainer.accelerator.print(plan.line(longest, min(updates.cutting.largest(longest), most_tokens)))
     return updates
-
-
-def syncing_at_the_last(parts: Sequence[T], accelerator: Accelerator) -> Iterator[T]:
-    """Yield the parts of a step. DeepSpeed takes the optimizer's step in a backward pass that syncs."""
-    state, syncs = accelerator.gradient_state, accelerator.sync_gradients
-    try:
-        for index, part in enumerate(parts, 1):
-            state._set_sync_gradients(syncs and index == len(parts))
-            yield part
-    finally:
-        state._set_sync_gradients(syncs)
 
 
 def _tokens_in(batch: ModelInputs) -> int:

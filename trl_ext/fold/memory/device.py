@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
-GPU_CONTEXT = (
-    600 << 20
-)  # an allowance for the driver's context and the libraries' workspaces, which torch doesn't count
+# An allowance for the driver's context and the libraries' workspaces, which torch doesn't count.
+GPU_CONTEXT = 600 << 20
 _KEPT_FREE = 0.05
 
 
@@ -55,7 +54,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def optimizer_ratio(args: TrainingArguments, optimizer: torch.optim.Optimizer | None = None) -> float:
     """Return the size of the optimizer's state, as a multiple of the trained weights', from a step on one matrix."""
-    if "8bit" in str(args.optim).lower() or "4bit" in str(args.optim).lower():  # their steps may need a GPU
+    name = str(args.optim).lower()
+    if getattr(args, "memory_limit", None) is None and any(word in name for word in ("paged", "galore", "apollo")):
+        return 0  # it pages its state out or projects it, so its size is no reason to refuse
+    if "8bit" in name or "4bit" in name:  # their steps may need a GPU
         return 0.5
     weight = nn.Parameter(torch.zeros(256, 256))
     weight.grad = torch.ones_like(weight)

@@ -81,9 +81,8 @@ class PassMemory:
         lines = []
         for stage in traces[0]:
             found = [trace[stage] for trace in traces]
-            if (
-                len({alive.shape for alive in found}) > 1
-            ):  # its loops differ, as over experts, so only the peaks compare
+            # Where its loops differ, as over experts, only the peaks compare.
+            if len({alive.shape for alive in found}) > 1:
                 found = [alive[:, [0, alive.sum(0).argmax()]] for alive in found]
             slopes = np.diff([alive[0] for alive in found], axis=0) / np.diff(sizes)[:, None]
             pair = np.maximum(slopes[-1] - slopes[0], 0) / (sizes[-1] - sizes[0])
