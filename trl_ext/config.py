@@ -71,6 +71,8 @@ def _as_mapping(shares: dict[str, float] | str | None) -> dict[str, float] | str
 class SFTConfig(trl.SFTConfig):
     """Every option of `trl.SFTConfig`, and those below. Wrong or contradictory values fail here, not at step 1."""
 
+    _VALID_DICT_FIELDS = [*trl.SFTConfig._VALID_DICT_FIELDS, "processor_init_kwargs"]
+
     # Reading the rows
     ignore_columns: list[str] | None = _option("ignore_columns", "Columns that are not read, whatever their names.")
     system_prompt: str | None = _option("system_prompt", "Opens each conversation that has no system message.")
@@ -81,6 +83,11 @@ class SFTConfig(trl.SFTConfig):
     )
     hold_out_by: str | None = _option(
         "hold_out_by", "Whether rows with the same prompt stay on one side of eval_fraction's split, as they do unset."
+    )
+
+    processor_init_kwargs: dict[str, Any] | str | None = field(
+        default=None,
+        metadata={"help": "For rows with images, settings of the processor, such as the size it scales to."},
     )
 
     # Labels

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from vocabularies import chatml_tokenizer
 
 from trl_ext import DataError, load_data
+from trl_ext.core import Settings
 from trl_ext.core.settings import Settings
-from trl_ext.dialects.columns.images import has_images
+from trl_ext.dialects import has_images
 from trl_ext.dialects.reader import RowReader
 from trl_ext.prepare.preparation import Preparation
 
@@ -145,7 +146,6 @@ def test_another_files_classes_dont_get_undesirable_rows_trained():
         ("loss_mask", [0, 1], "isn't true or false"),
         ("videos", ["a.mp4"], "without their video"),
         ("audios", ["a.wav"], "without their audio"),
-        ("images", ["a.png"], "Only SFTTrainer takes images"),
     ],
 )
 def test_a_column_that_cant_be_honoured_is_refused_until_it_is_ignored(way, column, value, words):
@@ -162,7 +162,9 @@ def test_a_label_can_be_renamed_to_a_kto_tag():
 
 
 def test_ignored_images_are_no_vision_data():
-    assert not has_images(Dataset.from_list([chat("Q", "A") | {"images": ["a.png"]}]), ["images"])
+    assert not has_images(
+        Dataset.from_list([chat("Q", "A") | {"images": ["a.png"]}]), Settings(ignore_columns=["images"])
+    )
 
 
 @every_way_in

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from vocabularies import chatml_tokenizer
 
 from trl_ext import DataError, load_data
-from trl_ext.dialects.columns.images import has_images
+from trl_ext.core import Settings
+from trl_ext.dialects import has_images
 
 END, FUNCTION = "<|im_end|>", TIDE["function"]
 SPEC = {"name": "tide", "description": "Tide table."}
@@ -170,8 +171,8 @@ def test_calls_are_joined_neither_across_weights_nor_across_the_end_of_the_promp
         (say("tool_call", {"name": "tide", "arguments": {}, "params": '{"port": 1}'}), "has 'params'"),
         (say("tool_call", '{"name": "tide", "kwargs": "port=Oban"}'), "has 'kwargs'"),
         (say("assistant", [{"toolUse": {"name": "tide", "input": {}, "Input": {"port": "Oban"}}}]), "has 'Input'"),
-        ({"role": "user", "parts": [{"inlineData": {"data": "AAAA"}}]}, "type 'inlineData'"),
-        (say("user", [{"type": "tool_result", "content": [{"type": "image", "source": {}}]}]), "type 'image'"),
+        ({"role": "user", "parts": [{"inlineData": {"data": "AAAA", "mimeType": "video/mp4"}}]}, "type 'video/mp4'"),
+        (say("user", [{"type": "tool_result", "content": [{"type": "document", "source": {}}]}]), "type 'document'"),
         ({"role": "tool_call", "name": "tide", "params": {"port": "Oban"}}, "has 'params'"),
         ({"type": "web_search_call", "id": "w", "status": "completed"}, "only a function's calls"),
         ({"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}, "no answer or call follows"),
@@ -193,4 +194,4 @@ def test_an_empty_image_column_is_no_vision_data(streams):
 def test_images_that_a_transform_makes_or_a_later_row_has_are_vision_data():
     made = Dataset.from_list([chat("Q", "A")]).with_transform(lambda batch: batch | {"images": [[]]})
     later = Dataset.from_list([chat("Q", "A") | {"images": paths} for paths in ([], ["a.png"])])
-    assert has_images(made) and has_images(later) and has_images(later.to_iterable_dataset())
+    assert all(has_images(rows, Settings()) for rows in (made, later, later.to_iterable_dataset()))

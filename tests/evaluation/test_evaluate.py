@@ -7,7 +7,6 @@ from pathlib import Path
 import datasets
 import pytest
 from helpers import HOSTILE, Page, call, chat, dataset, numbered_chats, say, write_jsonl
-from PIL import Image
 from saved_runs import SAVING, build, lora, save_base, tune
 from transformers import GenerationConfig
 from vocabularies import small_tokenizer, template, tiny_model
@@ -100,12 +99,6 @@ def test_losses_by_source_are_the_trainers_under_wrapped():
     result = trl_ext.evaluate("out", **QUICK).to_dict()
     keys = ["eval_loss", "eval_loss/a", "eval_loss/b"]
     assert [result[key] for key in keys] == pytest.approx([expected[key] for key in keys], abs=1e-4)
-
-
-def test_rows_with_images_are_refused():
-    rows = dataset([chat("What is it?", "Red") | {"images": [Image.new("RGB", (4, 4))]}])
-    with pytest.raises(trl_ext.DataError, match="have images"):
-        trl_ext.evaluate(save_base(), rows)
 
 
 def test_a_calls_arguments_are_scored_and_the_result_shows_itself_as_text():

@@ -237,7 +237,7 @@ def test_roles_and_parts_with_one_meaning_are_mapped():
         ("llama3_1", say("assistant", "Looking.", tool_calls=[call({"a": 1})]), "drops the text of message 1"),
         ("qwen2_5", say("assistant", None), "content of message 1 .* null"),
         ("qwen2_5", say("assistant", "A", weight=-0.5), "weight -0.5"),
-        ("qwen2_5", say("user", [{"type": "image"}]), "type 'image'"),
+        ("qwen2_5", say("user", [{"type": "audio"}]), "type 'audio'"),
         ("qwen2_5", say("assistant", None, tool_calls=[call("{broken")]), "not valid JSON"),
     ],
 )

@@ -10,10 +10,10 @@ import transformers
 import trl
 from helpers import TIDE, call, chat, config, dataset, numbered_chats, say, trained_runs, trainer
 from peft import LoraConfig
-from PIL import Image
-from vocabularies import chatml_tokenizer, small_tokenizer, template, tiny_model, tokenizer
+from vision_models import seeing
+from vocabularies import chatml_tokenizer, template, tiny_model, tokenizer
 
-from trl_ext import MaskedDataError, SFTConfig, SFTTrainer, pack_dataset, prepare_dataset
+from trl_ext import SFTConfig, SFTTrainer, pack_dataset, prepare_dataset
 from trl_ext.train.trl_constructor import check_seams
 
 CHATS = [chat("Hi there", "Hello.", "Bye", "See you", system="Be brief."), chat("2+2?", "4")]
@@ -215,46 +215,8 @@ def test_padded_ids_lose_their_padding():
     assert trainer(rows).train_dataset[0] == {"input_ids": [5, 6], "labels": [5, 6]}
 
 
-@pytest.fixture
-def vision():
-    tok = small_tokenizer(template("llava_next"))
-    tok.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8)
-    processor = transformers.LlavaProcessor(
-        images,
-        tok,
-        patch_size=4,
-        num_additional_image_tokens=1,
-        vision_feature_select_strategy="default",
-        chat_template=tok.chat_template,
-    )
-    eye = transformers.CLIPVisionConfig(
-        hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
-    )
-    sizes = transformers.LlavaConfig(
-        vision_config=eye,
-        text_config=tiny_model(tok, "llama").config,
-        image_token_index=tok.convert_tokens_to_ids("<image>"),
-    )
-    return processor, transformers.LlavaForConditionalGeneration(sizes)
-
-
-def test_vision_data_takes_trls_path_and_is_guarded(vision):
-    rows = [
-        {
-            "prompt": [say("user", "What is it?")],
-            "completion": [say("assistant", "Red.")],
-            "images": [Image.new("RGB", (8, 8), "red")],
-        }
-    ] * 2
-    built = trainer(rows, *vision, max_steps=1)
-    assert type(built.data_collator).__name__ == "DataCollatorForVisionLanguageModeling"
-    assert built.train().training_loss > 0
-    with pytest.raises(MaskedDataError, match="2 of 2 train examples sampled"):
-        trainer(rows, *vision, max_length=16)
-
-
-def test_text_data_with_a_processor_is_prepared_by_us(vision):
+def test_text_data_with_a_processor_is_prepared_by_us():
+    vision = seeing("llava")
     built = trainer([chat("Hi", "Hello")], *vision, assistant_only_loss=True, packing=True)
     assert trained_runs(built.train_dataset[0], vision[0].tokenizer) == [" Hello</s>"]
 

@@ -6,14 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from transformers import TextStreamer
+from PIL import Image
+from transformers import BatchEncoding, TextStreamer
 
 from trl_ext.cli.flags import own_parser
 from trl_ext.cli.status import PASSED, UsageError, usage_errors
-from trl_ext.core import Row, Settings, context_length, tokenizer_of
-from trl_ext.errors import DataError, warn
+from trl_ext.core import ProcessingClass, Row, Settings, chat_template_of, context_length, tokenizer_of
+from trl_ext.errors import BadRow, DataError, warn
 from trl_ext.evaluation import forget_generation_config, settings_of_run
-from trl_ext.model import load_model, load_processing_class, trained_stop_ids
+from trl_ext.images import decoded_image, inspect_image, require_pixels, sees_images
+from trl_ext.model import load_model, load_processing_class, load_processor, trained_stop_ids
 from trl_ext.report import printable
 
 
@@ -39,8 +41,9 @@ def run(arguments: list[str]) -> int:
     absent = "" if Path(asked.run).exists() else ", which is no folder here"
     with usage_errors(f"Can't load {asked.run}{absent}: "):
         system = settings_of_run(asked.run, Settings()).system_prompt
-        tokenizer = tokenizer_of(load_processing_class(asked.run, trust_remote_code=asked.trust_remote_code))
-        if not tokenizer.chat_template:
+        processor = load_processing_class(asked.run, trust_remote_code=asked.trust_remote_code)
+        tokenizer, opening = tokenizer_of(processor), list(map(_image, asked.image))
+        if not chat_template_of(processor):
             raise UsageError(f"{asked.run} has no chat template, so it can't be asked questions.")
         model = load_model(asked.run, trust_remote_code=asked.trust_remote_code).eval()
     printer = _Printer(tokenizer, skip_prompt=True)
@@ -49,10 +52,15 @@ def run(arguments: list[str]) -> int:
     sampling = {"do_sample": True, "temperature": asked.temperature, "top_k": 0} if asked.temperature else {}
     system = system if asked.system_prompt is None else asked.system_prompt
     history: list[Row] = []
-    for question in _questions(history):
-        history.append({"role": "user", "content": question})
-        messages = [{"role": "system", "content": system}, *history] if system else history
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    for question, images in _questions(history):
+        images = images if history else opening + images
+        if images and not sees_images(processor):
+            with usage_errors():
+                processor = load_processor(asked.run, trust_remote_code=asked.trust_remote_code)
+            if not sees_images(processor):
+                raise UsageError(f"{asked.run} takes no images.")
+        history.append({"role": "user", "content": question, "images": images})
+        prompt = _prompt(processor, [{"role": "system", "content": system}, *history] if system else history)
         if (room := min(asked.max_new_tokens, context - (length := prompt["input_ids"].shape[1]))) < 1:
             cause = f"The chat has {length:,} tokens, which leaves no room in the context of {context:,}."
             if not sys.stdin.isatty():  # skipping it would shift the answers against the questions
@@ -76,8 +84,42 @@ def run(arguments: list[str]) -> int:
     return PASSED
 
 
-def _questions(history: list[Row]) -> Iterator[str]:
-    """Yield each question, and clear the history where a new chat begins."""
+def _prompt(processor: ProcessingClass, history: list[Row]) -> BatchEncoding:
+    def content(message: Row) -> str | list[Row]:
+        images = [{"type": "image", "image": image} for image in message.get("images", ())]
+        return [*images, {"type": "text", "text": message["content"]}] if sees_images(processor) else message["content"]
+
+    messages = [{"role": message["role"], "content": content(message)} for message in history]
+    return processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+
+
+def _image(path: str) -> Image.Image:
+    try:
+        return decoded_image(require_pixels(inspect_image(path)))
+    except BadRow as problem:
+        raise UsageError(f"Can't show the model {path}: {problem}.") from None
+
+
+def _questions(history: list[Row]) -> Iterator[tuple[str, list[Image.Image]]]:
+    """Yield each question with its images, and clear the history where a new chat begins."""
+    images: list[Image.Image] = []
+    for line in _lines(history):
+        if not line.startswith("/image "):
+            yield line, images
+            images = []
+            continue
+        try:
+            images.append(_image(line.removeprefix("/image ").strip()))
+        except UsageError as error:
+            if not sys.stdin.isatty():
+                raise
+            warn(str(error))
+
+
+def _lines(history: list[Row]) -> Iterator[str]:
+    """Yield each line, and clear the history where a new chat begins."""
     if not sys.stdin.isatty():
         for line in filter(None, map(str.strip, sys.stdin)):
             history.clear()

@@ -16,6 +16,7 @@ from trl_ext.cli.status import DATA_FAILURE, PASSED, UsageError, usage_errors
 from trl_ext.core import Settings, write_text
 from trl_ext.errors import warn
 from trl_ext.evaluation import Evaluator, Server, compare_with_server, rows_to_evaluate, settings_of_run
+from trl_ext.images import sees_images
 from trl_ext.model import RECIPE_FILE, HeldOut, recipe_of
 from trl_ext.report import one_line
 
@@ -40,7 +41,9 @@ def run(arguments: list[str]) -> int:
             settings = settings_of_run(name, Settings.from_args(config), options.chosen)
             splits = splits_of(options, only_eval=True) if _has_data(options) else {}
             rows, are_held_out = rows_to_evaluate(name, splits, settings)
-            settings, tokenizer = settings.for_evaluation(config.eval_packing), load_tokenizer(options)
+            settings, tokenizer = settings.for_evaluation(config.eval_packing), load_tokenizer(options, [rows])
+            if server and sees_images(tokenizer):
+                raise UsageError("The rows have images, and a server is only asked with text. Name rows without any.")
             compare = asked.compare == "" or asked.compare or False
             result = evaluator.run(name, tokenizer, rows, settings, compare, are_held_out=are_held_out)
         served = compare_with_server(server, result.answers, rows, tokenizer, settings) if server else None

@@ -47,6 +47,12 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
     "chat": {
         "run": _RUN,
         "--system_prompt": {"metavar": "TEXT", "help": "Unset, the run's."},
+        "--image": {
+            "action": "append",
+            "default": [],
+            "metavar": "FILE",
+            "help": "Opens each chat. A line `/image FILE` adds one to the next question.",
+        },
         "--max_new_tokens": {"type": int, "default": 1024, "metavar": "N", "help": "Room for an answer (1024)."},
         "--temperature": {"type": float, "default": 0, "metavar": "T", "help": "0, the default, is greedy."},
         "--trust_remote_code": _TRUST,
@@ -66,6 +72,7 @@ MAIN_OPTIONS = {
         "ignore_columns NAME": "Columns that are not read.",
         "system_prompt TEXT": "Opens each conversation that has none.",
         "chat_template_path NAME": "One of TRL's templates, such as qwen2_5; a .jinja file; or another model.",
+        "processor_init_kwargs JSON": "For images, the processor's settings, such as the size that it scales to.",
         "eval_fraction SHARE": "Hold out this part of the rows.",
         "eval_dataset_name NAME": "Evaluate on this data instead.",
         "assistant_only_loss BOOL": "Train only the answers, as it does unset.",

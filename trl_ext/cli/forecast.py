@@ -39,7 +39,15 @@ from trl_ext.fold import (
 )
 from trl_ext.model import base_of, is_adapter
 from trl_ext.prepare import Prepared
-from trl_ext.train import document_lengths, ladder_of, limit_of, longest_in, most_tokens_in, with_experts
+from trl_ext.train import (
+    document_lengths,
+    ladder_of,
+    limit_of,
+    longest_in,
+    most_tokens_in,
+    with_experts,
+    without_the_tower,
+)
 
 _USUAL_LORA = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
 _BYTES_IN = {4: 0.5 + 4 / 64, 8: 1.0}  # of a quantized weight. Each block of 64 has a scale.
@@ -95,6 +103,8 @@ class Forecast:
             if dtype == "auto"
             else getattr(torch, str(dtype).removeprefix("torch."))
         )
+        if adapter and prepared.vision and not is_adapter(name):
+            adapter = without_the_tower(adapter, self.config)
         gpus = 0 if chosen.get("use_cpu") else torch.cuda.device_count()
         processes = options.run.num_processes or (self.args.world_size if self.args.world_size > 1 else max(gpus, 1))
         self.method = Method(adapter, dtype, bits, _stage(chosen), processes)
@@ -224,6 +234,7 @@ class Forecast:
             "peak_bytes": peak,
             "limit_bytes": budget.limit,
             **{f"{name}_bytes": size for name, size in parts.items()},
+            "lacks_images": bool(self.prepared.vision),
             "device": self.device_type,
             "mixed_precision": self.is_mixed,
             "tokens_per_pass": tokens,
@@ -302,6 +313,8 @@ def forecast_lines(found: Row) -> list[str]:
         f"  Passes of up to {found['tokens_per_pass']:,} tokens, {found['recomputing']}",
         *(f"  Would fit: {change}" for change in found["would_fit"]),
     ]
+    if found["lacks_images"]:
+        lines.append("  That lacks what the vision tower computes, which `train` measures before step 1.")
     if found["flops"]:
         lines.append("  Work: {flops:.2g} FLOPs, or {hours:.2g} hours at {tflops:g} TFLOP/s a process".format(**found))
     return lines

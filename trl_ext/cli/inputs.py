@@ -1,17 +1,28 @@
 """Load the data and the tokenizer that the options name."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import yaml
 from transformers import AutoTokenizer
 
 from trl_ext.cli.options import Options
 from trl_ext.cli.status import UsageError, usage_errors
-from trl_ext.core import AnyDataset, Row, Settings, Tokenizer, configured_tokenizer, failing_together
+from trl_ext.core import (
+    AnyDataset,
+    ProcessingClass,
+    Row,
+    Settings,
+    Tokenizer,
+    configured_tokenizer,
+    failing_together,
+    tokenizer_of,
+)
 from trl_ext.dialects import has_images
 from trl_ext.load import DataSpec, load_splits
-from trl_ext.model import RECIPE_FILE, ModelRecord, base_of, context_of
+from trl_ext.model import RECIPE_FILE, ModelRecord, base_of, context_of, load_processor
 from trl_ext.prepare import Preparation
 
 
@@ -33,15 +44,19 @@ def splits_of(options: Options, *, only_eval: bool = False) -> dict[str, AnyData
         return load_splits(spec, Settings.from_args(options.config), only_eval=only_eval)
 
 
-def load_tokenizer(options: Options) -> Tokenizer:
-    """Load the tokenizer, configured as TRL's trainer would configure it."""
+def load_tokenizer(options: Options, data: Iterable[AnyDataset] = ()) -> ProcessingClass:
+    """Load the tokenizer, or the processor if the `data` has images, configured as TRL's trainer would."""
     config, name = options.config, options.model.model_name_or_path
     revision = (config.model_init_kwargs or {}).get("revision", options.model.model_revision)
     absent = "" if Path(name).exists() else ", which is no folder here"
     with usage_errors(f"Can't load the tokenizer of {name}{absent}: "):
         owner = base_of(name) if not Path(name, "tokenizer_config.json").exists() else name
-        tokenizer = AutoTokenizer.from_pretrained(owner, revision=revision, trust_remote_code=config.trust_remote_code)
-        return configured_tokenizer(tokenizer, config)
+        where = {"revision": revision, "trust_remote_code": config.trust_remote_code}
+        if any(has_images(rows, Settings.from_args(config)) for rows in data):
+            return configured_tokenizer(
+                load_processor(owner, cast(Row | None, config.processor_init_kwargs), **where), config
+            )
+        return configured_tokenizer(AutoTokenizer.from_pretrained(owner, **where), config)
 
 
 def loading_options(options: Options) -> Row:
@@ -65,13 +80,12 @@ def settings_of(options: Options, tokenizer: Tokenizer) -> Settings:
 def preparations_without_model(options: Options, show_rows: list[int] | None = None) -> dict[str, Preparation]:
     """Return the preparation that `train` would run, for each split."""
     config, splits = options.config, splits_of(options)
-    tokenizer = load_tokenizer(options)
-    if has_images(splits["train"], config.ignore_columns):
-        raise UsageError("Vision data is collated batch by batch during training, so it can't be checked or prepared.")
+    tokenizer = load_tokenizer(options, splits.values())
     if (config.dataset_kwargs or {}).get("skip_prepare_dataset"):
         raise UsageError("With skip_prepare_dataset, there is no preparation to check or to store. Unset it.")
-    settings = settings_of(options, tokenizer)
+    settings = settings_of(options, tokenizer_of(tokenizer))
     by_split = {"train": settings, "eval": settings.for_evaluation(config.eval_packing)}
     return {
-        name: Preparation(rows, tokenizer, by_split[name], name, show_rows=show_rows) for name, rows in splits.items()
+        name: Preparation(rows, tokenizer, by_split[name], name, show_rows=show_rows, decodes=False)
+        for name, rows in splits.items()
     }

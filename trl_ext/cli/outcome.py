@@ -7,8 +7,7 @@ import numpy as np
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from trl_ext.core import AnyDataset, Row, Settings, context_length, tokenizer_of
-from trl_ext.dialects import has_images
+from trl_ext.core import AnyDataset, Row, Settings, context_length
 from trl_ext.errors import warn
 from trl_ext.evaluation import Answer, answer_lines, answers_to
 from trl_ext.fold import is_out_of_memory
@@ -74,7 +73,7 @@ class Outcome(TrainerCallback):
     def answers(self) -> list[Answer]:
         """Let the model in memory answer some of the rows. Only the main process needs to call this."""
         trainer, rows = self.trainer, self.rows
-        if is_sharded(trainer) or not isinstance(rows, Dataset) or has_images(rows, trainer.args.ignore_columns):
+        if is_sharded(trainer) or not isinstance(rows, Dataset):
             return []
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         settings = replace(Settings.from_args(trainer.args).for_evaluation(False), context=context_length(model.config))
@@ -84,7 +83,7 @@ class Outcome(TrainerCallback):
                 return answers_to(
                     rows if len(rows) == len(some) else select_rows(rows, some, keep_skipped=False),
                     model,
-                    tokenizer_of(trainer.processing_class),
+                    trainer.processing_class,
                     settings,
                     trainer.args.output_dir,
                     count=_ANSWERS,

@@ -22,6 +22,7 @@ from trl_ext.core.batches import (
 )
 from trl_ext.core.columns import (
     IGNORE,
+    IMAGES,
     SOURCE_NAME,
     SOURCES,
     TOKEN_COLUMNS,
@@ -30,7 +31,7 @@ from trl_ext.core.columns import (
     plain_name,
     without_token_columns,
 )
-from trl_ext.core.inspection import has_hooks, is_peft_model, local_shard, untouched, uses_tf32
+from trl_ext.core.inspection import has_hooks, is_peft_model, language_model_of, local_shard, untouched, uses_tf32
 from trl_ext.core.ragged import cut_into_pieces, join_slices, list_array, offsets_of, ranges, shared_prefixes
 from trl_ext.core.ranks import (
     acting_alone,

@@ -8,6 +8,7 @@ from trl_ext.core.settings import Settings
 IGNORE = -100  # the label of a token that isn't trained
 TOKEN_COLUMNS = ("labels", "assistant_masks", "completion_mask", "attention_mask", "seq_lengths")
 WEIGHTS, SOURCES = "trl_ext_weights", "trl_ext_sources"  # for each token of prepared data, where it needs them
+IMAGES = "trl_ext_images"  # likewise: at each image's first token, its reference
 SOURCE_NAME = "trl_ext_entry"  # carries each row's source through a stream, whose rows may be shuffled
 
 

@@ -32,6 +32,11 @@ def is_peft_model(model: nn.Module) -> bool:
     return hasattr(model, "active_peft_config")
 
 
+def language_model_of(backbone: nn.Module) -> nn.Module:
+    """Return the part of a model's backbone that is no vision tower or the like."""
+    return next((getattr(backbone, n) for n in ("language_model", "text_model") if hasattr(backbone, n)), backbone)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 

@@ -8,6 +8,8 @@ from trl_ext.core import Json, Row
 
 SYSTEM_ROLES = ("system", "developer")
 REASONING_KEYS: Final = ("reasoning_content", "thinking", "reasoning", "thought")
+# Stands in a text for an image. Unicode keeps its character out of texts, and as a tag it gets no tracer of its own.
+IMAGE_MARK = "<\ufdd0>"
 REDACTED = "reasoning_redacted"  # an event, and until the row is read the key that marks its message
 
 
@@ -22,6 +24,7 @@ class Message(TypedDict, total=False):
     reasoning: str
     thought: str
     weight: float
+    images: list[Json]  # one for each mark in the content
 
 
 Tools = list[Row] | None
@@ -53,3 +56,4 @@ class Text:
     unused: Sequence[str] = ()
     left_out: str | None = None
     events: Sequence[str] = ()
+    images: Sequence[Json] = ()

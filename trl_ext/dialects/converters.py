@@ -7,6 +7,7 @@ from typing import cast
 from trl_ext.core import TOKEN_COLUMNS, WEIGHTS, Json, Row, as_text, decoded, is_python_literal, take
 from trl_ext.dialects.canonical import SYSTEM_ROLES, Message
 from trl_ext.dialects.columns.unused import contains
+from trl_ext.dialects.messages.image_parts import is_image_part
 from trl_ext.dialects.messages.normalize import are_messages, is_message, normalize_messages
 from trl_ext.dialects.messages.parts import is_responses_item, is_text_part
 from trl_ext.dialects.messages.tools import normalize_tools
@@ -128,7 +129,7 @@ def read_side(value: Json, role: str, column: str) -> list[Message]:
         items = value if isinstance(value, list) else [value]
         if are_messages(items):
             return normalize_messages(items, column)
-        if items and all(map(is_text_part, items)):
+        if items and all(is_text_part(item) or (role == "user" and is_image_part(item)) for item in items):
             return normalize_messages([{"role": role, "content": items}], column)
     is_writable = role == "assistant" or isinstance(value, dict)
     return [cast(Message, {"role": role, "content": as_text(value, repr(column), objects=is_writable)})]

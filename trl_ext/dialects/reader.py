@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from trl_ext.core import SOURCE_NAME, RawRows, Row, Settings, plain_name, python_rows
+from trl_ext.core import SOURCE_NAME, Json, RawRows, Row, Settings, plain_name, python_rows
 from trl_ext.dialects.canonical import SYSTEM_ROLES, Chat, Text
 from trl_ext.dialects.columns.flags import is_blank
+from trl_ext.dialects.columns.images import take_images, with_images, without_images
 from trl_ext.dialects.columns.marks import MARK_COLUMNS, ROW_WEIGHTS, cause_to_leave_out, is_mark
 from trl_ext.dialects.columns.optional import (
     CONTENT_COLUMNS,
@@ -110,11 +111,14 @@ class RowReader:
     def read(self, row: Row) -> Chat | Text:
         if len(row) == 1 and type(row.get("messages")) is list:  # fast path for the commonest row
             parsed = parse(row)
-            return parsed if isinstance(parsed, Text) or parsed.is_plain else read_message_keys(parsed, self._ignored)
+            if isinstance(parsed, Text) or parsed.is_plain:
+                return parsed
+            return self._with_images(read_message_keys(parsed, self._ignored), [])
         row = self._renamed(row)
         shape = shape_of(row, self._shapes)
         converted, left = convert(row, shape)
         left = {name: value for name, value in left.items() if name not in self._named and not is_blank(value)}
+        images = take_images(left) if left else []
         cause = self._take_marks(left, shape, shape.name == "prompt/completion") if left else None
         parsed = read_pair(left := left | converted, shape.required) if shape.is_preference else parse(converted)
         if isinstance(parsed, Text):
@@ -124,12 +128,18 @@ class RowReader:
             parsed = parsed if parsed.is_plain else read_message_keys(parsed, self._ignored)
             parsed = with_optional_columns(parsed, left) if left else parsed
             parsed.tools = parsed.tools and without_flat_tools(parsed.tools)
+        parsed = self._with_images(parsed, images)
         parsed.left_out = cause
         if left:
             parsed.unused = unused_columns(self._as_written(left))
         if new := [name for name in row if name not in left and self._written.get(name, name) not in self.readings]:
             self._note([name for name in new if not is_blank(row[name])], shape)
         return parsed
+
+    def _with_images(self, row: Chat | Text, given: list[Json]) -> Chat | Text:
+        if isinstance(row, Chat) and "images" in self._ignored and not given:
+            return without_images(row)
+        return with_images(row, given)
 
     def read_marks(self, row: Row) -> tuple[str | None, list[str]]:
         """Return why a pre-tokenized row is left out, if it is, and the mark columns that turned out to be data."""

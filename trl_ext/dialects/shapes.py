@@ -143,7 +143,7 @@ def parse(converted: Row) -> Chat | Text:
     """Turn a row in one of TRL's shapes into a `Chat` or a `Text`.
 
     >>> parse({"prompt": "2+2=", "completion": "4"})
-    Text(text='2+2=4', prompt_length=4, unused=(), left_out=None, events=())
+    Text(text='2+2=4', prompt_length=4, unused=(), left_out=None, events=(), images=())
     """
     tools, kwargs = converted.get("tools"), converted.get("chat_template_kwargs")
     if "messages" in converted:

@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from datasets import Dataset
 from tqdm.auto import tqdm
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import BatchFeature, GenerationConfig, PreTrainedModel
 
-from trl_ext.core import IGNORE, Tokenizer, is_peft_model
+from trl_ext.core import IGNORE, IMAGES, Tokenizer, is_peft_model
+from trl_ext.images import Placed, Vision, decoded_image, placed_in
 from trl_ext.model import Capacity
 from trl_ext.render import CallForm
 
@@ -21,6 +22,11 @@ class Question(NamedTuple):
     turn: int  # counts the row's trained turns
     prompt: list[int]
     reference: list[int]
+    images: Sequence[Placed] = ()  # in the prompt
+
+    def prompt_as_text(self, tokenizer: Tokenizer) -> str:
+        edges = [0, *(edge for image in self.images for edge in (image.span.start, image.span.stop)), len(self.prompt)]
+        return "[image]".join(tokenizer.decode(self.prompt[a:b]) for a, b in zip(edges[::2], edges[1::2], strict=True))
 
 
 class Answer(NamedTuple):
@@ -57,7 +63,12 @@ def questions_in(
         for example in examples.select(by_row[row]):
             ids, is_trained = example["input_ids"], np.array(example["labels"]) != IGNORE
             edges = np.flatnonzero(np.diff(is_trained, prepend=False, append=False)).reshape(-1, 2)
-            turns += [(ids[:a], ids[a:b]) for a, b in edges if a and ids[b - 1] in stop_ids]
+            images = placed_in(enumerate(example.get(IMAGES, ())))
+            turns += [
+                (ids[:a], ids[a:b], [image for image in images if image.start < a])
+                for a, b in edges
+                if a and ids[b - 1] in stop_ids
+            ]
         found += [Question(row, turn, *sides) for turn, sides in enumerate(turns)]
     return found[:count]
 
@@ -77,6 +88,7 @@ def answer(
     batch_size: int,
     max_new_tokens: int | None,
     longest: int = 1024,
+    vision: Vision | None = None,
 ) -> list[Answer]:
     """Answer greedily. Without `max_new_tokens`, there is room for twice the batch's longest reference plus 32."""
     answers, pad = [], min(stop_ids, default=0)
@@ -89,9 +101,11 @@ def answer(
         room = int(min(room, positions - width))
         ids = torch.tensor([[pad] * (width - len(question.prompt)) + question.prompt for question in batch])
         mask = torch.arange(width) >= torch.tensor([[width - len(question.prompt)] for question in batch])
+        inputs = {"input_ids": ids, "attention_mask": mask.long()}
+        if vision:
+            inputs |= vision.model_inputs(ids, [[decoded_image(image.file) for image in each.images] for each in batch])
         written = model.eval().generate(
-            input_ids=ids.to(model.device),
-            attention_mask=mask.long().to(model.device),
+            **BatchFeature(inputs).to(model.device),
             max_new_tokens=room,
             eos_token_id=sorted(stop_ids),
             pad_token_id=pad,
@@ -110,7 +124,7 @@ def answer(
                 Answer(
                     question.row,
                     question.turn,
-                    tokenizer.decode(question.prompt),
+                    question.prompt_as_text(tokenizer),
                     reference,
                     text,
                     stops,

@@ -11,7 +11,7 @@ import torch
 from datasets import Dataset, IterableDataset
 from transformers import AutoTokenizer, PreTrainedModel
 
-from trl_ext.core import AnyDataset, Row, Settings, Tokenizer, context_length, tokenizer_of
+from trl_ext.core import AnyDataset, ProcessingClass, Row, Settings, context_length, tokenizer_of
 from trl_ext.dialects import has_images
 from trl_ext.errors import DataError, ModelError, warn
 from trl_ext.evaluation.answers import Answer, answer
@@ -19,6 +19,7 @@ from trl_ext.evaluation.examples import held_out_questions, single_examples
 from trl_ext.evaluation.results import Evaluation, figures
 from trl_ext.evaluation.scores import score
 from trl_ext.fold import FoldOptions, Scorer
+from trl_ext.images import Vision, sees_images
 from trl_ext.load import STREAMED_ROWS, DataSpec, first_rows, join, load_data, load_splits, origin_of
 from trl_ext.model import (
     Capacity,
@@ -28,6 +29,7 @@ from trl_ext.model import (
     is_adapter,
     load_model,
     load_processing_class,
+    load_processor,
     recipe_of,
     trained_stop_ids,
 )
@@ -63,10 +65,11 @@ def evaluate(
         splits = load_splits(DataSpec(os.fspath(data)), settings, only_eval=True)
     elif data is not None:
         splits = {"train": data if isinstance(data, AnyDataset) else load_data(data, split="all")}
-    owner = name if Path(name, "tokenizer_config.json").is_file() else base_of(name)
-    tokenizer = AutoTokenizer.from_pretrained(owner, trust_remote_code=trust_remote_code)
     evaluator = Evaluator(samples, max_new_tokens, batch_size, {"trust_remote_code": trust_remote_code})
     rows, are_held_out = rows_to_evaluate(name, splits, settings)
+    owner = name if Path(name, "tokenizer_config.json").is_file() else base_of(name)
+    load = load_processor if has_images(rows, settings) else AutoTokenizer.from_pretrained
+    tokenizer = load(owner, trust_remote_code=trust_remote_code)
     return evaluator.run(name, tokenizer, rows, settings, compare, are_held_out=are_held_out)
 
 
@@ -121,7 +124,7 @@ class Evaluator:
     def run(
         self,
         name: str,
-        tokenizer: Tokenizer,
+        tokenizer: ProcessingClass,
         rows: Dataset,
         settings: Settings,
         compare: bool | str,
@@ -129,10 +132,6 @@ class Evaluator:
         are_held_out: bool,
     ) -> Evaluation:
         """The base is asked in the run's own template. Another model has its own tokenizer, and template if any."""
-        if has_images(rows, settings.ignore_columns):
-            raise DataError(
-                "The rows have images, which `evaluate` can't give the model. Use the trainer's evaluate()."
-            )
         other = _trained_from(name) if compare is True else compare
         own = self._figures(name, tokenizer, rows, settings, self.loading) | {"held_out": are_held_out}
         if not math.isfinite(own["eval_loss"]):
@@ -143,25 +142,32 @@ class Evaluator:
         if compare is True and (record := ModelRecord.read(name)):
             loading = record.loading_options() | {"revision": record.revision} | loading
         elif compare is not True:
-            theirs = tokenizer_of(load_processing_class(other, trust_remote_code=loading["trust_remote_code"]))
-            if theirs.get_vocab() != tokenizer.get_vocab() and "input_ids" in rows.column_names:
+            trust = {"trust_remote_code": loading["trust_remote_code"]}
+            theirs = (
+                load_processor(other, **trust)
+                if sees_images(tokenizer)
+                else tokenizer_of(load_processing_class(other, **trust))
+            )
+            if "input_ids" in rows.column_names and theirs.get_vocab() != tokenizer.get_vocab():
                 raise DataError(
                     f"The rows are tokenized already, and {other} has another vocabulary. Give it the text."
                 )
             theirs.chat_template, tokenizer = theirs.chat_template or tokenizer.chat_template, theirs
         return Evaluation(own, self._figures(other, tokenizer, rows, settings, loading))
 
-    def _figures(self, name: str, tokenizer: Tokenizer, rows: Dataset, settings: Settings, loading: Row) -> Row:
-        model = load_model(name, **loading)
+    def _figures(self, name: str, processor: ProcessingClass, rows: Dataset, settings: Settings, loading: Row) -> Row:
+        model, tokenizer = load_model(name, **loading), tokenizer_of(processor)
         if len(tokenizer) > Capacity(model).vocabulary and not ModelRecord.read(name):
             model.resize_token_embeddings(len(tokenizer))  # a base, under a template that adds tokens
         settings = _for_these(rows, replace(settings, context=context_length(model.config)))
-        prepared = Preparation(rows, tokenizer, settings, "eval").run()
+        prepared = Preparation(rows, processor, settings, "eval").run()
         autocast = partial(torch.autocast, model.device.type, self.mixed_precision, bool(self.mixed_precision))
-        scorer = Scorer(model, tokenizer, FoldOptions(share_prefixes=self.share_prefixes, autocast=autocast))
-        scores = score(scorer, *single_examples(prepared, settings), self.batch_size)
+        options = FoldOptions(share_prefixes=self.share_prefixes and not prepared.vision, autocast=autocast)
+        scores = score(
+            Scorer(model, tokenizer, options), *single_examples(prepared, settings), self.batch_size, prepared.vision
+        )
         sizes = {"count": self.samples, "batch_size": self.batch_size}
-        answers = answers_to(rows, model, tokenizer, settings, name, **sizes, max_new_tokens=self.max_new_tokens)
+        answers = answers_to(rows, model, processor, settings, name, **sizes, max_new_tokens=self.max_new_tokens)
         return figures(name, scores, answers, prepared.report.sources)
 
 
@@ -174,7 +180,7 @@ def _for_these(rows: Dataset, settings: Settings) -> Settings:
 def answers_to(
     rows: Dataset,
     model: PreTrainedModel,
-    tokenizer: Tokenizer,
+    processor: ProcessingClass,
     settings: Settings,
     run: str,
     *,
@@ -184,9 +190,11 @@ def answers_to(
     longest: int = 1024,
 ) -> list[Answer]:
     """Let a model, which was saved as `run`, answer `count` of the rows' prompts."""
-    stops, calls = trained_stop_ids(run, model, tokenizer), Renderer(tokenizer, settings).call_form()
-    questions = held_out_questions(rows, tokenizer, _for_these(rows, settings), stops, count)
-    return answer(model, tokenizer, questions, stops, calls, batch_size, max_new_tokens, longest)
+    tokenizer = tokenizer_of(processor)
+    stops, calls = trained_stop_ids(run, model, tokenizer), Renderer(processor, settings).call_form()
+    questions = held_out_questions(rows, processor, _for_these(rows, settings), stops, count)
+    vision = Vision(processor) if any(question.images for question in questions) else None
+    return answer(model, tokenizer, questions, stops, calls, batch_size, max_new_tokens, longest, vision)
 
 
 def _trained_from(name: str) -> str:

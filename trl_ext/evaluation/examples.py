@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from trl_ext.core import Settings, Tokenizer, collect, list_array, offsets_of
+from trl_ext.core import ProcessingClass, Settings, collect, list_array, offsets_of
 from trl_ext.errors import DataError, DataWarning
 from trl_ext.evaluation.answers import Question, questions_in
 from trl_ext.load import origin_of
@@ -33,7 +33,7 @@ def single_examples(prepared: Prepared, settings: Settings) -> tuple[Dataset, li
 
 
 def held_out_questions(
-    rows: Dataset, tokenizer: Tokenizer, settings: Settings, stops: list[int], count: int
+    rows: Dataset, tokenizer: ProcessingClass, settings: Settings, stops: list[int], count: int
 ) -> list[Question]:
     """Choose the questions to answer. Chats have some even when the loss is on every token; plain text has none."""
     if not origin_of(rows).prepared and not settings.response_template:

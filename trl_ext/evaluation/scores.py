@@ -10,8 +10,9 @@ from tqdm.auto import tqdm
 
 from trl_ext.core import SOURCES
 from trl_ext.fold import Scorer
+from trl_ext.images import Vision
 from trl_ext.model import Capacity
-from trl_ext.train import WithTokenColumns, target_weights
+from trl_ext.train import WithImages, WithTokenColumns, target_weights
 
 
 class Score(NamedTuple):
@@ -24,11 +25,13 @@ class Score(NamedTuple):
 
 
 @torch.no_grad()
-def score(scorer: Scorer, examples: Dataset, rows: list[str], batch_size: int) -> list[Score]:
+def score(
+    scorer: Scorer, examples: Dataset, rows: list[str], batch_size: int, vision: Vision | None = None
+) -> list[Score]:
     """Score each example, folded as in training. `rows` names them."""
     Capacity(scorer.model.eval()).require_fit("eval", [(examples.data.table, rows)])
     scores: list[Score] = []
-    collate = WithTokenColumns(pad_token_id=0)
+    collate = WithImages(pad_token_id=0, vision=vision) if vision else WithTokenColumns(pad_token_id=0)
     for start in tqdm(range(0, len(examples), batch_size), "Scoring", delay=1):
         chosen = examples.select(range(start, min(start + batch_size, len(examples)))).to_list()
         tokens = scorer.score(batch := collate(chosen))

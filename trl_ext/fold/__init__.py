@@ -1,5 +1,6 @@
 """Score a model's tokens with each shared prefix computed once. It needs no trainer."""
 
+from trl_ext.fold.hooks import documents_of
 from trl_ext.fold.memory.device import (
     GPU_CONTEXT,
     host_memory,

@@ -81,7 +81,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: flo
     device = query.device
     dtype = compute_dtype(value)
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    if mask.may_use_varlen and not dropout and varlen.applies(query, value):
+    if (
+        mask.may_use_varlen
+        and not dropout
+        and mask.tree.spans_under(mask.window) is None
+        and varlen.applies(query, value)
+    ):
         return varlen.attend(query, key, value, mask.tree, scale, mask.window)
     if device.type != "cpu":  # elsewhere, grouped heads can send SDPA to its math kernel, whose memory is quadratic
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
@@ -128,12 +133,15 @@ def _blocks(tree: Tree, window: int | None, device: torch.device, dtype: torch.d
     Depth first, all that a block can see lies in the block, or on the way to its first node.
     """
     positions, edges = tree.positions, offsets_of(tree.run_lengths).tolist()
-    last_to_see = np.zeros(len(positions), np.int64)
+    last_to_see, both_ways = np.zeros(len(positions), np.int64), tree.spans_under(window)
     spans: list[tuple[int, int, np.ndarray, bool]] = []  # first node, end, ancestors, whether it is a square
     for path, shared, (start, end) in zip(tree.paths, tree.shared, pairwise(edges), strict=True):
         last_to_see[path] = end - 1
         is_windowed = window is not None and len(path) > window
-        if shared <= end - start and not is_windowed:
+        if both_ways is not None and both_ways[start:end].any():
+            cuts = _around_spans(both_ways, start, end, max(window, _BLOCK_QUERIES) if window and is_windowed else end)
+            spans += [(a, b, path[: positions[a]], False) for a, b in pairwise(cuts)]
+        elif shared <= end - start and not is_windowed:
             spans.append((start, end, path[:shared], True))
         elif spans and not spans[-1][3] and end - spans[-1][0] <= _BLOCK_QUERIES:
             spans[-1] = (spans[-1][0], end, spans[-1][2], False)
@@ -147,7 +155,8 @@ def _blocks(tree: Tree, window: int | None, device: torch.device, dtype: torch.d
         if window:
             ancestors = ancestors[max(0, positions[nodes].min() - window + 1) :]
         keys.append(seen := np.concatenate([ancestors, nodes]))
-        is_chain = not is_square and not window and positions[end - 1] == len(seen) - 1
+        looks_ahead = both_ways is not None and both_ways[start:end].any()
+        is_chain = not is_square and not window and not looks_ahead and positions[end - 1] == len(seen) - 1
         is_reversed.append(is_chain and device.type != "cuda")
         queries.append(seen if is_square else nodes[::-1] if is_reversed[-1] else nodes)
         skipped.append(len(ancestors) if is_square else 0)
@@ -155,11 +164,23 @@ def _blocks(tree: Tree, window: int | None, device: torch.device, dtype: torch.d
             biases.append(None if is_square else _causal_after_a_prefix(len(nodes), len(seen), device, dtype))
             continue
         sees = (seen <= nodes[:, None]) & (nodes[:, None] <= last_to_see[seen])
+        if both_ways is not None:
+            sees |= (both_ways[seen] == both_ways[nodes, None]) & (both_ways[seen] > 0)
         if window:
             sees &= positions[nodes, None] - positions[seen] < window
         biases.append(torch.where(torch.from_numpy(sees).to(device), 0.0, -math.inf).to(dtype))
     parts = (_Parts(nodes, len(positions), device) for nodes in (queries, keys))
     return _Blocks(next(parts), next(parts), biases, skipped, is_reversed)
+
+
+def _around_spans(spans: np.ndarray, start: int, end: int, step: int) -> list[int]:
+    """Cut a run at the edges of its spans that attend both ways, and elsewhere every `step` nodes.
+
+    >>> _around_spans(np.array([0, 1, 1, 1, 0, 0, 0]), 0, 7, 2)
+    [0, 1, 4, 6, 7]
+    """
+    edges = np.flatnonzero(np.diff(spans[start:end])) + start + 1
+    return sorted({*edges.tolist(), *(at for at in range(start, end, step) if not spans[at]), start, end})
 
 
 def _causal_after_a_prefix(queries: int, keys: int, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ So the loss, the metrics and any code of the user's see the batch and the output
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from trl_ext.core import IGNORE, is_peft_model
+from trl_ext.core import IGNORE, is_peft_model, language_model_of
 from trl_ext.fold.attention import TreeMask, mask_of_this_pass, tree_attention
 from trl_ext.fold.recurrence import BOUNDARY_ARGUMENTS, ByDocument, Method, recurrent_layers
-from trl_ext.fold.tree import Tree, documents_in, fold, lengths_through, side_by_side
+from trl_ext.fold.tree import BothWays, Tree, documents_in, fold, lengths_through, side_by_side
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     attends: bool = False  # our attention stands in for SDPA
     may_use_varlen: bool = False
     recurrence: Method | None = None
+    both_ways: BothWays | None = None
 
 
 class Selection(NamedTuple):
@@ -46,6 +47,7 @@ class Selection(NamedTuple):
     nodes: np.ndarray  # to score
     slots: np.ndarray  # for each place, the index of its score
     tree: Tree | None
+    further: Mapping[str, Any] = {}  # of the folded row's inputs, for its images
 
 
 def targets_of(labels: Tensor) -> np.ndarray:
@@ -72,7 +74,7 @@ class Folding:
     def __init__(self, model: nn.Module, left_unfolded: Callable[[str], None]) -> None:
         self.model, self.left_unfolded = model, left_unfolded
         self.backbone = (model.get_base_model() if is_peft_model(model) else model).base_model
-        self.decoder = getattr(self.backbone, "language_model", self.backbone)
+        self.decoder = language_model_of(self.backbone)
         self.recurrent_layers = recurrent_layers(self.decoder)
         rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
         self.rope_depends_on_length = "longrope" in rope or "dynamic" in rope
@@ -185,8 +187,9 @@ class Folding:
     def _before_layers(self, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         ids, plan = args[0] if args else kwargs.get("input_ids"), self._plan
         tree = self.selection.tree if self.selection else None
-        if tree is not None:
-            args, kwargs = (), {"use_cache": False, **self._row_of(tree, ids, kwargs.get("position_ids"))}
+        if self.selection and tree is not None:
+            row = self._row_of(tree, ids, kwargs.get("position_ids"))
+            args, kwargs = (), {"use_cache": False, **row, **self.selection.further}
         elif (plan.attends or plan.recurrence) and (tree := _plain_packs(self._model_arguments or kwargs)):
             kwargs = kwargs | {"use_cache": False}  # a cache would carry state from one document to the next
         self._tree = tree

@@ -6,9 +6,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from trl_ext.core import IGNORE, ModelInputs, offsets_of, ranges, shared_prefixes, without_token_columns
+from trl_ext.core import IGNORE, IMAGES, ModelInputs, offsets_of, ranges, shared_prefixes, without_token_columns
 from trl_ext.fold.hooks import Selection, documents_of, select, targets_of, unfoldable_inputs
 from trl_ext.fold.tree import fold, lengths_through
+from trl_ext.images import BatchImages, keyed
 
 
 class Pass(NamedTuple):
@@ -16,12 +17,26 @@ class Pass(NamedTuple):
     selection: Selection
     targets: np.ndarray  # of the selection's nodes
     places: np.ndarray  # in the joined batches, of each of the selection's places
+    images: BatchImages | None = None
 
     @classmethod
-    def of(cls, ids: np.ndarray, targets: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Self:
+    def of(
+        cls,
+        ids: np.ndarray,
+        targets: np.ndarray,
+        starts: np.ndarray,
+        lengths: np.ndarray,
+        images: BatchImages | None = None,
+    ) -> Self:
         kept = ranges(starts, lengths)
-        places, tree = np.flatnonzero(targets[kept] != IGNORE), fold(ids[kept], offsets_of(lengths)[:-1], lengths)
-        return cls(ids[kept], *select((1, len(kept)), targets[kept], places, tree), kept[places])
+        images = images and images.within(kept)
+        keys = keyed(ids[kept], images.placed) if images else ids[kept]
+        places, tree = np.flatnonzero(targets[kept] != IGNORE), fold(keys, offsets_of(lengths)[:-1], lengths)
+        return cls(ids[kept], *select((1, len(kept)), targets[kept], places, tree), kept[places], images)
+
+    @property
+    def digests(self) -> set[str]:
+        return {image.file.digest for image in self.images.placed} if self.images else set()
 
     @classmethod
     def filler(cls) -> Self:
@@ -52,12 +67,16 @@ class Documents:
     starts: np.ndarray
     lengths: np.ndarray
     shared: np.ndarray  # with the document before
+    images: BatchImages | None
 
     @classmethod
     def of(cls, batches: Sequence[ModelInputs]) -> Self | None:
         """Return None unless each batch is plain: ids and labels, padded on the right or packed."""
         ids, targets, starts, lengths, size = [], [], [], [], 0
+        of_batches = []
         for batch in map(without_token_columns, batches):
+            if IMAGES in batch:
+                of_batches.append((size, batch.pop(IMAGES)))
             if unfoldable_inputs(batch) or not {"input_ids", "labels"} <= batch.keys():
                 return None
             if (found := documents_of(batch["input_ids"], batch)) is None:
@@ -71,8 +90,10 @@ class Documents:
             size += len(ids[-1])
         flat, firsts, sizes = map(np.concatenate, (ids, starts, lengths))
         firsts, sizes = firsts[sizes > 0], sizes[sizes > 0]
-        order, shared = shared_prefixes([flat[at : at + n] for at, n in zip(firsts, sizes, strict=True)])
-        return cls(flat, np.concatenate(targets), firsts[order], sizes[order], np.array(shared, np.int64))
+        images = BatchImages.joined(of_batches) if of_batches else None
+        keys = keyed(flat, images.placed) if images else flat
+        order, shared = shared_prefixes([keys[at : at + n] for at, n in zip(firsts, sizes, strict=True)])
+        return cls(flat, np.concatenate(targets), firsts[order], sizes[order], np.array(shared, np.int64), images)
 
     @property
     def longest(self) -> int:
@@ -80,7 +101,7 @@ class Documents:
 
     def pass_of(self, span: slice) -> Pass:
         starts, lengths = self.starts[span], self.lengths[span]
-        return Pass.of(self.ids, self.targets, starts, lengths) if len(starts) else Pass.filler()
+        return Pass.of(self.ids, self.targets, starts, lengths, self.images) if len(starts) else Pass.filler()
 
 
 class Cut(NamedTuple):

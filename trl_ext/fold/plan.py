@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from trl_ext.core import Tokenizer, is_peft_model
+from trl_ext.core import Tokenizer, from_every_rank, is_peft_model
 from trl_ext.errors import warn
 from trl_ext.fold import head
 from trl_ext.fold.hooks import Folding, Plan
+from trl_ext.fold.image_probe import ImageProbe
 from trl_ext.fold.probe import Probe, acting_adapters
 from trl_ext.fold.recurrence import Method
+from trl_ext.images import Vision
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Planner:
         self.folding = Folding(model, self._warn_unfolded)
         self.plan, self.has_plain_head = Plan(), False
         self._has_warned = self._has_planned = self._has_planned_packs = False
+        self._folds_images: bool | None = None
 
         config = model.config.get_text_config()
         self._has_attention = "num_attention_heads" in {*vars(config), *config.attribute_map}
@@ -98,6 +101,21 @@ class Planner:
             if packed and not options.splits_sequences:
                 self._plan_packs(probe, must_isolate)
         self._has_planned, self._has_planned_packs, self._has_warned = True, packed, has_warned
+
+    def folds_images(self, vision: Vision, *, is_sharded: bool) -> bool:
+        """Probe a model whose text is folded with two images. Every rank must ask."""
+        if self._folds_images is None:
+            plan: Plan | None = None
+            problem: str | None = "the ranks of a sharded model must all call its vision tower equally often"
+            if not is_sharded:
+                with self.options.autocast(), acting_adapters(self.model):
+                    device = self.options.device or self.model.device
+                    probe = Probe(self.model, self.folding, self.tokenizer, device, flattens=False)
+                    plan, problem = ImageProbe(probe, vision).plan_for(self.plan)
+            if problem := next(filter(None, from_every_rank(problem)), None):
+                self._warn_unfolded(problem)
+            self._folds_images, self.plan = not problem, plan or self.plan
+        return self._folds_images
 
     def _plan_fold(self, probe: Probe) -> None:
         self.plan = Plan(self._selects)

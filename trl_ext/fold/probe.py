@@ -47,11 +47,16 @@ class Probe:
             or (device.type == "cuda" and uses_tf32())
         )
         window = vars(self.config).get("sliding_window")
-        prefix = self._random(max(12, window if isinstance(window, int) and window <= _LONGEST_WINDOW_TRIED else 0))
-        tails = [prefix + self._random(5), prefix + self._random(3), prefix[:4] + self._random(11), self._random(7)]
-        self._documents = [*tails, tails[0], prefix[:6], self._random(2)]
+        prefix = self.random_ids(max(12, window if isinstance(window, int) and window <= _LONGEST_WINDOW_TRIED else 0))
+        tails = [
+            prefix + self.random_ids(5),
+            prefix + self.random_ids(3),
+            prefix[:4] + self.random_ids(11),
+            self.random_ids(7),
+        ]
+        self._documents = [*tails, tails[0], prefix[:6], self.random_ids(2)]
 
-    def _random(self, length: int) -> list[int]:
+    def random_ids(self, length: int) -> list[int]:
         return self._ids[torch.randint(len(self._ids), (length,), generator=self._generator)].tolist()
 
     def _states(self, documents: list[list[int]], plan: Plan, *, packed: bool) -> Tensor:
@@ -89,7 +94,7 @@ class Probe:
         if not getattr(self.folding.model, "is_quantized", False):
             return 0.0
         alone = torch.cat([self._states([ids], Plan(), packed=False) for ids in self._documents])
-        return min(float(_distance(self._reference, alone).quantile(0.9)), 0.15)
+        return min(float(distance_between(self._reference, alone).quantile(0.9)), 0.15)
 
     def has_plain_head(self) -> bool:
         """Whether our output layer gives what TRL's does, also for logits so large that a cap or a scale would show."""
@@ -111,7 +116,7 @@ class Probe:
                 ours = head.score(layer, kept[0], ids[0, 1:], torch.ones_like(theirs), len(theirs)).values[0]
             except (RuntimeError, TypeError, ValueError):  # TRL's stays, and says what is wrong
                 return False
-        return bool(_distance(theirs, ours) <= (1e-2 if self.is_rough else 1e-5))
+        return bool(distance_between(theirs, ours) <= (1e-2 if self.is_rough else 1e-5))
 
     def overflows(self) -> bool:
         """Whether the model's own outputs aren't finite, so that no comparison says anything."""
@@ -121,14 +126,20 @@ class Probe:
             is_finite = True  # `problem` names the failure
         return on_any_rank(not is_finite)
 
+    def difference(self, reference: Tensor, found: Tensor) -> float:
+        distance = distance_between(reference, found)
+        # In half precision, rounding can send the odd token to another expert.
+        return float(distance.quantile(0.9) if self.is_rough else distance.max())
+
+    def allows(self, difference: float) -> bool:
+        return difference <= (5e-2 if self.is_rough else 1e-4) or difference <= 2 * self._rounding
+
     def problem(self, plan: Plan, *, packed: bool) -> str | None:
         """Say why `plan` doesn't give each document what the model gives it alone, or None if it does."""
         problem = None
         try:
-            distance = _distance(self._reference, self._states(self._documents, plan, packed=packed))
-            # In half precision, rounding can send the odd token to another expert.
-            difference = float(distance.quantile(0.9) if self.is_rough else distance.max())
-            if not difference <= (5e-2 if self.is_rough else 1e-4) and not difference <= 2 * self._rounding:
+            difference = self.difference(self._reference, self._states(self._documents, plan, packed=packed))
+            if not self.allows(difference):
                 problem = f"the model's outputs would differ by {difference:.2g}"
         except Exception as error:
             problem = f"the model fails with it ({type(error).__name__}: {error})"
@@ -146,8 +157,8 @@ class Probe:
         """
         firsts, middle = self._ids[:3].tolist(), slice(_LENGTH, 2 * _LENGTH)
         for _ in range(_TRIALS):
-            a, b, c = ([first, *self._random(_LENGTH)] for first in firsts)
-            c += self._random(_LENGTH * plan.folds)
+            a, b, c = ([first, *self.random_ids(_LENGTH)] for first in firsts)
+            c += self.random_ids(_LENGTH * plan.folds)
             try:
                 same, again = (self._states([a, b, c], plan, packed=packed)[middle] for _ in range(2))
                 self.folding.reverses_order = plan.folds
@@ -157,7 +168,9 @@ class Probe:
             finally:
                 self.folding.reverses_order = False
             # Never true of NaN: an overflow is no leak.
-            if not on_any_rank(bool(_distance(same, swapped).max() > max(1e-5, 4 * _distance(same, again).max()))):
+            if not on_any_rank(
+                bool(distance_between(same, swapped).max() > max(1e-5, 4 * distance_between(same, again).max()))
+            ):
                 return None
         return "changing one moved the outputs of the next"
 
@@ -223,5 +236,5 @@ def _of_any_rank(problem: str | None) -> str | None:
     return next(filter(None, from_every_rank(problem)), None)
 
 
-def _distance(reference: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+def distance_between(reference: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return (reference - other).norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-12)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from trl.kernels.chunked_logprob import TOKEN_CHUNK_SIZE
 from trl.trainer.utils import add_fused_lm_head
 
@@ -15,12 +16,14 @@ from trl_ext.core import ModelInputs, Tokenizer, has_hooks, is_peft_model, untou
 from trl_ext.fold import head
 from trl_ext.fold.adapters import fast_adapters
 from trl_ext.fold.head import PassScores, tile_rows
+from trl_ext.fold.images import ImageFeatures
 from trl_ext.fold.memory.flops import count_flops
 from trl_ext.fold.memory.recompute import AS_CHOSEN, Recompute, layers_in, recomputing
 from trl_ext.fold.memory.stages import Stages
-from trl_ext.fold.memory.trace import PassMemory, measure
+from trl_ext.fold.memory.trace import PassMemory, measure, measure_encoder
 from trl_ext.fold.passes import Pass
 from trl_ext.fold.plan import FoldOptions, Planner
+from trl_ext.images import Vision
 
 
 class TokenScores(NamedTuple):
@@ -40,6 +43,7 @@ class Scorer:
         self._planner = Planner(model, tokenizer, self.options)
         self._folding = self._planner.folding
         self._layers = layers_in(self._folding.decoder)
+        self._tower_layers = [layer for layer in layers_in(self._folding.backbone) if layer not in self._layers]
         self._stages = Stages(self._folding.backbone, self._layers)
 
     @classmethod
@@ -59,10 +63,15 @@ class Scorer:
         own = slice(1 - batch["labels"].shape[1], None)  # prompt tuning puts tokens in front
         return TokenScores(output.log_probs[:, own], output.is_top1[:, own], output.label_mask[:, own])
 
-    def folds_updates(self, *, wrapper: nn.Module | None = None) -> bool:
+    def folds_updates(self, *, wrapper: nn.Module | None = None, vision: Vision | None = None) -> bool:
         """Whether documents of different batches may share a pass. If the plan isn't known, all ranks must ask."""
         self._planner.decide(self.model if wrapper is None else wrapper, packed=False, must_isolate=False)
-        return self._planner.plan.folds and not self._folding.rope_depends_on_length  # on its batch's, that is
+        folds = self._planner.plan.folds and not self._folding.rope_depends_on_length  # on its batch's, that is
+        return folds and (vision is None or self._planner.folds_images(vision, is_sharded=wrapper is not None))
+
+    def image_features(self) -> ImageFeatures:
+        """Return a store for the passes of one update to share."""
+        return ImageFeatures(self._folding.backbone, self._folding.decoder, self.device)
 
     @contextmanager
     def scoring_pass(
@@ -72,10 +81,14 @@ class Scorer:
         how: Recompute = AS_CHOSEN,
         wrapper: nn.Module | None = None,
         around_forward: Callable[[], AbstractContextManager[object]] = nullcontext,
+        features: ImageFeatures | None = None,
     ) -> Iterator[PassScores]:
         """Score a pass, with a weight for each of its targets. Its backward pass belongs in the block."""
         with self._set_for_a_pass(how, as_stock=wrapper is not None) as uses_own_head:
             with around_forward():
+                if features:
+                    with self.options.autocast(), _casts_not_kept():
+                        part = part._replace(selection=features.selection_for(part, self._planner.plan.both_ways))
                 scores = self._scores(part, weights, wrapper, tile_rows(self.device.type) if uses_own_head else None)
             yield scores
 
@@ -85,6 +98,7 @@ class Scorer:
         self._folding.end_backward()
         with ExitStack() as stack:
             stack.enter_context(recomputing(self._layers, how))
+            stack.enter_context(recomputing(self._tower_layers, how._replace(is_tiled=False)))
             if not as_stock:
                 with self.options.autocast():
                     stack.enter_context(fast_adapters(self.model))
@@ -127,6 +141,20 @@ class Scorer:
             tile = tile_rows(device_type or self.device.type) if uses_own_head else TOKEN_CHUNK_SIZE
             sizes = (unit, 2 * unit, 3 * unit) if config._attn_implementation == "eager" else (unit, 2 * unit)
             return measure(run, sizes, self.model, self._stages, tile)
+
+    def image_memory(self, how: Recompute, vision: Vision, largest: int) -> tuple[float, float]:
+        """Return what the vision tower keeps for the backward pass, and what more it takes for a while, per token."""
+        trials = sorted(vision.trial_images(), key=lambda trial: len(trial[1]))
+        image, ids = next((trial for trial in reversed(trials) if len(trial[1]) <= largest), trials[0])
+        inputs = vision.pixel_inputs(ids, [[image]])
+
+        def encode() -> list[Tensor]:
+            with self.options.autocast(), _casts_not_kept():
+                return tree_leaves(self.image_features().encode(inputs).outputs)
+
+        with self._on_trial(how, as_stock=False):
+            kept, peak = measure_encoder(encode, self.model)
+        return kept / len(ids), (peak - kept) / len(ids)
 
     def pass_flops(self, how: Recompute, tokens: int, trained_share: float) -> int:
         """Count the FLOPs of a training pass over one document. It leaves gradients, so it is for a twin."""

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from trl_ext.core import ranges, shared_prefixes
+from trl_ext.core import offsets_of, ranges, shared_prefixes
 
 T = TypeVar("T")
+BothWays = Literal["in all layers", "within a window"]  # where an image's tokens all see each other
 
 
 @dataclass(eq=False)
@@ -20,6 +21,8 @@ class Tree:
     node_at: np.ndarray  # for each place in the batch, its node
     paths: list[np.ndarray]  # for each run, the nodes of its whole document
     shared: list[int]  # for each run, how many of those come before it
+    spans: np.ndarray | None = None  # for each node, the number of its span that attends `both_ways`, or 0
+    both_ways: BothWays | None = None
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     @cached_property
@@ -29,6 +32,16 @@ class Tree:
     @cached_property
     def positions(self) -> np.ndarray:
         return ranges(np.array(self.shared), np.array(self.run_lengths))
+
+    def with_spans(self, is_inside: np.ndarray, both_ways: BothWays) -> "Tree":
+        """Let each stretch of these nodes attend both ways. None may be shared in part."""
+        begins = is_inside & (
+            np.diff(is_inside, prepend=False) | np.isin(np.arange(len(is_inside)), offsets_of(self.run_lengths))
+        )
+        return Tree(self.token_at, self.node_at, self.paths, self.shared, np.cumsum(begins) * is_inside, both_ways)
+
+    def spans_under(self, window: int | None) -> np.ndarray | None:
+        return self.spans if window or self.both_ways == "in all layers" else None
 
     def once(self, derive: Callable[..., T], *arguments: Hashable) -> T:
         """Return `derive(self, *arguments)`, computed for the first layer that asks and kept for the others."""

@@ -4,6 +4,8 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,18 +15,23 @@ from datasets import Dataset
 from trl_ext.core import MAX_ROW_CHARACTERS, TOO_LARGE, Json, Row, as_text, plain_name, without_full_collections
 from trl_ext.dialects import (
     IGNORED,
+    IMAGE_COLUMNS,
     OPTIONAL_COLUMNS,
     Shape,
     convert,
     convert_plain,
+    images_of,
     is_settings,
+    messages_with,
     normalize_messages,
     parse,
     reading_of,
+    with_columns_of_images,
     with_message_cells,
     worth_naming,
 )
 from trl_ext.errors import DROP_HINT, BadRow, DataError, from_data, warn
+from trl_ext.images import portable
 from trl_ext.load.files.json_lines import LineBlock
 from trl_ext.load.files.paths import some_of
 from trl_ext.load.files.readers import Input
@@ -64,6 +71,7 @@ class Intake:
         self._shape: Shape | None = None
         self._unknown: DataError | None = None
         self._forms: dict[tuple[str, ...], _Form] = {}
+        self.folder = Path()  # at which the paths of its images start
 
     def dataset(self, inputs: Iterable[Input]) -> Dataset:
         origin, lines, counts = self.origin, array("q"), []
@@ -163,6 +171,8 @@ class Intake:
         further = {name: table[name].combine_chunks() for name in table.column_names if name not in shape.columns}
         if form.has_rivals or any(not self._keeps(n) or pa.types.is_list(a.type) for n, a in further.items()):
             return None
+        if not IMAGE_COLUMNS.isdisjoint(map(plain_name, further)):
+            return None
         converted = convert_plain(table, shape)
         return converted and converted | further
 
@@ -198,16 +208,25 @@ class Intake:
     def _converted(self, row: Row, shape: Shape) -> Row:
         converted, left = convert(row, shape)
         if shape.name in ("messages", "prompt/completion"):  # as written, so they are validated here
-            parse(converted)
+            has_images = bool(images_of(parse(converted)))
             for name in shape.required:
                 if isinstance(items := converted[name], list):
-                    converted[name] = _with_numbers_as_text(items, name)
+                    converted[name] = (normalize_messages if has_images else _with_numbers_as_text)(items, name)
+        else:
+            has_images = any("images" in message for message in converted.get("messages", ()))
+        for name in ("messages", "prompt", "completion") if has_images else ():
+            if name in converted:
+                converted[name] = messages_with(converted[name], self._portable)
+        left = with_columns_of_images(left, self._portable) if left else left
         for name, value in left.items():
             if self._keeps(name) and name not in shape.columns:
                 converted[name] = value
             elif worth_naming(name, value):
                 self._unused[unused_name("column", name)] += 1
         return converted
+
+    def _portable(self, image: Json) -> Json:
+        return portable(image, self.folder)
 
     def _skip(self, place: str, problem: BadRow) -> None:
         if self.on_bad_rows == "error":
@@ -241,7 +260,7 @@ def join(parts: list[Dataset]) -> Dataset:
             for number, row, size in dataset_records(part):
                 if isinstance(row, BadRow):
                     raise DataError(f"{origin_of(part).place(number) or f'row {number}'}: {row}.")
-                spool.add(row, size)
+                spool.add(with_columns_of_images(row, partial(portable, folder=Path())), size)
         dataset = spool.dataset()
     if not all(origin.files for origin in origins):
         return with_origin(dataset, Origin())

@@ -59,7 +59,10 @@ class Loader:
         self._saved: dict[Path, dict[str, Dataset]] = {}
 
     def build(self, inputs: Iterable[Input]) -> Dataset:
-        return Intake(self.names, self.on_bad_rows, self.only_columns).dataset(inputs)
+        return self._intake().dataset(inputs)
+
+    def _intake(self) -> Intake:
+        return Intake(self.names, self.on_bad_rows, self.only_columns)
 
     def in_memory(self, place: str, records: Iterator[Record]) -> Splits:
         return Splits.of_datasets(place, {"train": self.build([(f"{place} row ", records)])}, self.ignored)
@@ -104,6 +107,7 @@ class Loader:
     def _read(self, parts: Sequence[Part], locations: Sequence[Location], left_out: list[str]) -> Dataset:
         guesses: dict[str, list[tuple[Path, str]]] = defaultdict(list)
         owners: list[Part] = []  # of each input
+        intake = self._intake()
 
         def inputs() -> Generator[Input, None, None]:
             for (file, _), group in groupby(parts, lambda part: (part.file, part.location)):
@@ -111,7 +115,7 @@ class Loader:
                 def tell(what: str, file: Path = file) -> None:
                     guesses[re.sub(r"(?<= )[\d,]+|\[.*\]", "", what)].append((file, what))  # one note for all alike
 
-                of_file = list(group)
+                of_file, intake.folder = list(group), file.parent
                 for found in self._inputs(file, [part.member for part in of_file if part.member is not None], tell):
                     owners.append(of_file[0])
                     yield found
@@ -119,7 +123,7 @@ class Loader:
         try:
             # Closed here, or after an error a workbook would stay open and later put back old warning filters.
             with closing(inputs()) as opened:
-                dataset = self.build(opened)
+                dataset = intake.dataset(opened)
         finally:  # a guess may be what an error comes from
             told = [*(f"{some_of([*dict(alike)], 3)}: {alike[0][1]}" for alike in guesses.values()), *left_out]
             for note in told:

@@ -18,6 +18,7 @@ from trl_ext.model.gguf import export_gguf
 from trl_ext.model.held_out import HeldOut
 from trl_ext.model.loading import base_of, context_of, is_adapter, load_model, load_processing_class
 from trl_ext.model.precision import half_precision_weights, upcast
+from trl_ext.model.processor import load_processor
 from trl_ext.model.record import ModelRecord
 from trl_ext.model.restoring import restore_weights
 from trl_ext.model.run_files import (

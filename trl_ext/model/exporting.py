@@ -13,6 +13,7 @@ from trl.trainer.utils import create_model_from_path
 
 from trl_ext.core import ProcessingClass, Row, chat_template_of, new_folder, require_unused, tokenizer_of
 from trl_ext.errors import ModelError, require_choice
+from trl_ext.images import sees_images
 from trl_ext.model.export_folder.whole import complete_folder
 from trl_ext.model.fingerprint import Fingerprint, Trial, dtype_name, trial_ids
 from trl_ext.model.loading import base_of, is_adapter, load_model, load_processing_class
@@ -69,7 +70,9 @@ def export(
             fix = "" if dtype == "float32" else f" Rounding to {dtype} may cause that: try --dtype float32."
             raise ModelError(f"The export was not kept, as {mismatch}.{fix}")
         if _behaviour(load_processing_class(str(partial), **trust)) != _behaviour(processing_class):
-            raise ModelError(f"The export's tokenizer or template differs from that of {run}, so it was not kept.")
+            raise ModelError(
+                f"The export's tokenizer, template or processor differs from that of {run}, so it was not kept."
+            )
         of_run = ModelRecord.read(run) or record
         replace(
             record,
@@ -89,10 +92,11 @@ def export(
 
 
 def _behaviour(processing_class: ProcessingClass) -> tuple[object, ...]:
-    """Return what saving must not change: the template, the ids of a chat and of plain text, and the added tokens."""
+    """Return what saving must not change: the template, the ids of a chat and a text, the added tokens, resizing."""
     tokenizer = tokenizer_of(processing_class)
     template = chat_template_of(processing_class)
-    return template, trial_ids(tokenizer), tokenizer.encode("A text."), tokenizer.get_added_vocab()
+    images = processing_class.image_processor.to_dict() if sees_images(processing_class) else None
+    return template, trial_ids(tokenizer), tokenizer.encode("A text."), tokenizer.get_added_vocab(), images
 
 
 def _require_a_run(run: str) -> None:

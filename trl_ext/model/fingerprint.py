@@ -2,8 +2,10 @@
 
 import base64
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jinja2
@@ -11,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
-from trl_ext.core import Row, Tokenizer, chat_template_of, untouched, uses_tf32
+from trl_ext.core import ModelInputs, Row, Tokenizer, chat_template_of, untouched, uses_tf32
+from trl_ext.images import Vision
 from trl_ext.model.capacity import Capacity
 
 _TEXT = "Two ferries leave at 06:40. Which one calls at the island, and may a dog come along?"
@@ -78,14 +81,19 @@ class Trial:
 
     ids: list[int]
     columns: list[int]
+    image: Callable[[], ModelInputs] | None = None  # gives the inputs, if an image comes before the ids
 
     @classmethod
-    def of(cls, model: nn.Module, tokenizer: Tokenizer) -> "Trial":
+    def of(cls, model: nn.Module, tokenizer: Tokenizer, vision: Vision | None = None) -> "Trial":
         capacity = Capacity(model)
         ids = [id_ for id_ in trial_ids(tokenizer) if id_ < capacity.vocabulary][: capacity.positions] or [0, 1]
         size = min(capacity.vocabulary, getattr(model.get_output_embeddings(), "out_features", capacity.vocabulary))
         spread = np.linspace(0, size - 1, _SPREAD_COLUMNS).astype(int).tolist()
-        return cls(ids, sorted({*spread, *(id_ for id_ in ids if id_ < size)}))
+        return cls(
+            ids,
+            sorted({*spread, *(id_ for id_ in ids if id_ < size)}),
+            partial(vision.after_a_plain_image, ids) if vision else None,
+        )
 
     def run(self, model: nn.Module, wrapper: nn.Module | None = None, device: torch.device | None = None) -> Logits:
         """Compute the model's logits. A sharded model runs through its `wrapper`, on all ranks."""
@@ -93,11 +101,12 @@ class Trial:
         if max(self.columns) >= Capacity(model).vocabulary:  # a smaller model than the one that this is for
             return Logits(torch.zeros(0), "float32")
 
+        inputs = self.image() if self.image else {"input_ids": torch.tensor([self.ids])}
+        inputs = tree_map_only(Tensor, lambda value: value.to(device), inputs)
+
         def logits() -> Tensor:
-            ids = torch.tensor([self.ids], device=device)
-            output = (model if wrapper is None else wrapper)(
-                input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False
-            )
+            mask = torch.ones_like(inputs["input_ids"])
+            output = (model if wrapper is None else wrapper)(**inputs, attention_mask=mask, use_cache=False)
             return output.logits[0, -len(self.ids) :, self.columns].float().cpu()
 
         with untouched(model, device):

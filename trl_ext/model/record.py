@@ -4,6 +4,7 @@ import json
 import os
 import re
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,9 +12,11 @@ import transformers
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig
 
-from trl_ext.core import Row, is_peft_model, stored_json, write_json
+from trl_ext.core import ModelInputs, Row, is_peft_model, stored_json, write_json
 from trl_ext.errors import ModelError
+from trl_ext.images import Vision
 from trl_ext.model.fingerprint import Fingerprint, Logits, Trial, coarser, dtype_name
+from trl_ext.model.processor import load_processor
 from trl_ext.model.run_files import folder_of
 
 RECORD_FILE, RECORD_VERSION = "trl_ext_model.json", 1
@@ -65,7 +68,13 @@ class ModelRecord:
         document = {"format_version": RECORD_VERSION, **vars(self)}
         if found := self.fingerprint:
             untrained = found.untrained and found.untrained.to_dict()
-            document["fingerprint"] = {**vars(found.trial), "trained": found.trained.to_dict(), "untrained": untrained}
+            document["fingerprint"] = {
+                "ids": found.trial.ids,
+                "columns": found.trial.columns,
+                "with_image": bool(found.trial.image),
+                "trained": found.trained.to_dict(),
+                "untrained": untrained,
+            }
         write_json(folder / RECORD_FILE, document)
 
     @classmethod
@@ -76,7 +85,8 @@ class ModelRecord:
         with stored_json(Path(folder, RECORD_FILE), RECORD_VERSION) as document:
             if found := document["fingerprint"]:
                 untrained = found["untrained"] and Logits.from_dict(found["untrained"])
-                trial = Trial(found["ids"], found["columns"])
+                image = partial(_after_an_image, folder, found["ids"]) if found.get("with_image") else None
+                trial = Trial(found["ids"], found["columns"], image)
                 document["fingerprint"] = Fingerprint(trial, Logits.from_dict(found["trained"]), untrained)
             return cls(**{spec.name: document[spec.name] for spec in fields(cls)})
 
@@ -113,6 +123,11 @@ class ModelRecord:
                 f"What {folder} loads as is not the model that was trained: {mismatch}. To mend that, "
                 f"{'; '.join([*fixes, 'copy the folder again if its files were changed'])}."
             )
+
+
+def _after_an_image(folder: str | Path, ids: list[int]) -> ModelInputs:
+    """The folder's own processor makes the inputs, so it is held to the record too."""
+    return Vision(load_processor(str(folder))).after_a_plain_image(ids)
 
 
 def _settings_in(config: PreTrainedConfig) -> Row:

@@ -5,7 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
-from itertools import combinations
+from itertools import combinations, repeat
+from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,10 @@ from trl_ext.core import (
     digest,
     tokenizer_of,
 )
+from trl_ext.dialects import ReadRows, images_of, with_each_image
+from trl_ext.errors import BadRow
+from trl_ext.images import Vision
+from trl_ext.prepare.tokens.weights import column_values
 
 # Increment when the same rows and options give different examples. An identity stored without it has 1.
 RULES = 2
@@ -36,7 +41,9 @@ _DIGESTS = {
     "tokenizer": "the tokenizer",
     "chat_template": "the chat template",
     "entries": "the rows' sources",
+    "image_sizes": "how many tokens the images have",
 }
+_CONTENT = ("messages", "text", "images", "tools", "template_kwargs", "prompt_length", "documents")
 # What these unset options do, wherever the value that says so is allowed.
 _WHEN_UNSET = {"assistant_only_loss": True, "on_unrendered": "error", "hold_out_by": "prompt"}
 # TRL adds these when it clones a template, to match the model's embedding size. No text contains them.
@@ -53,6 +60,23 @@ def identity_of(processing_class: ProcessingClass, settings: Settings, data: str
     named = {name: token for name, token in tokenizer.special_tokens_map.items() if name in str(template)}
     digests = {"tokenizer": _tokenizer_digest(tokenizer), "chat_template": digest([template, named])}
     return {"data": data, **digests, **options, "rules": RULES}
+
+
+def by_content(read: ReadRows, vision: Vision, settings: Settings, source_column: str | None) -> pa.Table:
+    """Return for each row its text with its images' digests, their numbers of tokens, and their paths."""
+    columns: dict[str, list[str]] = {"data": [], "image_sizes": [], "image_paths": []}
+    names = [name for name in (settings.weight_column, source_column) if name and name != SOURCE_NAME]
+    further = zip(*(column_values(read.raw, name) for name in names), repeat(None))
+    for row, values in zip(read.rows, further, strict=False):
+        if isinstance(row, BadRow) or row.left_out:
+            content, images = None, []
+        else:
+            hashed, images = with_each_image(row, attrgetter("digest")), images_of(row)
+            content = [getattr(hashed, name, None) for name in _CONTENT]
+        columns["data"].append(json.dumps([content, values], default=str))
+        columns["image_sizes"].append(str([len(vision.layout(image.size).ids) for image in images]))
+        columns["image_paths"].append(json.dumps([image.path for image in images]))
+    return pa.table(columns)
 
 
 def differences(before: Identity, now: Identity) -> list[str]:

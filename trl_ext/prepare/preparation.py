@@ -40,7 +40,9 @@ from trl_ext.core import (
     stored_context_length,
     tokenizer_of,
 )
+from trl_ext.dialects import IMAGE_COLUMNS, has_images
 from trl_ext.errors import DataError, warn
+from trl_ext.images import Vision, sees_images
 from trl_ext.load import LoadedDataset, PreparedEntry, class_columns, origin_of, training_and_held_out
 from trl_ext.prepare.cache import PipelineOutput, Sink, cached
 from trl_ext.prepare.identity import DataDigest, differences, identity_of
@@ -66,6 +68,7 @@ class Prepared:
     had_digest: Callable[[str], bool] = field(repr=False, default=lambda stored: False)
     # If any chat is unrolled and not packed, the number of each example's chat. A batch takes whole chats.
     chats: np.ndarray | None = field(repr=False, default=None)
+    vision: Vision | None = field(repr=False, default=None)  # if the rows have images
 
 
 def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: TrainingArguments) -> Prepared:
@@ -107,6 +110,7 @@ class Preparation:
     keeps_columns: bool = False  # the user's other columns, for a collator that wants them
     show_rows: Sequence[int] | None = None
     training: Prepared | None = None  # for an evaluation split, which is searched for its rows
+    decodes: bool = True  # each image once, to be sure of it. Otherwise only its header is read.
 
     def run_on_every_rank(self) -> Prepared:
         prepared = main_first(self.run)
@@ -122,6 +126,7 @@ class Preparation:
 
     def run(self) -> Prepared:
         self.rows, self.origin, kind = self.original, origin_of(self.original), type(self.original).__name__
+        self.vision: Vision | None = None
         if not isinstance(self.rows, AnyDataset):
             raise TypeError(f"The {self.split} dataset must be a Dataset or an IterableDataset, not {kind}.")
         if isinstance(self.rows, Dataset) and self.rows.format["type"] == "custom":
@@ -142,6 +147,13 @@ class Preparation:
             if (column := getattr(self.settings, option)) and column not in self.columns:
                 warn(f"The {self.split} dataset has no column {column!r}, so {option} doesn't apply to it.")
                 self.settings = replace(self.settings, **cast(Row, {option: None}))
+        if (
+            sees_images(self.processing_class)
+            and "input_ids" not in self.columns
+            and has_images(self.rows, self.settings)
+        ):
+            self.vision = (self.training and self.training.vision) or Vision(self.processing_class)
+            extras = [name for name in extras if name not in IMAGE_COLUMNS]
         if self.formatting_func and "input_ids" in self.columns:
             warn(f"The {self.split} dataset has 'input_ids' already, so formatting_func is not applied to it.")
         elif self.formatting_func:
@@ -152,7 +164,13 @@ class Preparation:
 
     def _format(self, formatting_func: Callable[[Row], str]) -> None:
         name, workers = self.settings.dataset_text_field, self.settings.dataset_num_proc
-        kept = [c for c in self.columns if c in (self.settings.weight_column, self.settings.source_column, SOURCE_NAME)]
+        further = (
+            self.settings.weight_column,
+            self.settings.source_column,
+            SOURCE_NAME,
+            *(IMAGE_COLUMNS if self.vision else ()),
+        )
+        kept = [c for c in self.columns if c in further]
         # The cache of `map` goes by the function's name where it can't see the code.
         eager = {
             "num_proc": workers,
@@ -167,7 +185,15 @@ class Preparation:
 
     def _pipeline(self, settings: Settings, expected_characters: int = 0) -> Pipeline:
         return Pipeline(
-            self.processing_class, settings, self.columns, self.split, self.origin, expected_characters, self.classes
+            self.processing_class,
+            settings,
+            self.columns,
+            self.split,
+            self.origin,
+            expected_characters,
+            self.classes,
+            self.vision,
+            decodes=self.decodes,
         )
 
     def _run_table(self, extras: list[str]) -> Prepared:
@@ -178,10 +204,11 @@ class Preparation:
         entries = {"entries": digest([self.origin.sources, xxhash.xxh3_64_hexdigest(self.origin.source_of_row.data)])}
         training = self._training_digests()
 
+        content = cache(lambda: DataDigest(map(pipeline.identified, read_batches(rows, pipeline.columns))))
+
         @cache
         def identity() -> Identity:
-            data = DataDigest(read_batches(rows, pipeline.columns)).hexdigest()
-            return identity_of(self.processing_class, settings, data) | (entries if settings.source_shares else {})
+            return self._identity(content()) | (entries if settings.source_shares else {})
 
         def build(sink: Sink) -> PipelineOutput:
             output = run_on_dataset(rows, pipeline, sink, training)
@@ -195,6 +222,8 @@ class Preparation:
             overlap = training and xxhash.xxh3_64_hexdigest(np.sort(training.as_array()).data)
             key = identity() | entries | {"engine": settings.tokenizer_engine, "training": overlap}
             key["context"] = settings.context if settings.is_auto else None
+            if self.vision:
+                key["images"] = [content().hexdigest(), self.decodes, self.vision.settings]
             dataset, report, row_numbers, digests, goes_on = cached(key, build)
         else:
             dataset, report, row_numbers, digests, goes_on = build(collect)
@@ -229,7 +258,14 @@ class Preparation:
                 for whole in self._before_splitting()
             ),
             chats,
+            self.vision,
         )
+
+    def _identity(self, content: DataDigest) -> Identity:
+        if not self.vision:
+            return identity_of(self.processing_class, self.settings, content.hexdigest())
+        sizes = {"image_sizes": content.hexdigest(["image_sizes"])}
+        return identity_of(self.processing_class, self.settings, content.hexdigest(["data"])) | sizes
 
     def _before_splitting(self) -> Iterator[Dataset]:
         yield self.rows
@@ -251,7 +287,7 @@ class Preparation:
             deque(stream.tables(only_start=True), maxlen=0)
         finally:
             stream.report.samples += self._samples(head, stream.pipeline, stream.report, self._kept_in(head, stream))
-        identity = cache(lambda: identity_of(self.processing_class, self.settings, DataDigest([head]).hexdigest()))
+        identity = cache(lambda: self._identity(DataDigest([stream.pipeline.identified(head)])))
         return Prepared(
             stream.dataset(),
             stream.report,
@@ -259,6 +295,7 @@ class Preparation:
             lambda: stream.pipeline.named_examples([head], weighted=stream.is_weighted),
             lambda: stream.digests,
             lambda stored: DataDigest([head]).includes(stored),
+            vision=self.vision,
         )
 
     def _kept_in(self, head: Batch, stream: Stream) -> np.ndarray | None:

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from trl_ext.core import BATCH_BYTES, WEIGHTS, RawRows
+from trl_ext.core import BATCH_BYTES, IMAGES, WEIGHTS, RawRows
 from trl_ext.errors import DataError
 from trl_ext.prepare.stages import Pipeline
 from trl_ext.prepare.tokens.token_bytes import TokenBytes, from_bytes
@@ -45,16 +45,23 @@ def samples_of(raw: RawRows, pipeline: Pipeline, *, is_left_out: bool) -> list[S
             kinds[fitted.targets[first:last]] = _TRAINED
     given = fitted.whole.per_token.get(WEIGHTS)
     weights = np.ones_like(kinds) if given is None else np.where(kinds == _TRAINED, given, 1)
-    runs = [
-        _runs(examples.ids[a:b], kinds[a:b], weights[a:b], pipeline.token_bytes) for a, b in pairwise(examples.offsets)
-    ]
-    return [Sample(row, place, remark, example) for example in runs or [[]]]
+    numbers, samples = fitted.whole.per_token.get(IMAGES, np.zeros_like(kinds)), []
+    for a, b in pairwise(examples.offsets):
+        runs = _runs(examples.ids[a:b], kinds[a:b], weights[a:b], numbers[a:b], pipeline.token_bytes)
+        files = [fitted.whole.images[number - 1][0].path for number in np.unique(numbers[a:b]) if number]
+        samples.append(Sample(row, place, remark, runs, files))
+    return samples or [Sample(row, place, remark, [])]
 
 
-def _runs(ids: np.ndarray, kinds: np.ndarray, weights: np.ndarray, token_bytes: TokenBytes) -> list[tuple[str, str]]:
-    edges, runs = [0, *(np.flatnonzero((np.diff(kinds) != 0) | (np.diff(weights) != 0)) + 1).tolist(), len(ids)], []
+def _runs(
+    ids: np.ndarray, kinds: np.ndarray, weights: np.ndarray, images: np.ndarray, token_bytes: TokenBytes
+) -> list[tuple[str, str]]:
+    edges, runs = [0, *(np.flatnonzero(np.diff([kinds, weights, images]).any(0)) + 1).tolist(), len(ids)], []
     for a, b in pairwise(edges) if len(ids) else ():
-        runs.append((from_bytes(token_bytes.text(ids[a:b])), _KINDS[kinds[a]]))
+        if images[a]:
+            runs.append((f"[image: {b - a:,} tokens]", "cut" if kinds[a] == _CUT else "image"))
+        else:
+            runs.append((from_bytes(token_bytes.text(ids[a:b])), _KINDS[kinds[a]]))
         if weights[a] != 1:
             runs.append((f"×{weights[a]:.3g}", "weight"))
     return runs

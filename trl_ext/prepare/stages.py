@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from trl_ext.core import (
     IGNORE,
+    IMAGES,
     SOURCE_NAME,
     SOURCES,
     WEIGHTS,
@@ -27,15 +28,27 @@ from trl_ext.core import (
     python_rows,
     tokenizer_of,
 )
-from trl_ext.dialects import EXPECTED_COLUMNS, SPLIT, RowReader, count_unused, require_not_merged, unused_columns
-from trl_ext.errors import DROP_HINT, DataError
+from trl_ext.dialects import (
+    EXPECTED_COLUMNS,
+    SPLIT,
+    ReadRows,
+    RowReader,
+    count_unused,
+    images_of,
+    require_not_merged,
+    unused_columns,
+)
+from trl_ext.errors import DROP_HINT, BadRow, DataError
+from trl_ext.images import Vision, sees_images
 from trl_ext.load import Origin, listed
+from trl_ext.prepare.identity import by_content
 from trl_ext.prepare.packing.tables import packed_schema
 from trl_ext.prepare.tokens.duplicates import DuplicateTracker
 from trl_ext.prepare.tokens.engine import Engine
 from trl_ext.prepare.tokens.examples import SCHEMA, Labelled
-from trl_ext.prepare.tokens.fitting import Fitted, fit
+from trl_ext.prepare.tokens.fitting import Fitted, fit, parted_from_its_image
 from trl_ext.prepare.tokens.from_texts import TextLabeller
+from trl_ext.prepare.tokens.images import with_image_files
 from trl_ext.prepare.tokens.pretokenized import IdLabeller
 from trl_ext.prepare.tokens.sources import count_sources
 from trl_ext.prepare.tokens.token_bytes import TokenBytes
@@ -58,8 +71,15 @@ class Pipeline:
         origin: Origin,
         expected_characters: int = 0,
         classes: Collection[str] = (),
+        vision: Vision | None = None,
+        *,
+        decodes: bool = False,
     ) -> None:
+        """`vision` is for data with images, whose pixels are checked too if it `decodes`."""
         self.settings, self.split, self.origin = settings, split, origin
+        self.vision, self._decodes, self._sees = vision, decodes, sees_images(processing_class)
+        if vision and settings.joins_examples:
+            raise DataError("packing_strategy='wrapped' cuts rows anywhere, and these have images. Use 'bfd'.")
         require_not_merged(settings.ignore_columns or (), origin.columns, available_columns)
         self._reader = reader = RowReader(available_columns, settings, classes, is_converted=origin.is_converted)
         self._last_late: tuple[list[str], RowReader] | None = None
@@ -99,11 +119,12 @@ class Pipeline:
             self._label_ids = IdLabeller(self.token_bytes, settings, self.columns, stops)
         else:  # each has a renderer of its own, as `render` may run in another thread
             self._renderer = renderer
-            self._label_texts = TextLabeller(Renderer(processing_class, settings), self.engine)
+            self._label_texts = TextLabeller(Renderer(processing_class, settings), self.engine, vision)
 
     def schema(self, *, weighted: bool) -> pa.Schema:
         """Return the columns of the examples, before any packing of ours."""
-        further = {SOURCES: pa.int32()} if self.has_sources else {}
+        further = {IMAGES: pa.string()} if self.vision else {}
+        further |= {SOURCES: pa.int32()} if self.has_sources else {}
         further |= {WEIGHTS: pa.float32()} if weighted else {}
         return packed_schema(
             pa.schema([*SCHEMA, *((name, pa.list_(kind)) for name, kind in further.items())]), self.is_packed_already
@@ -115,8 +136,31 @@ class Pipeline:
 
     def render(self, raw: RawRows) -> tuple[Texts, Counts]:
         """Run the stages that need no tokenizer. They may run ahead, in another thread or process."""
-        texts, counts = self._renderer(self._reader(raw))
+        texts, counts = self._renderer(self._read(raw, decodes=self._decodes))
         return texts, replace(counts, columns=self._readings())
+
+    def _read(self, raw: RawRows, *, decodes: bool) -> ReadRows:
+        read = self._reader(raw)
+        if self.vision:
+            return with_image_files(read, self.vision, decodes=decodes)
+        for number, row in enumerate(read.rows, raw.first):
+            if not isinstance(row, BadRow) and images_of(row):
+                cause = (
+                    "the stream's first rows have none. Put a row with an image first"
+                    if self._sees
+                    else "there is only a tokenizer. Use a model that sees images, and in Python its processor"
+                )
+                raise DataError(
+                    f"{self.split} {self.name_of(number)} has an image, and {cause}. To train on the text alone, set "
+                    "ignore_columns=['image', 'images']."
+                )
+        return read
+
+    def identified(self, batch: Batch) -> Batch:
+        """Return what a digest of these rows is taken of. Images count by their content, wherever their files lie."""
+        if not self.vision:
+            return batch
+        return by_content(self._read(RawRows(batch, 0), decodes=False), self.vision, self.settings, self.source_column)
 
     def run(
         self, raw: RawRows, duplicates: DuplicateTracker | None = None, rendered: tuple[Texts, Counts] | None = None
@@ -137,6 +181,12 @@ class Pipeline:
             labelled = counted(read_row_weights(labelled, settings.weight_column))
         if duplicates:
             labelled = counted(duplicates(labelled))
+        if (row := parted_from_its_image(labelled, settings)) is not None:
+            raise DataError(
+                f"{self.split} {self.name_of(row)} is longer than {settings.limit:,} tokens, and splitting it or "
+                "cutting its start would train an answer without its image. Raise max_length, or set "
+                "overlong_strategy='drop' with packing_strategy='bfd'."
+            )
         fitted = counted(fit(labelled, settings, self._stop_ids))
         if self.is_weighted or WEIGHTS in labelled.per_token:
             fitted = counted(weigh(fitted, settings))

@@ -176,7 +176,8 @@ class Stream:
         def tracked(epoch: int, unread: Counter[str]) -> Iterator[Batch]:
             nonlocal rows
             for batch in self.batches(epoch, unread):
-                digest.update(batch)
+                identified = self.pipeline.identified(batch)
+                digest.update(identified.select(["data"]) if self.pipeline.vision else batch)  # type: ignore[union-attr]
                 rows += len(batch)
                 self.position = (rows, digest.hexdigest())
                 self._verify_position(digest)

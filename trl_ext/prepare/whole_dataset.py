@@ -138,7 +138,7 @@ def _rendered_ahead(rows: Dataset, pipeline: Pipeline) -> Iterator[tuple[RawRows
     """
     batches = numbered(read_batches(rows, pipeline.columns))
     workers = min(pipeline.settings.dataset_num_proc or 1, -(-len(rows) // BATCH_ROWS))
-    if len(rows) <= BATCH_ROWS or pipeline.is_tokenized:
+    if len(rows) <= BATCH_ROWS or pipeline.is_tokenized or pipeline.vision:  # a processor uses its tokenizer
         return ((raw, None) for raw in batches)
     if workers > 1 and "fork" in multiprocessing.get_all_start_methods():
         return _in_workers(batches, pipeline, workers)

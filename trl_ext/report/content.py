@@ -10,7 +10,7 @@ from typing import NamedTuple
 from trl_ext.report.counts import CAUSES, EVENTS
 from trl_ext.report.report import Report, Sample
 
-BRACKETS = {"trained": ("⟦", "⟧"), "cut": ("⟪", "⟫"), "masked": ("", ""), "weight": ("", "")}
+BRACKETS = {"trained": ("⟦", "⟧"), "cut": ("⟪", "⟫"), "masked": ("", ""), "weight": ("", ""), "image": ("", "")}
 _RUN_CHARACTERS = 600
 _BARS, _SOURCES_LISTED = 12, 12
 # Spaces between words are plain to see. Those at an edge or beside other whitespace are not.
@@ -105,6 +105,9 @@ def facts(report: Report) -> list[tuple[str, str]]:
     if report.tokens:
         trained = f"{report.trained_tokens:,} trained ({report.trained_tokens / report.tokens:.0%})"
         lines.append(("Tokens", f"{report.tokens:,} in {report.examples:,} examples, {trained}"))
+    if report.images:
+        tokens = f"{report.image_tokens:,} tokens, at most {report.largest_image:,} each and none trained"
+        lines.append(("Images", f"{report.images:,} in {report.examples_with_images:,} examples, with {tokens}"))
     if report.tokens_unrolled:
         lines.append(("Unrolling", f"{report.unroll_multiple:.2f}x the tokens; unroll_reasoning=False turns it off"))
     if report.context and not report.max_length:

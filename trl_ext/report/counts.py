@@ -144,6 +144,10 @@ class Counts:
     tokens_rendered: int = 0  # before fitting
     tokens_unrolled: int = 0  # of those, in the examples that unrolling added
     tokens_over_pack_length: int = 0  # in the examples that are too long for a pack, and so are one of their own
+    images: int = 0  # in the examples, each as often as it stands there
+    image_tokens: int = 0
+    largest_image: int = field(default=0, metadata={"add": max})  # in tokens
+    examples_with_images: int = 0
     stop_tokens: dict[str, int] = field(default_factory=dict)
     lengths: dict[int, int] = field(default_factory=dict)  # before fitting to max_length
     length_to_reach_answers: int = field(default=0, metadata={"add": max})

@@ -15,13 +15,15 @@ REPORT_FILE = "data_report.json"
 class Sample:
     """One example as runs of text, each "trained", "masked" or "cut" (beyond max_length).
 
-    A run of the kind "weight" is no text of the example, but the weight of the run before it.
+    A run of the kind "weight" is no text of the example, but the weight of the run before it. One of the kind "image"
+    stands for an image's tokens.
     """
 
     row: int
     place: str
     remark: str
     runs: list[tuple[str, str]]
+    images: list[str] = field(default_factory=list)  # their files
 
 
 @dataclass

@@ -8,6 +8,7 @@ import jinja2
 from rich.console import Console
 from rich.text import Text
 
+from trl_ext.images import thumbnail
 from trl_ext.report import content
 from trl_ext.report.content import (
     BRACKETS,
@@ -21,7 +22,7 @@ from trl_ext.report.content import (
 )
 from trl_ext.report.report import Report
 
-_STYLES = {"trained": "black on green", "cut": "red", "masked": "dim", "weight": "bold magenta"}
+_STYLES = {"trained": "black on green", "cut": "red", "masked": "dim", "weight": "bold magenta", "image": "bold blue"}
 _BAR_WIDTH = 40
 
 
@@ -75,5 +76,5 @@ def plain_text(report: Report) -> str:
 def html_page(reports: Iterable[Report], *, whole: bool = False, standalone: bool = True) -> str:
     loader = jinja2.PackageLoader("trl_ext", "report")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    page = environment.get_template("report.html", globals={"content": content})
+    page = environment.get_template("report.html", globals={"content": content, "thumbnail": thumbnail})
     return page.render(reports=reports, whole=whole, standalone=standalone)

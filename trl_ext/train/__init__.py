@@ -1,7 +1,9 @@
 """The trainer and its parts."""
 
+from trl_ext.train.adapters import with_experts, without_the_tower
 from trl_ext.train.collator import DataCollatorForCompletionOnlyLM, WithTokenColumns
 from trl_ext.train.guards import SaveCheck
+from trl_ext.train.image_collator import WithImages
 from trl_ext.train.loss import target_weights
 from trl_ext.train.memory import document_lengths, ladder_of, limit_of, longest_in, most_tokens_in
 from trl_ext.train.rate import adapter_rate, width_of
@@ -9,4 +11,3 @@ from trl_ext.train.resume import configured_checkpoint, last_complete_checkpoint
 from trl_ext.train.run_folder import locked
 from trl_ext.train.setup import is_sharded
 from trl_ext.train.trainer import SFTTrainer
-from trl_ext.train.trl_constructor import with_experts

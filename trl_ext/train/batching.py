@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from datasets import Dataset
+from torch import Tensor
 from torch.utils.data import Sampler
 from transformers import TrainingArguments
 from transformers.trainer_pt_utils import BatchRebalanceSampler
@@ -41,7 +42,7 @@ def collate_rows(collate: Collate, rows: Sequence[Row | list[Row]], *, adds_size
     chats = [row if isinstance(row, list) else [row] for row in rows]
     batch = collate([example for chat in chats for example in chat])
     if adds_sizes:
-        sizes = [[len(chat), sum(len(example.get("input_ids", ())) for example in chat)] for chat in chats]
+        sizes = [np.sum([size_of(example) for example in chat], 0).tolist() for chat in chats]
         batch[_ROW_SIZES] = torch.tensor(sizes)
     return batch
 
@@ -62,10 +63,24 @@ def rows_in_last_batch(sampler: object, batch_size: int, args: TrainingArguments
 def without_repeats(batches: list[ModelInputs], real: int | None, accelerator: Accelerator) -> list[ModelInputs]:
     """If these batches end an epoch, mask the rows that follow the last one's `real` rows."""
     sizes = [batch.pop(_ROW_SIZES, None) for batch in batches]
-    if real is not None and batches and accelerator.gradient_state.end_of_dataloader and sizes[-1] is not None:
-        (examples, tokens), labels = sizes[-1][:real].sum(0).tolist(), batches[-1].get("labels")
-        if labels is not None:
-            labels = batches[-1]["labels"] = labels.clone()  # a collator may give the ids themselves
-            is_flattened = len(labels) != sizes[-1][:, 0].sum()
-            labels[(slice(None), slice(tokens, None)) if is_flattened else slice(examples, None)] = IGNORE
+    is_last = batches and accelerator.gradient_state.end_of_dataloader
+    if real is not None and is_last and sizes[-1] is not None and batches[-1].get("labels") is not None:
+        batches[-1]["labels"] = _masked_after(batches[-1]["labels"], sizes[-1].numpy(), real)
     return batches
+
+
+def size_of(example: Row) -> tuple[int, int, int]:
+    """Count an example as itself, by its documents and by its tokens."""
+    return 1, len(example.get("seq_lengths", [0])), len(example.get("input_ids", ()))
+
+
+def _masked_after(labels: Tensor, sizes: np.ndarray, real: int) -> Tensor:
+    """Mask all but the first `real` of the rows that have these `sizes`, however the collator laid them out."""
+    (examples, documents, tokens), labels = sizes[:real].sum(0), labels.clone()  # it may be the ids themselves
+    if len(labels) == sizes[:, 0].sum():
+        labels[examples:] = IGNORE
+    elif len(labels) == sizes[:, 1].sum():
+        labels[documents:] = IGNORE
+    else:
+        labels[:, tokens:] = IGNORE
+    return labels

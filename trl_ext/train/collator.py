@@ -24,7 +24,7 @@ from trl_ext.core import (
 )
 from trl_ext.errors import MaskedDataError, warn
 from trl_ext.load import Origin
-from trl_ext.prepare import Pipeline, PreparedStream
+from trl_ext.prepare import Pipeline
 from trl_ext.report import CAUSES, Counts, Report
 from trl_ext.train.collated_labels import Collate
 
@@ -145,7 +145,7 @@ class DataCollatorForCompletionOnlyLM:
 class WithTokenColumns(DataCollatorForLanguageModeling):
     """TRL's collator, which also lays out the weights and sources of the rows that have them."""
 
-    further_columns = (WEIGHTS, SOURCES)
+    further_columns: tuple[str, ...] = (WEIGHTS, SOURCES)
 
     def torch_call(self, examples: list[Row]) -> ModelInputs:
         batch = super().torch_call(examples)
@@ -156,14 +156,6 @@ class WithTokenColumns(DataCollatorForLanguageModeling):
                 for target, values in zip(batch[name], [torch.cat(rows)] if self.padding_free else rows, strict=True):
                     target[: len(values)] = values
         return batch
-
-
-def collator_for(dataset: object, collator: Collate) -> Collate:
-    """Extend TRL's plain collator if the data has weights or sources. A stream's weights may come late."""
-    columns = getattr(dataset, "column_names", None) or ()
-    needs_more = isinstance(dataset, PreparedStream) or WEIGHTS in columns or SOURCES in columns
-    is_plain = type(collator) is DataCollatorForLanguageModeling
-    return WithTokenColumns(**vars(collator)) if needs_more and is_plain else collator
 
 
 def marker_collator(settings: Settings, config: trl.SFTConfig, tokenizer: ProcessingClass) -> Collate | None:

@@ -24,6 +24,7 @@ from trl_ext.core import (
     write_json,
 )
 from trl_ext.errors import DataError, warn
+from trl_ext.images import Vision
 from trl_ext.load import first_rows, join, origin_of, training_and_held_out
 from trl_ext.model import Capacity, HeldOut, context_of
 from trl_ext.prepare import Preparation, Prepared, PreparedStream, Stream, steps_per_epoch, without_sources
@@ -142,6 +143,10 @@ class TrainingData:
         """Return the preparation that gave `dataset`, unless the user has put another in its place."""
         return next((prepared for prepared in self.splits.values() if prepared.dataset is dataset), None)
 
+    @property
+    def vision(self) -> Vision | None:
+        return next(filter(None, (prepared.vision for prepared in self.splits.values())), None)
+
     def identity(self, dataset: AnyDataset) -> Identity:
         prepared = self.prepared_as(dataset)
         data = prepared.identity() if prepared else self._unprepared_identity(dataset)
@@ -168,7 +173,7 @@ class TrainingData:
 
     def check_collated(self, name: str, dataset: AnyDataset, collate: Collate) -> None:
         """Apply the guard to a sample of batches, for labels that only the collator makes."""
-        rows = SAMPLE_ROWS_WITH_IMAGES if self.mode.has_images else SAMPLE_ROWS
+        rows = SAMPLE_ROWS_WITH_IMAGES if self.mode.collates_images else SAMPLE_ROWS
         with failing_together():
             counts = sample_batches(dataset, collate, self.config.per_device_train_batch_size, rows)
             report = Report(split=name, scope="sample") + counts

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from trl_ext.core import IGNORE, WEIGHTS, ModelInputs, from_every_rank
+from trl_ext.train.batching import size_of
 from trl_ext.train.collated_labels import trained_positions
 from trl_ext.train.loss import SourceLosses, target_weights
 
@@ -35,9 +36,12 @@ class EvalLoss:
         real, labels = min(max(state.remainder - first, 0), self.batch_size), batch["labels"].clone()
         if len(labels) == self.batch_size:
             labels[real:] = IGNORE
-        elif isinstance(self.dataset, Dataset):  # the rows were flattened into one
+        elif isinstance(self.dataset, Dataset):  # the rows were flattened into one, or taken apart
             start = len(self.dataset) - state.remainder + first
-            labels[:, sum(len(self.dataset[start + row]["input_ids"]) for row in range(real)) :] = IGNORE
+            _, documents, tokens = sum(
+                (np.array(size_of(self.dataset[start + n])) for n in range(real)), np.zeros(3, int)
+            )
+            labels[(slice(None), slice(tokens, None)) if len(labels) == 1 else slice(documents, None)] = IGNORE
         return {**batch, "labels": labels}
 
     def add(self, loss: Tensor, batch: ModelInputs) -> None:

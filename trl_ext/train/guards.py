@@ -111,7 +111,7 @@ class BatchGuard(TrainerCallback):
 
     def on_train_begin(self, *_: object, model: nn.Module, train_dataloader: DataLoader, **__: object) -> None:
         is_checked = not self.mode.collator and isinstance(getattr(train_dataloader, "dataset", None), Dataset)
-        self._idle_steps, self._capacity = 0, None if is_checked or self.mode.has_images else Capacity(model)
+        self._idle_steps, self._capacity = 0, None if is_checked or self.mode.processor else Capacity(model)
 
     def observe(self, batches: list[ModelInputs], step: int) -> None:
         if self.mode.labels_come_late or self.mode.settings.strategy.isolates:

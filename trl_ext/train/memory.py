@@ -33,6 +33,7 @@ from trl_ext.fold import (
     optimizer_ratio,
     used_and_free,
 )
+from trl_ext.images import Vision
 from trl_ext.model import stored_run
 from trl_ext.prepare import Prepared
 from trl_ext.train.setup import is_sharded
@@ -81,11 +82,12 @@ def most_tokens_in(prepared: Prepared, args: TrainingArguments) -> int:
 
 
 def plan_memory(
-    trainer: trl.SFTTrainer, scorer: Scorer, rows: Dataset | None, checkpoint: Path | None, *, folds_updates: bool
+    trainer: trl.SFTTrainer, scorer: Scorer, prepared: Prepared | None, checkpoint: Path | None, *, folds_updates: bool
 ) -> MemoryPlan | None:
     """Return None where a pass can't be measured and no limit was set. A pass then takes what its batch would."""
     args, model, limit = trainer.args, scorer.model, limit_of(trainer.args)
     ladder = ladder_of(args, is_sharded=is_sharded(trainer)) if folds_updates else (AS_CHOSEN,)
+    rows = prepared.dataset if prepared and isinstance(prepared.dataset, Dataset) else None
     if not (folds_updates or limit):
         return None
     try:
@@ -95,6 +97,11 @@ def plan_memory(
             sizes, measure = _of_a_twin(trainer, scorer, tokenizer_of(trainer.processing_class))
         else:
             sizes, measure = Sizes.of(model), partial(scorer.pass_memory, as_stock=not folds_updates)
+            if prepared and prepared.vision:
+                # A batch that isn't folded has all its images encoded in one call.
+                batch = args.per_device_train_batch_size * longest_in(rows, documents=False) if rows else 0
+                at_once = prepared.report.largest_image if folds_updates else batch
+                measure = partial(_with_the_tower, measure, scorer, prepared.vision, at_once)
         try:
             first = measure(ladder[0])
         except torch.OutOfMemoryError:  # an earlier model may still be waiting for the collector
@@ -154,6 +161,12 @@ def fitted(
     elif plan and rows is not None:
         plan.require(longest_in(rows))
     return plan
+
+
+def _with_the_tower(
+    measure: Callable[[Recompute], PassMemory], scorer: Scorer, vision: Vision, at_once: int, how: Recompute
+) -> PassMemory:
+    return measure(how).with_images(*scorer.image_memory(how, vision, at_once), at_once)
 
 
 def _of_a_twin(

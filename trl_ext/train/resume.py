@@ -144,7 +144,10 @@ def with_stored_options(settings: Settings, checkpoint: Path) -> Settings:
     return replace(settings, **settings.inherited(stored))
 
 
-def check_state(checkpoint: Path, identity: Identity, prepared: Prepared | None, stream: Stream | None) -> None:
+def check_state(
+    checkpoint: Path, identity: Identity, prepared: Prepared | None, stream: Stream | None, rows: object
+) -> None:
+    """`rows` are the training data as it was given."""
     if not (checkpoint / STATE_FILE).exists():
         if checkpoint.is_dir():
             warn(f"{checkpoint} has no {STATE_FILE}, so it can't be checked that the data is still the same.")
@@ -155,7 +158,11 @@ def check_state(checkpoint: Path, identity: Identity, prepared: Prepared | None,
         stream.position_to_verify = tuple(position)
     has_older_rules = stored.get("rules", RULES) < identity.get("rules", 0)
     follow_from_rules = []
-    if has_older_rules and prepared:
+    if prepared and prepared.vision and "tokenizer" not in stored:  # that release left rows with images to TRL
+        has_older_rules = True
+        if stored.get("data") == unprepared_identity(rows).get("data"):
+            follow_from_rules = ["data", "size"]
+    elif has_older_rules and prepared:
         is_same_data = stored["data"] == identity["data"] or prepared.had_digest(stored["data"])
         follow_from_rules = [key for key in ("data", "size") if is_same_data and stored.get(key) != identity.get(key)]
         if is_same_data:  # so a column that is ignored now wasn't read then either

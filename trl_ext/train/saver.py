@@ -10,6 +10,7 @@ from torch import nn
 from trl_ext.config import SFTConfig, without_secrets
 from trl_ext.core import Tokenizer, failing_together, from_every_rank, is_main_process, is_peft_model
 from trl_ext.errors import ModelError, warn
+from trl_ext.images import Vision
 from trl_ext.model import (
     BASE_FOLDER,
     Fingerprint,
@@ -50,11 +51,18 @@ class Recorder:
     """Records the model in memory at each save, and saves an adapter's base where its name wouldn't give it again."""
 
     def __init__(
-        self, model: nn.Module, tokenizer: Tokenizer, config: trl.SFTConfig, *, was_given_loaded: bool, can_run: bool
+        self,
+        model: nn.Module,
+        tokenizer: Tokenizer,
+        config: trl.SFTConfig,
+        vision: Vision | None,
+        *,
+        was_given_loaded: bool,
+        can_run: bool,
     ) -> None:
         self.config, self.tokenizer, self._was_given_loaded = config, tokenizer, was_given_loaded
         self._revision = (config.model_init_kwargs or {}).get("revision")
-        self._trial = Trial.of(model, tokenizer)
+        self._trial = Trial.of(model, tokenizer, vision)
         self._untrained = self._logits(model, None) if can_run else None
         self._base_problem: str | None = None
         self._has_checked_base = False

@@ -76,6 +76,16 @@ def must_isolate(trainer: trl.SFTTrainer) -> bool:
     return is_checked and isinstance(trainer.data_collator, DataCollatorForLanguageModeling)
 
 
+def require_images_in_step(trainer: trl.SFTTrainer, prepared: Prepared | None) -> None:
+    """A rank whose batch has no image would skip the vision tower, and the others would wait for it forever."""
+    report = prepared.report if prepared and is_sharded(trainer) else None
+    if report and 0 < report.examples_with_images < report.examples:
+        raise ModelError(
+            f"{report.examples - report.examples_with_images:,} examples have no image. Under FSDP and DeepSpeed, each "
+            "must have one if any has. Remove those rows, or train without sharding."
+        )
+
+
 def complete_adapter(
     trainer: trl.SFTTrainer, base: object, prepared: Prepared | None, new_tokens: list[int]
 ) -> str | None:

@@ -19,6 +19,7 @@ from transformers.utils import ModelOutput
 
 from trl_ext.config import CHECKPOINT_MINUTES
 from trl_ext.core import (
+    IMAGES,
     SOURCES,
     WEIGHTS,
     AnyDataset,
@@ -50,14 +51,16 @@ from trl_ext.prepare import differences
 from trl_ext.train.batching import Chats, collate_rows, rows_in_last_batch, without_repeats
 from trl_ext.train.checkpoints import UnaskedCheckpoints
 from trl_ext.train.collated_labels import Collate
-from trl_ext.train.collator import collator_for, marker_collator
+from trl_ext.train.collator import marker_collator
 from trl_ext.train.data import EvalDatasets, Reports, TrainingData, eval_splits, has_weights, stream_in
 from trl_ext.train.data_mode import data_mode
 from trl_ext.train.eval_loss import EvalLoss
 from trl_ext.train.guards import BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
+from trl_ext.train.image_collator import WithImages, collator_for
 from trl_ext.train.loaders import keeping_the_last_batch, stream_loader, train_sampler, with_workers_apart
 from trl_ext.train.loss import SourceLosses, WeightedLoss, own_mean, recorded_scores, require_weights_usable
 from trl_ext.train.memory import AtTrainBegin, stored_plan
+from trl_ext.train.model_source import ModelSource
 from trl_ext.train.parts import each_part
 from trl_ext.train.rate import plain_rate, settle_rate
 from trl_ext.train.resume import (
@@ -78,6 +81,7 @@ from trl_ext.train.setup import (
     is_sharded,
     must_isolate,
     prepare_for_training,
+    require_images_in_step,
 )
 from trl_ext.train.trl_constructor import TrlConstructor, as_sft_config, check_seams, incompatible_trl
 from trl_ext.train.update import Updates, WaitingBatches, planned_updates
@@ -90,6 +94,7 @@ class SFTTrainer(trl.SFTTrainer):
     train_dataset: AnyDataset
     eval_dataset: EvalDatasets
     _signature_columns: list[str]
+    model_accepts_loss_kwargs: bool
     _batches_take_chats = False
     _real_in_last_batch: int | None = None
 
@@ -102,8 +107,9 @@ class SFTTrainer(trl.SFTTrainer):
         self._reports = Reports(config, self._folders)
         self.data_reports = self._reports.by_split
         with self._reports.saving():
-            mode = data_mode(config, given.get("train_dataset"), given.get("data_collator"))
-            constructor = TrlConstructor(given, mode)
+            source = ModelSource(given)
+            mode = data_mode(config, given.get("train_dataset"), given.get("data_collator"), source)
+            constructor = TrlConstructor(given, mode, source)
             self._data = data = TrainingData(constructor.arguments, mode, self._reports)
             stops_before = stop_ids_of(constructor.arguments["model"])
             with constructor.call(data.train_rows, data.eval_rows) as arguments:
@@ -121,7 +127,13 @@ class SFTTrainer(trl.SFTTrainer):
                 raise incompatible_trl("it no longer takes its training data from _prepare_dataset")
             self._check_collation(self._splits)
             self._chooses_token_rows = can_take_rows(self.model)
-            self._reports.warn(complete_adapter(self, given["model"], data.splits.get("train"), constructor.new_tokens))
+            training = data.splits.get("train")
+            self._reports.warn(
+                constructor.note, complete_adapter(self, given["model"], training, constructor.new_tokens)
+            )
+            require_images_in_step(self, training)
+            # TRL's output layer takes the update's count of tokens, also where the model says that it takes none.
+            self.model_accepts_loss_kwargs |= bool(data.vision)
 
         self._weighted_loss, self._source_losses = WeightedLoss(), SourceLosses()
         self._eval_loss: EvalLoss | None = None  # during an evaluation
@@ -142,10 +154,12 @@ class SFTTrainer(trl.SFTTrainer):
         # A sharded model only runs once it is wrapped, and one for `bf16_full_eval` is moved later. Those wait.
         can_run = not is_sharded(self) and self.model.device.type == config.device.type
         loading = {"was_given_loaded": not isinstance(given["model"], str), "can_run": can_run}
-        self._recorder = Recorder(self._scorer.model, tokenizer_of(self.processing_class), config, **loading)
+        self._recorder = Recorder(
+            self._scorer.model, tokenizer_of(self.processing_class), config, data.vision, **loading
+        )
         if can_run:
             packed = "seq_lengths" in (getattr(self.train_dataset, "column_names", None) or ())
-            self._scorer.probe(packed=packed, must_isolate=must_isolate(self))
+            self._scorer.probe(packed=packed and not data.vision, must_isolate=must_isolate(self))
 
     # The data
 
@@ -171,10 +185,10 @@ class SFTTrainer(trl.SFTTrainer):
 
     def _adapt_collation(self, dataset: AnyDataset) -> None:
         """Let the columns that our collators read reach them. The user may have replaced the collator since."""
-        self.data_collator = collator_for(dataset, self.data_collator)
+        self.data_collator = collator_for(dataset, self.data_collator, self._data.vision)
         if (further := getattr(self.data_collator, "further_columns", ())) or self._signature_columns:
             self._set_signature_columns_if_needed()
-            columns = [name for name in self._signature_columns if name not in (WEIGHTS, SOURCES)]
+            columns = [name for name in self._signature_columns if name not in (WEIGHTS, SOURCES, IMAGES)]
             self._signature_columns = list(dict.fromkeys([*columns, *further]))
         if has_weights(dataset):
             require_weights_usable(self)
@@ -269,6 +283,14 @@ class SFTTrainer(trl.SFTTrainer):
         self._updates = planned_updates(
             self, self._current_scorer(), prepared, self._claim.checkpoint, is_plain=is_plain
         )
+        self._collate_for_the_fold(bool(self._updates))
+
+    def _collate_for_the_fold(self, folds: bool) -> None:
+        if isinstance(self.data_collator, WithImages):
+            self.data_collator.folds = folds
+
+    def _unfolded(self, batch: ModelInputs) -> ModelInputs:
+        return self.data_collator.unfolded(batch) if isinstance(self.data_collator, WithImages) else batch
 
     def training_step(self, model: nn.Module, inputs: ModelInputs, num_items_in_batch: Tensor | None = None) -> Tensor:
         """In a run whose loss is plain, an update's batches wait for its last, which returns the loss of all."""
@@ -310,8 +332,10 @@ class SFTTrainer(trl.SFTTrainer):
         return scored.loss
 
     def _step_by_batch(self, model: nn.Module, batches: list[ModelInputs], tokens: Tensor | None) -> Tensor:
-        losses, size = [], self._train_batch_size if self._batches_take_chats and self.is_in_train else None
-        with closing(each_part(self, model, batches, size)) as parts:
+        # The inputs for images have no row for each row of the batch.
+        may_split = self._batches_take_chats and self.is_in_train and not self._data.vision
+        losses, size = [], self._train_batch_size if may_split else None
+        with closing(each_part(self, model, list(map(self._unfolded, batches)), size)) as parts:
             for part in parts:
                 with self._scoring(model, part), self._weighted_loss.required_for(part):
                     losses.append(super().training_step(model, part, tokens))
@@ -326,6 +350,7 @@ class SFTTrainer(trl.SFTTrainer):
                 loss = self._scored_as_a_whole(model, [inputs], [own_mean(inputs)], self._eval_loss.sources)
         result: tuple[Tensor | None, ...] = (loss, None, None)
         if loss is None:
+            inputs = self._unfolded(inputs)
             with self._scoring(model, inputs), self._weighted_loss.required_for(inputs):
                 result = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         if self._eval_loss and result[0] is not None:
@@ -413,8 +438,13 @@ class SFTTrainer(trl.SFTTrainer):
         if not self.is_in_train:
             self._data.require_fit(self.model, eval_splits(getattr(dataloader, "dataset", None)))
             is_placed = not is_sharded(self) and self.model.device.type == self.args.device.type
-            folds = is_placed and has_plain_loss(self, SFTTrainer) and self._current_scorer().folds_updates()
+            folds = (
+                is_placed
+                and has_plain_loss(self, SFTTrainer)
+                and self._current_scorer().folds_updates(vision=self._data.vision)
+            )
             self._updates = Updates(self, self._scorer) if folds else None
+            self._collate_for_the_fold(folds)
         self._eval_loss = eval_loss = EvalLoss(dataloader, self.accelerator, self.args.eval_batch_size)
         try:
             output = super().evaluation_loop(
@@ -422,6 +452,7 @@ class SFTTrainer(trl.SFTTrainer):
             )
         finally:
             self._eval_loss = None
+            self._collate_for_the_fold(self.is_in_train and bool(self._updates))
         if (key := f"{metric_key_prefix}_loss") in output.metrics:
             output.metrics[key] = eval_loss.mean()
             output.metrics.update(eval_loss.sources.pop_means(key, self._reports.source_names))
@@ -448,6 +479,7 @@ class SFTTrainer(trl.SFTTrainer):
                     return super().train(resume_from_checkpoint, *args, **kwargs)
             finally:
                 self.is_in_train = False
+                self._collate_for_the_fold(False)
                 self._reports.save()  # a stream's report grows as it is read
 
     def has_the_base_and_data_of(self, checkpoint: str) -> bool:
@@ -491,7 +523,7 @@ class SFTTrainer(trl.SFTTrainer):
         with failing_together():
             if not self.args.ignore_data_skip:
                 rows = self.train_dataset
-                check_state(checkpoint, data.identity(rows), data.prepared_as(rows), stream_in(rows))
+                check_state(checkpoint, data.identity(rows), data.prepared_as(rows), stream_in(rows), data.train_rows)
             for change in other_changes(checkpoint, self.model, self.args):
                 warn(change)
             if self._chooses_token_rows:

@@ -1,6 +1,5 @@
 """What we must do to TRL's constructor, so that it sets up the model and the collator and leaves the data to us."""
 
-import copy
 import inspect
 import os
 from collections.abc import Iterator
@@ -9,17 +8,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig, PeftConfig
 from torch import nn
 from transformers import (
-    AutoConfig,
-    AutoModel,
     AutoProcessor,
     AutoTokenizer,
-    PreTrainedConfig,
     PreTrainedModel,
     TrainingArguments,
     set_seed,
@@ -32,11 +27,12 @@ from trl_ext.dialects import IMAGE_COLUMNS
 from trl_ext.errors import BadRow, warn
 from trl_ext.model import ModelRecord, is_adapter, load_model, load_processing_class, stored_adapter
 from trl_ext.render import ChatTemplate
+from trl_ext.train.adapters import TOWER_NOTE, with_experts, without_the_tower
 from trl_ext.train.collated_labels import Collate
 from trl_ext.train.data_mode import DataMode
+from trl_ext.train.model_source import ModelSource
 from trl_ext.train.resume import configured_checkpoint
 
-_HUB_OPTIONS = ("revision", "trust_remote_code", "token", "cache_dir")
 _CHAT_COLUMNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
 # The private methods that we override or call, and the arguments that they must start with.
 _SEAMS = {
@@ -83,9 +79,12 @@ def as_sft_config(args: TrainingArguments | None, model: str | PreTrainedModel) 
 class TrlConstructor:
     """Turns the arguments that the user gave into those that TRL's constructor gets."""
 
-    def __init__(self, given: dict[str, Any], mode: DataMode) -> None:
-        self.config, self.mode = given["args"], mode
+    def __init__(self, given: dict[str, Any], mode: DataMode, source: ModelSource) -> None:
+        self.config, self.mode, self.source = given["args"], mode, source
         self.arguments: dict[str, Any] = given | {"data_collator": mode.collator}
+        if mode.processor:
+            self.arguments["processing_class"] = mode.processor
+        self.note: str | None = None  # on the adapter
         self.new_tokens: list[int] = []  # those that a borrowed template added, where we loaded the model
         self._overrides = _config_overrides(mode, given.get("data_collator"))
         self._load_if_trl_cant()
@@ -95,6 +94,8 @@ class TrlConstructor:
         self.asked_targets = {name for names in lists if not isinstance(names, str) for name in names or ()}
         if isinstance(adapter, LoraConfig) and adapter.target_modules == "all-linear":
             self.arguments["peft_config"] = self._with_experts(adapter)
+        if adapter and mode.processor:
+            self._freeze_the_tower(self.arguments["peft_config"])
 
     @contextmanager
     def call(self, train_rows: AnyDataset, eval_rows: object) -> Iterator[dict[str, Any]]:
@@ -111,10 +112,11 @@ class TrlConstructor:
         """TRL looks at the first row before it hands the data to us. Hide what would crash or mislead it there."""
         first_row = self.mode.first_row
         chats = [first_row[name] for name in _CHAT_COLUMNS if isinstance(first_row.get(name), list)]
-        if chats and not self.mode.skips_preparation and not (all(chats) and self._renders_trls_test_chat()):
+        is_ours = not self.mode.skips_preparation
+        if is_ours and (self.mode.processor or (chats and not (all(chats) and self._renders_trls_test_chat()))):
             stand_in = Dataset.from_list([{"text": ""}])
             return stand_in if isinstance(rows, Dataset) else stand_in.to_iterable_dataset()
-        blank = [] if self.mode.has_images else sorted(IMAGE_COLUMNS.intersection(first_row))
+        blank = [] if self.mode.collates_images else sorted(IMAGE_COLUMNS.intersection(first_row))
         return rows.remove_columns(blank) if blank else rows  # their names alone mean vision data to TRL
 
     def _renders_trls_test_chat(self) -> bool:
@@ -128,25 +130,13 @@ class TrlConstructor:
         return True
 
     def _processing_class(self) -> ProcessingClass:
-        model, loading = self.arguments["model"], self._loading_options()
-        options = {name: loading[name] for name in _HUB_OPTIONS if name in loading}
-        name = model if isinstance(model, str) else model.config.name_or_path
-        return self.arguments.get("processing_class") or load_processing_class(name, **options)
-
-    def _loading_options(self) -> dict[str, Any]:
-        return {"trust_remote_code": self.config.trust_remote_code, **(self.config.model_init_kwargs or {})}
+        return self.arguments.get("processing_class") or self.source.processing_class()
 
     def _load_tokenizer_if_processor_cant(self) -> None:
         """For a model that sees images, TRL loads a processor. Text needs neither it nor the libraries it imports."""
-        if (
-            self.arguments.get("processing_class")
-            or self.mode.has_images
-            or not hasattr(self._model_config(), "vision_config")
-        ):
+        if self.arguments.get("processing_class") or not self.source.sees_images:
             return
-        model, loading = self.arguments["model"], self._loading_options()
-        options = {name: loading[name] for name in _HUB_OPTIONS if name in loading}
-        name = model if isinstance(model, str) else model.config.name_or_path
+        name, options = self.source.name, self.source.hub_options
         try:
             AutoProcessor.from_pretrained(name, **options)
         except (ImportError, OSError, ValueError):
@@ -154,24 +144,28 @@ class TrlConstructor:
             if self.config.ddp_find_unused_parameters is None:  # as TRL sets it beside a processor
                 self.config.ddp_find_unused_parameters = True
 
-    def _model_config(self) -> PreTrainedConfig | None:
-        if not isinstance(model := self.arguments["model"], str):
-            return getattr(model, "config", None)
-        loading = self._loading_options()
-        with suppress(OSError, ValueError):  # TRL says what is wrong
-            return AutoConfig.from_pretrained(
-                model, **{name: loading[name] for name in _HUB_OPTIONS if name in loading}
-            )
-        return None
-
     def _with_experts(self, adapter: LoraConfig) -> LoraConfig:
-        checkpoint, model = configured_checkpoint(self.config), self.arguments["model"]
-        if checkpoint and not stored_adapter(checkpoint).get("target_parameters"):
+        if self._resumes_without("target_parameters"):
             return adapter
-        trust = self._loading_options()["trust_remote_code"]
-        return with_experts(
-            adapter, self._model_config(), None if isinstance(model, str) else model, trust_remote_code=trust
-        )
+        return with_experts(adapter, self.source.config, self._loaded, trust_remote_code=self._trusts)
+
+    def _freeze_the_tower(self, adapter: PeftConfig) -> None:
+        if not self._resumes_without("exclude_modules"):
+            frozen = without_the_tower(adapter, self.source.config, self._loaded, trust_remote_code=self._trusts)
+            if frozen is not adapter:
+                self.arguments["peft_config"], self.note = frozen, TOWER_NOTE
+
+    def _resumes_without(self, option: str) -> bool:
+        checkpoint = configured_checkpoint(self.config)
+        return bool(checkpoint and not stored_adapter(checkpoint).get(option))
+
+    @property
+    def _loaded(self) -> nn.Module | None:
+        return None if isinstance(model := self.arguments["model"], str) else model
+
+    @property
+    def _trusts(self) -> bool:
+        return self.source.loading_options["trust_remote_code"]
 
     def _load_if_trl_cant(self) -> None:
         """Load an adapter's folder, which TRL doesn't take, and a run of ours, which must be held to its record.
@@ -189,7 +183,7 @@ class TrlConstructor:
         set_seed(config.seed)
         model, processing_class = name, self._processing_class()
         if isinstance(name, str):
-            options = self._loading_options() | ({"device_map": None} if config.world_size > 1 else {})
+            options = self.source.loading_options | ({"device_map": None} if config.world_size > 1 else {})
             if quantization := arguments.pop("quantization_config", None):
                 options["quantization_config"] = quantization
             model, self._overrides["model_init_kwargs"] = load_model(name, is_trainable=True, **options), None
@@ -204,42 +198,14 @@ class TrlConstructor:
         arguments |= {"model": model, "processing_class": processing_class}
 
 
-def with_experts(
-    adapter: PeftConfig,
-    config: PreTrainedConfig | None,
-    model: nn.Module | None = None,
-    *,
-    trust_remote_code: bool = False,
-) -> PeftConfig:
-    """Let "all-linear" reach experts that are stacked in one tensor, as PEFT does for only some models."""
-    is_all_linear = isinstance(adapter, LoraConfig) and adapter.target_modules == "all-linear"
-    if not is_all_linear or adapter.target_parameters is not None or "expert" not in str(config):
-        return adapter
-    if model is None:
-        with torch.device("meta"):
-            model = AutoModel.from_config(config, trust_remote_code=trust_remote_code)
-    stacks = {
-        ".".join(name.split(".")[-2:])
-        for name, w in model.named_parameters()
-        if len(getattr(w, "ds_shape", w.shape)) == 3
-    }
-    if not (experts := sorted(name for name in stacks if name.startswith("experts."))):
-        return adapter
-    if adapter.lora_dropout:
-        warn(f"lora_dropout={adapter.lora_dropout} is turned off, as PEFT can't apply it to this model's experts.")
-    adapter = copy.copy(adapter)
-    adapter.target_parameters, adapter.lora_dropout = experts, 0.0
-    return adapter
-
-
 def _config_overrides(mode: DataMode, given_collator: Collate | None) -> dict[str, object]:
     settings = mode.settings
     # For text, TRL would swap the template under assistant_only_loss, or fail on one that it doesn't know.
-    overrides: dict[str, object] = {"assistant_only_loss": mode.has_images and bool(settings.assistant_only_loss)}
+    overrides: dict[str, object] = {"assistant_only_loss": mode.collates_images and bool(settings.assistant_only_loss)}
     overrides["enable_jit_checkpoint"] = False  # it reports a stopped run as finished, and we save on a signal anyway
     if settings.is_auto:
         overrides["max_length"] = None
-    if mode.has_images:
+    if mode.collates_images:
         return overrides
     if given_collator is not mode.collator:  # TRL's own collator takes its place, and pads as it would have
         layout = {name: getattr(given_collator, name) for name in ("padding_free", "pad_to_multiple_of")}

@@ -156,7 +156,9 @@ class Updates:
             most = max(self.cutting.size_of(alone) for batch in batches if (alone := Documents.of([batch])))
             most = min(most, self._most_unplanned, max(self.plan.capacities.values()) if self.plan else most)
             capacities = {AS_CHOSEN: max(most, documents.longest)}
-        cuts = sorted(self.cutting.cuts(documents, capacities), key=lambda cut: -cut.size)
+        cuts = self.cutting.cuts(documents, capacities)
+        if not documents.images:  # whose passes stay side by side, to share its features
+            cuts.sort(key=lambda cut: -cut.size)
         return [(cut, plan.way_for(cut.size) if plan else AS_CHOSEN) for cut in cuts]
 
     def _until_it_fits(
@@ -206,14 +208,19 @@ class Updates:
         self, wrapper: nn.Module | None, documents: Documents, weights: np.ndarray, cuts: list[tuple[Cut, Recompute]]
     ) -> np.ndarray:
         """Return the values of `PassScores` for each place of the batches."""
-        found = []
-        for cut, how in syncing_at_the_last(cuts, self.accelerator):
-            part = documents.pass_of(cut.span)
+        found, features = [], self.scorer.image_features() if documents.images else None
+        parts = [documents.pass_of(cut.span) for cut, _ in cuts]
+        for index, (cut, how) in enumerate(syncing_at_the_last(cuts, self.accelerator)):
+            part = parts[index]
             try:
-                with self.scorer.scoring_pass(part, part.weights(weights), how, wrapper, self._context) as scores:
+                with self.scorer.scoring_pass(
+                    part, part.weights(weights), how, wrapper, self._context, features
+                ) as scores:
                     if torch.is_grad_enabled():
                         is_deepspeed = self.accelerator.distributed_type == DistributedType.DEEPSPEED
                         self.accelerator.backward(scores.loss, **{"scale_wrt_gas": False} if is_deepspeed else {})
+                    if features:
+                        features.finish(but=parts[index + 1].digests if index + 1 < len(parts) else ())
                     found.append((part, scores.values))
             except RuntimeError as error:
                 if not is_out_of_memory(error):
@@ -237,10 +244,11 @@ def planned_updates(
 ) -> Updates | None:
     """Plan a run's memory, and print the plan. Return None if its batches must be computed one by one."""
     args, sharded = trainer.args, is_sharded(trainer)
-    folds = is_plain and scorer.folds_updates(wrapper=trainer.model_wrapped if sharded else None)
+    vision = getattr(trainer.data_collator, "vision", None)
+    folds = is_plain and scorer.folds_updates(wrapper=trainer.model_wrapped if sharded else None, vision=vision)
     rows = prepared.dataset if prepared and isinstance(prepared.dataset, Dataset) else None
     with failing_together():
-        plan = plan_memory(trainer, scorer, rows, checkpoint, folds_updates=folds)
+        plan = plan_memory(trainer, scorer, prepared, checkpoint, folds_updates=folds)
         plan = fitted(plan, rows, args, folds_updates=folds, is_sharded=sharded)
     updates = Updates(trainer, scorer, plan) if folds else None
     with failing_together():

@@ -33,7 +33,7 @@ def cause_to_leave_out(name: str, written: str, value: Json, *, is_prompt_comple
         if value == "[]":  # as a CSV file has it
             return None
         kind = name.removesuffix("s")
-        only = " Only SFTTrainer takes images, with a vision model." if kind == "image" else ""
+        only = " Rows with images can't be tokenized beforehand." if kind == "image" else ""
         raise DataError(
             f"The column {written!r} is filled, and the rows would be trained without their {kind}.{only} If their "
             f"text stands alone, {ignore}."

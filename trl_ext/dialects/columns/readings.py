@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 from trl_ext.core import plain_name
 from trl_ext.dialects.columns.flags import LOSS_FLAGS
+from trl_ext.dialects.columns.images import IMAGE_COLUMNS
 from trl_ext.dialects.columns.marks import KTO_TAGS, MEDIA, ROW_WEIGHTS
 from trl_ext.dialects.columns.optional import REASONING_COLUMNS
 from trl_ext.dialects.converters import CHAT_OPTIONS, SYSTEM_COLUMNS
@@ -26,6 +27,7 @@ _READINGS = {
     **dict.fromkeys(ROW_WEIGHTS, "0 leaves the row out"),
     **dict.fromkeys(("labels", "assistant_masks", "completion_mask"), "which tokens may be trained"),
     **dict.fromkeys(MEDIA, "empty"),
+    **dict.fromkeys(IMAGE_COLUMNS, "the images"),
     "disable_loss": "true leaves the row out",
     "prompt": "the prompt",
     "completion": "the completion",

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from trl_ext.core import Json, Row, as_text, take
-from trl_ext.dialects.canonical import REDACTED
+from trl_ext.dialects.canonical import IMAGE_MARK, REDACTED
 from trl_ext.dialects.columns.unused import carried
+from trl_ext.dialects.messages.image_parts import GEMINI_FILES, IMAGE_TYPES, is_image_part, take_image
 from trl_ext.dialects.messages.tools import CALL_ID_KEYS, listed_calls
 from trl_ext.errors import BadRow, from_data
 
@@ -16,8 +17,9 @@ _TEXT = ("text", "input_text", "output_text", "refusal")
 _REASONING = ("reasoning", "thinking", "redacted_thinking", "reasoningContent")
 _CALL = ("tool_call", "tool_use", "function_call", "function", "functionCall", "toolUse")
 _RESULT = ("tool_result", "function_call_output", "function_response", "functionResponse", "toolResult")
-_MEDIA = ("image", "image_url", "input_image", "document")
-_KINDS = (*_TEXT, *_REASONING, *_CALL, *_RESULT, "cachePoint")
+_IMAGE = (*IMAGE_TYPES, *GEMINI_FILES)
+_MEDIA = (*_IMAGE, "document")
+_KINDS = (*_TEXT, *_REASONING, *_CALL, *_RESULT, *_IMAGE, "cachePoint")
 _TEXT_KEYS = ("text", "content", "value")
 
 
@@ -31,7 +33,7 @@ class Parts:
 
 
 def read_parts(parts: list[Json], name: str) -> Parts:
-    """Sort a message's parts into text, reasoning, tool calls and tool results.
+    """Sort a message's parts into text, images, reasoning, tool calls and tool results.
 
     >>> read_parts([{"text": "Hm.", "thought": True}, {"type": "text", "value": "Dawn.", "lang": "en"}], "it")
     Parts(text='Dawn.', reasoning='Hm.', calls=[], results=[], rest={'part.lang': 'en'})
@@ -61,10 +63,13 @@ def read_parts(parts: list[Json], name: str) -> Parts:
         elif kind in _RESULT:
             inner, rest = (rest.pop(kind), rest) if isinstance(rest.get(kind), dict) else (rest, {})
             read.results.append(_result(dict(inner), name))
+        elif kind in _IMAGE:
+            read.text += IMAGE_MARK
+            read.rest.setdefault("images", []).append(take_image(rest, name))
         elif kind != "cachePoint":
             raise BadRow(
-                f"{name} has a part of type {from_data(repr(kind))}; only text, reasoning, tool calls and their "
-                "results can be trained"
+                f"{name} has a part of type {from_data(repr(kind))}; only text, images, reasoning, tool calls "
+                "and their results can be trained"
             )
         read.rest |= carried(rest, "part")
     return read
@@ -76,7 +81,8 @@ def parted(before: str, after: str) -> str:
     >>> parted("Be brief.", "Use metric."), parted("High ", "water")
     ('Be brief.\\nUse metric.', 'High water')
     """
-    return f"{before}\n{after}" if before[-1:].strip() and after[:1].strip() else before + after
+    are_words = before[-1:].strip() and after[:1].strip() and not before.endswith(IMAGE_MARK)
+    return f"{before}\n{after}" if are_words else before + after
 
 
 def _reasoning(rest: Row, kind: str, name: str) -> str | None:
@@ -142,7 +148,7 @@ def is_text_part(item: Json) -> bool:
 def contains_parts(result: list[Json]) -> bool:
     """Return whether a tool's result is a list of parts, as opposed to a list of data."""
     return bool(result) and (
-        all(map(is_text_part, result))
+        all(is_text_part(item) or is_image_part(item) for item in result)
         or any(isinstance(item, dict) and (item.get("type") in _RESULT or item.keys() & _RESULT) for item in result)
     )
 

@@ -7,8 +7,9 @@ score for each pair of a row's tokens, which takes a third size and a parabola.
 
 import sys
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -47,10 +48,13 @@ class Allocations(TorchDispatchMode):
     def begin(self, stage: Stage) -> None:
         self.starts[stage] = len(self.changes)
 
+    def places_of(self, tensors: list[Tensor]) -> list[int]:
+        return list({self._alive.get(id(part.untyped_storage()), -1) for part in tensors} - {-1})
+
     def alive_in(self, stages: Stages, gradients: list[Tensor]) -> dict[Stage, np.ndarray]:
         """Return for each stage the bytes that were alive at each moment: of activations, and of `gradients`."""
         changes = np.array([self.changes, [0] * len(self.changes)], float)
-        places = list({self._alive.get(id(part.untyped_storage()), -1) for part in gradients} - {-1})
+        places = self.places_of(gradients)
         changes[:, places] = changes[::-1, places]
         parts = dict(zip(self.starts, np.split(changes, list(self.starts.values())[1:], 1), strict=True))
         alive, before = {}, np.zeros((2, 1))
@@ -93,6 +97,10 @@ class PassMemory:
         fixed, per_token, per_scored, per_pair, gradients = np.concatenate(lines, 1)
         return cls(fixed, per_token, per_scored, per_pair, gradients / max(gradients.max(), 1), tile, largest_gradient)
 
+    def with_images(self, kept: float, passing: float, at_once: int) -> "PassMemory":
+        """Add what the vision tower takes per token, as if all tokens were of images. It encodes `at_once` of them."""
+        return replace(self, per_token=self.per_token + kept, fixed=self.fixed + passing * at_once)
+
     def peak(self, tokens: int, gradients: float, *, is_alone: bool = False) -> int:
         """Return the most that is alive at once, with the `gradients`. An update's only pass makes those as it goes."""
         activations = self.fixed + self.per_token * tokens + self.per_scored * min(tokens, self.tile)
@@ -106,16 +114,36 @@ def measure(
     run: Callable[[int], None], sizes: tuple[int, ...], model: nn.Module, stages: Stages, tile: int
 ) -> PassMemory:
     """`run(tokens)` makes a forward and a backward pass. The model's gradients are left as they were."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    before, traces = [weight.grad for weight in weights], []
-    try:
+    traces = []
+    with _gradients_restored(model) as weights:
         for tokens in sizes:
             model.zero_grad()
             with Allocations() as allocations, stages.announced(allocations.begin):
                 run(tokens)
             traces.append(allocations.alive_in(stages, [weight.grad for weight in weights if weight.grad is not None]))
+    largest = max((weight.numel() * weight.element_size() for weight in weights), default=0)
+    return PassMemory.through(sizes, traces, tile, largest)
+
+
+def measure_encoder(encode: Callable[[], list[Tensor]], model: nn.Module) -> tuple[int, int]:
+    """Return the bytes that are alive once an image is encoded, and the most through its backward pass."""
+    with _gradients_restored(model) as weights, Allocations() as allocations:
+        model.zero_grad()
+        outputs = encode()
+        kept = sum(allocations.changes)
+        if trained := [output.sum() for output in outputs if output.requires_grad]:
+            torch.autograd.backward(trained)
+        changes = np.array(allocations.changes)
+        changes[allocations.places_of([weight.grad for weight in weights if weight.grad is not None])] = 0
+    return kept, int(changes.cumsum().max())
+
+
+@contextmanager
+def _gradients_restored(model: nn.Module) -> Iterator[list[nn.Parameter]]:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    before = [weight.grad for weight in weights]
+    try:
+        yield weights
     finally:
         for weight, gradient in zip(weights, before, strict=True):
             weight.grad = gradient
-    largest = max((weight.numel() * weight.element_size() for weight in weights), default=0)
-    return PassMemory.through(sizes, traces, tile, largest)

@@ -21,8 +21,9 @@ from trl_ext.core import (
     python_rows,
     read_batches,
 )
-from trl_ext.dialects import SYSTEM_ROLES, Chat, RowReader, Text, has_images
+from trl_ext.dialects import SYSTEM_ROLES, Chat, RowReader, Text
 from trl_ext.errors import BadRow, DataError
+from trl_ext.images import inspect_image
 from trl_ext.load.classes import class_columns
 from trl_ext.load.origin import origin_of, select_rows, with_origin
 from trl_ext.load.splits.split_column import split_by_column
@@ -124,7 +125,7 @@ def _keys(dataset: Dataset, settings: Settings, formatting_func: Callable[[Row],
     if formatting_func and "input_ids" not in names:
         return [_text_keys(Text(formatting_func(row)), settings) for row in dataset]
     reader = RowReader(names, settings, class_columns(dataset), is_converted=origin_of(dataset).is_converted)
-    if not reader.shapes or has_images(dataset, settings.ignore_columns):  # the images tell the prompts apart
+    if not reader.shapes:
         return [None] * len(dataset)
 
     def keys_of(row: Row) -> _Keys | None:
@@ -152,7 +153,7 @@ def _chat_keys(chat: Chat, settings: Settings) -> _Keys:
                 continue  # the row without it has the same prompt
             calls = [call["function"] for call in message.get("tool_calls", ())]  # their ids are chance
             before, digest = digest, _digest(message.get("content", ""), _digest(message["role"], digest))
-            digest = _digest(calls, digest) if calls else digest
+            digest = _with_images(_digest(calls, digest) if calls else digest, message.get("images") or ())
             if message["role"] == "assistant" and message.get("weight") != 0:
                 yield before, digest
 
@@ -162,7 +163,12 @@ def _chat_keys(chat: Chat, settings: Settings) -> _Keys:
 
 def _text_keys(row: Text, settings: Settings) -> _Keys:
     marked = row.text.rfind(settings.response_template) if settings.response_template else -1
-    return _digest(row.text[: marked if marked > 0 else row.prompt_length or None]), _digest(row.text), []
+    texts = row.text[: marked if marked > 0 else row.prompt_length or None], row.text
+    return _with_images(_digest(texts[0]), row.images), _with_images(_digest(texts[1]), row.images), []
+
+
+def _with_images(digest: int, images: Sequence[Json]) -> int:
+    return _digest([inspect_image(image).digest for image in images], digest) if images else digest
 
 
 def _id_keys(row: Row, masks: list[str]) -> _Keys:

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trl_ext.core import PACKING_STRATEGIES, list_array, offsets_of
+from trl_ext.core import IMAGES, PACKING_STRATEGIES, list_array, offsets_of
 from trl_ext.errors import DataError
+from trl_ext.images import keyed, placed_in
 from trl_ext.prepare.packing.plan import PackPlan, pack_sizes, plan_packs, select_packs
 from trl_ext.prepare.packing.prefixes import plan_by_prefixes
 
@@ -47,7 +48,7 @@ def row_lengths(table: pa.Table, first_row: int = 0) -> np.ndarray:
 
 
 def documents_of(table: pa.Table) -> list[np.ndarray]:
-    """Return the ids of each row, or of each document if the rows are packs."""
+    """Return the ids of each row, or of each document if the rows are packs. Different images get different ids."""
     if "input_ids" not in table.column_names:
         raise DataError("Rows are grouped by the prefixes of their 'input_ids', and the dataset has no such column.")
     documents = []
@@ -55,8 +56,14 @@ def documents_of(table: pa.Table) -> list[np.ndarray]:
         is_packed = "seq_lengths" in batch.schema.names
         lengths = batch["seq_lengths"].flatten() if is_packed else pc.list_value_length(batch["input_ids"])
         ids = batch["input_ids"].flatten().to_numpy()
+        if IMAGES in batch.schema.names:
+            ids = keyed(ids, placed_in(_references_in(batch[IMAGES].flatten())))
         documents += [ids[a:b] for a, b in pairwise(offsets_of(lengths).tolist())]
     return documents
+
+
+def _references_in(values: pa.Array) -> Iterator[tuple[int, str]]:
+    return zip(np.flatnonzero(values.is_valid()).tolist(), values.drop_null().to_pylist(), strict=True)
 
 
 def plan_table(

@@ -1,10 +1,13 @@
 """The stage that finds repeated rows. It remembers 8 bytes for each row, and 8 for its prompt."""
 
+from collections.abc import Mapping
+from itertools import repeat
+
 import numpy as np
 import xxhash
 
-from trl_ext.core import IGNORE, Settings
-from trl_ext.prepare.tokens.examples import Examples, Labelled
+from trl_ext.core import IGNORE, IMAGES, Settings
+from trl_ext.prepare.tokens.examples import Examples, Labelled, image_starts
 from trl_ext.report import Counts, tallies
 
 MAX_REMEMBERED = 1 << 25  # beyond this, as in an endless stream, the oldest are forgotten
@@ -39,16 +42,30 @@ class Digests:
         return np.concatenate([np.zeros(0, np.uint64), *self._parts])
 
 
-def digests_of(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-    """Hash each example, and what comes before its last trained run: 0 if nothing does."""
+def digests_of(examples: Examples, seeds: Mapping[int, int] = {}) -> tuple[np.ndarray, np.ndarray]:
+    """Hash each example, and what comes before its last trained run: 0 if nothing does.
+
+    `seeds` has a digest of the images of the examples that have any.
+    """
     is_trained, starts, ends = examples.labels != IGNORE, examples.offsets[:-1], examples.offsets[1:]
     runs = np.append(0, np.flatnonzero(is_trained[1:] > is_trained[:-1]) + 1)
     answers = runs[np.maximum(np.searchsorted(runs, ends) - 1, 0)]
     ids, labels, digest = examples.ids.data, examples.labels.data, xxhash.xxh3_64_intdigest
-    bounds = list(zip(starts.tolist(), answers.tolist(), ends.tolist(), strict=True))
-    wholes = [digest(labels[a:b], digest(ids[a:b])) for a, _, b in bounds]
-    prompts = [digest(ids[a:answer]) if answer > a + 1 else 0 for a, answer, _ in bounds]
+    own_seeds = map(seeds.get, range(len(starts)), repeat(0))
+    bounds = list(zip(starts.tolist(), answers.tolist(), ends.tolist(), own_seeds, strict=True))
+    wholes = [digest(labels[a:b], digest(ids[a:b], seed)) for a, _, b, seed in bounds]
+    prompts = [digest(ids[a:answer], seed) if answer > a + 1 else 0 for a, answer, _, seed in bounds]
     return np.array(wholes, np.uint64), np.array(prompts, np.uint64)
+
+
+def _digests_of_images(labelled: Labelled) -> dict[int, int]:
+    found: dict[int, int] = {}
+    if labelled.images:
+        firsts = image_starts(numbers := labelled.per_token[IMAGES])
+        owners = np.searchsorted(labelled.examples.offsets, firsts, side="right") - 1
+        for owner, number in zip(owners.tolist(), numbers[firsts].tolist(), strict=True):
+            found[owner] = xxhash.xxh3_64_intdigest(labelled.images[number - 1][0].digest.encode(), found.get(owner, 0))
+    return found
 
 
 class DuplicateTracker:
@@ -62,7 +79,7 @@ class DuplicateTracker:
         if not len(labelled.rows):
             return labelled, Counts()
         rows, firsts = np.unique(labelled.rows, return_index=True)
-        examples, (wholes, prompts) = labelled.examples, digests_of(labelled.examples)
+        examples, (wholes, prompts) = labelled.examples, digests_of(labelled.examples, _digests_of_images(labelled))
         wholes, prompts = np.add.reduceat(wholes, firsts), prompts[np.append(firsts[1:], len(prompts)) - 1]
         # Rows with nothing to train must stay in the guard's count of masked rows.
         trains = np.maximum.reduceat(np.append(examples.labels, np.int32(IGNORE)), examples.offsets[firsts]) != IGNORE

@@ -11,8 +11,10 @@ from tokenizers import Encoding
 
 from trl_ext.core import BATCH_ROWS, IGNORE, Tokenizer, added_special_ids, offsets_of, tokenizer_of
 from trl_ext.errors import DataError
+from trl_ext.images import Vision
 from trl_ext.prepare.tokens.engine import Engine, reference_encode
 from trl_ext.prepare.tokens.examples import Examples, labels_for, tokens_in_spans
+from trl_ext.prepare.tokens.images import spliced, with_margins
 from trl_ext.prepare.tokens.long_texts import PIECE_CHARACTERS, Piece
 from trl_ext.prepare.tokens.token_bytes import TokenBytes
 from trl_ext.render import Rendered
@@ -33,11 +35,18 @@ def count_tokens(texts: Iterable[str], tokenizer: Tokenizer) -> list[int]:
 
 
 class Encoder:
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.tokenizer = engine, engine.tokenizer
+    def __init__(self, engine: Engine, vision: Vision | None = None) -> None:
+        self.engine, self.tokenizer, self.vision = engine, engine.tokenizer, vision
         self.bytes = TokenBytes(self.tokenizer)
 
     def encode(self, rendered: list[Rendered]) -> Examples:
+        if not (vision := self.vision):
+            return self._encode_text(rendered)
+        layouts = [[vision.layout(image.size) for image in example.images] for example in rendered]
+        texts = [with_margins(example, own, vision.mark) for example, own in zip(rendered, layouts, strict=True)]
+        return spliced(self._encode_text(texts), list(chain.from_iterable(layouts)), vision.mark_id)
+
+    def _encode_text(self, rendered: list[Rendered]) -> Examples:
         countable = [index for index, example in enumerate(rendered) if self._needs_no_offsets(example)]
         examples, is_exact = self._by_byte_lengths([rendered[index] for index in countable])
         if len(countable) < len(rendered) or not is_exact.all():

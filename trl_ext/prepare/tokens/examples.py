@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from trl_ext.core import IGNORE, RawRows, join_slices, list_array, offsets_of, ranges
+from trl_ext.images import ImageFile
 
 SCHEMA = pa.schema([("input_ids", pa.list_(pa.int32())), ("labels", pa.list_(pa.int32()))])
 
@@ -50,27 +51,30 @@ class Labelled(NamedTuple):
     rows: np.ndarray  # the number of each one's row, ascending
     causes: Sequence[str]  # why each has nothing to train, if it has none
     seq_lengths: pa.Array | None = None  # where the examples came packed
-    per_token: Mapping[str, np.ndarray] = {}  # further columns: weights and sources
+    per_token: Mapping[str, np.ndarray] = {}  # further columns: weights, sources and images
     row_weights: np.ndarray | None = None  # of each example
     is_document: np.ndarray | None = None  # it has no prompt, so it may be split anywhere
     answers: np.ndarray | None = None  # its first and last token of an answer, where its labels cover prompts too
     chats: np.ndarray | None = None  # a number that the examples of one unrolled chat share, ascending
+    images: Sequence[tuple[ImageFile, int]] = ()  # with their lengths. `per_token` numbers each token's, from 1.
 
     def without(self, rows: Collection[int]) -> "Labelled":
         kept = np.flatnonzero(~np.isin(self.rows, list(rows)))
         places = ranges(self.examples.offsets[kept], self.examples.lengths[kept])
-        return Labelled(
-            self.raw,
-            self.examples.take(kept),
-            self.rows[kept],
-            [self.causes[index] for index in kept.tolist()],
-            None if self.seq_lengths is None else self.seq_lengths.take(kept),
-            {name: values[places] for name, values in self.per_token.items()},
-            *(
-                None if values is None else values[kept]
-                for values in (self.row_weights, self.is_document, self.answers, self.chats)
-            ),
+        per_example = ("row_weights", "is_document", "answers", "chats")
+        return self._replace(
+            examples=self.examples.take(kept),
+            rows=self.rows[kept],
+            causes=[self.causes[index] for index in kept.tolist()],
+            seq_lengths=None if self.seq_lengths is None else self.seq_lengths.take(kept),
+            per_token={name: values[places] for name, values in self.per_token.items()},
+            **{name: values[kept] for name in per_example if (values := getattr(self, name)) is not None},
         )
+
+
+def image_starts(numbers: np.ndarray) -> np.ndarray:
+    """Return the places at which an image begins, given the number of each token's image."""
+    return np.flatnonzero((numbers > 0) & (np.diff(numbers, prepend=0) != 0))
 
 
 def tokens_in_spans(starts: np.ndarray, ends: np.ndarray, spans: np.ndarray) -> np.ndarray:

@@ -7,8 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trl_ext.core import IGNORE, Settings, cut_into_pieces, list_array, offsets_of, ranges
-from trl_ext.prepare.tokens.examples import Labelled
+from trl_ext.core import IGNORE, IMAGES, Settings, cut_into_pieces, list_array, offsets_of, ranges
+from trl_ext.images import reference
+from trl_ext.prepare.tokens.examples import Labelled, image_starts
+from trl_ext.prepare.tokens.images import before_images
 from trl_ext.report import MASKED_CAUSES, Counts, tallies
 
 
@@ -44,10 +46,18 @@ class Fitted(NamedTuple):
         starts, sizes = self.starts[self.is_kept], self.sizes[self.is_kept]
         table = self.whole.examples.pieces(starts, sizes).table()
         for name, values in sorted(self.whole.per_token.items()):
-            table = table.append_column(name, list_array(values[ranges(starts, sizes)], offsets_of(sizes)))
+            kept = values[ranges(starts, sizes)]
+            kept = self._references(kept) if name == IMAGES else kept
+            table = table.append_column(name, list_array(kept, offsets_of(sizes)))
         if self.whole.seq_lengths is None:
             return table
         return table.append_column("seq_lengths", self.whole.seq_lengths.take(self.owners[self.is_kept]))
+
+    def _references(self, numbers: np.ndarray) -> pa.Array:
+        is_rest = np.ones(len(numbers), bool)
+        is_rest[image_starts(numbers)] = False
+        texts = pa.array([None, *(reference(*image) for image in self.whole.images)], pa.string())
+        return texts.take(pa.array(numbers, mask=is_rest))
 
 
 def targets_of(labelled: Labelled) -> np.ndarray:
@@ -76,6 +86,8 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fi
 
     owners, skipped, sizes = _pieces(lengths, limits, is_split, settings)
     piece_starts, reach = starts[owners] + skipped, _reach(labelled, targets, settings)
+    if labelled.images:
+        sizes = before_images(labelled.per_token[IMAGES], piece_starts, sizes)
     piece_trained, is_wanted = _count(targets, piece_starts, sizes), (causes == "")[owners]
     has_answer = (piece_trained > 0) & (is_split[owners] | (reach[owners] <= sizes))
     fitted = Fitted(labelled, targets, owners, piece_starts, sizes, is_wanted & has_answer)
@@ -90,6 +102,8 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fi
     if settings.packing and settings.is_auto and not settings.joins_examples and labelled.seq_lengths is None:
         counts.tokens_over_pack_length = int(np.maximum(sizes - settings.pack_length, 0).sum())
     counts.fragments_dropped = fragments_dropped
+    if labelled.images:
+        counts += _count_images(labelled, piece_starts, sizes)
 
     if (beyond := np.flatnonzero(~is_kept & (causes == ""))).size:
         causes[beyond], reach = "answer_beyond_max_length", reach[beyond]
@@ -115,6 +129,30 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fi
         )
     of_rows, masked_rows = _count_rows(rows, is_kept, causes)
     return fitted._replace(masked_rows=masked_rows), counts + of_rows
+
+
+def _count_images(labelled: Labelled, starts: np.ndarray, sizes: np.ndarray) -> Counts:
+    firsts = image_starts(numbers := labelled.per_token[IMAGES])
+    before, counts = (
+        np.searchsorted(firsts, starts),
+        np.diff(np.searchsorted(firsts, [starts, starts + sizes]), axis=0)[0],
+    )
+    lengths = [labelled.images[number - 1][1] for number in numbers[firsts[ranges(before, counts)]]]
+    return Counts(
+        images=len(lengths),
+        image_tokens=sum(lengths),
+        largest_image=max(lengths, default=0),
+        examples_with_images=int((counts > 0).sum()),
+    )
+
+
+def parted_from_its_image(labelled: Labelled, settings: Settings) -> int | None:
+    """Return the first row with an image that the length rules would split, or cut at its start."""
+    cuts_start = settings.truncation_mode == "keep_end" and settings.overlong not in ("drop", "error")
+    if not labelled.images or not settings.limit or not (cuts_start or settings.overlong == "split"):
+        return None
+    owners = np.searchsorted(labelled.examples.offsets, image_starts(labelled.per_token[IMAGES]), side="right") - 1
+    return next(iter(labelled.rows[owners[labelled.examples.lengths[owners] > settings.limit]].tolist()), None)
 
 
 def count_packs(packs: pa.Table, settings: Settings) -> Counts:

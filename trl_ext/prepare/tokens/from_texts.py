@@ -6,12 +6,14 @@ from itertools import chain, compress, pairwise
 
 import numpy as np
 
-from trl_ext.core import IGNORE, WEIGHTS
+from trl_ext.core import IGNORE, IMAGES, WEIGHTS
 from trl_ext.dialects import Chat
 from trl_ext.errors import BadRow
+from trl_ext.images import Vision
 from trl_ext.prepare.tokens.encoder import Encoder
 from trl_ext.prepare.tokens.engine import Engine
 from trl_ext.prepare.tokens.examples import Examples, Labelled
+from trl_ext.prepare.tokens.images import image_numbers
 from trl_ext.render import Outcome, Rendered, Renderer, Texts
 from trl_ext.report import Counts, bad_rows, tallies
 
@@ -25,9 +27,11 @@ class TextLabeller:
     Long chats are cut between turns or unrolled here, as only the tokenizer knows which chats are too long.
     """
 
-    def __init__(self, renderer: Renderer, engine: Engine) -> None:
-        self.renderer, self.settings, self.engine, self.encoder = renderer, renderer.settings, engine, Encoder(engine)
-        self._measurer = Encoder(Engine(engine.tokenizer, allow_fast=False))  # small calls don't repay the fast engine
+    def __init__(self, renderer: Renderer, engine: Engine, vision: Vision | None) -> None:
+        self.renderer, self.settings, self.engine, self.vision = renderer, renderer.settings, engine, vision
+        self.encoder = Encoder(engine, vision)
+        # Small calls don't repay the fast engine.
+        self._measurer = Encoder(Engine(engine.tokenizer, allow_fast=False), vision)
         self._limit = self.settings.limit or math.inf
 
     def __call__(self, texts: Texts) -> tuple[Labelled, Counts]:
@@ -65,7 +69,15 @@ class TextLabeller:
         causes, per_token = [example.cause for example in rendered], self._message_weights(rendered, examples)
         is_document = np.array([example.is_document for example in rendered], bool)
         answers = self._answers(rendered, examples.lengths)
-        return Labelled(texts.raw, examples, rows, causes, None, per_token, None, is_document, answers, chats), counts
+        labelled = Labelled(texts.raw, examples, rows, causes, None, per_token, None, is_document, answers, chats)
+        if vision := self.vision:
+            files = [image for example in rendered for image in example.images]
+            layouts = [vision.layout(file.size) for file in files]
+            labelled = labelled._replace(
+                per_token=per_token | {IMAGES: image_numbers(examples.ids, layouts, vision.placeholder)},
+                images=[(file, len(layout.ids)) for file, layout in zip(files, layouts, strict=True)],
+            )
+        return labelled, counts
 
     def _answers(self, rendered: list[Rendered], lengths: np.ndarray) -> np.ndarray | None:
         """Return the first and last answer token of each overlong example.

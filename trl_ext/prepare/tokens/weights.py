@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from trl_ext.core import (
     IGNORE,
+    IMAGES,
     WEIGHTS,
     Json,
     RawRows,
@@ -65,7 +66,7 @@ def weigh(fitted: Fitted, settings: Settings) -> tuple[Fitted, Counts]:
     whole, examples = fitted.whole, fitted.whole.examples
     weights = whole.per_token.get(WEIGHTS, np.ones(len(examples.ids), np.float32))
     if settings.prompt_loss_weight:
-        is_prompt = examples.labels == IGNORE
+        is_prompt = (examples.labels == IGNORE) & (whole.per_token.get(IMAGES, 0) == 0)
         weights = np.where(is_prompt, weights * np.float32(settings.prompt_loss_weight), weights)
         labels = np.where(is_prompt & (weights > 0), examples.ids, examples.labels)
         whole = whole._replace(examples=replace(examples, labels=labels))

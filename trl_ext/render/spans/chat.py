@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast
 from trl_ext.core import Row, Settings
 from trl_ext.dialects import SYSTEM_ROLES, Chat, Message, Tools
 from trl_ext.errors import BadRow
+from trl_ext.images import ImageFile
 from trl_ext.render.spans.conversation import Reader
 from trl_ext.render.spans.layouts import AnchoredTurn, Layouts
 from trl_ext.render.spans.markers import Markers
@@ -41,18 +42,19 @@ class Rendered(NamedTuple):
     weighted: Sequence[tuple[int, int, float]] = ()  # the spans of messages whose weight labels alone can't tell
     awaits_unrolling: bool = False  # it is the last example of a long chat, whose others may not be worth making
     is_extra: bool = False  # it would not be there without unrolling
+    images: Sequence[ImageFile] = ()  # one for each image token of the text
 
     @property
     def is_document(self) -> bool:
         """Plain text that has no prompt, so it may be split anywhere."""
-        return not self.is_chat and self.spans is None and self.answers is None
+        return not self.is_chat and self.spans is None and self.answers is None and not self.images
 
     def may_exceed(self, tokens: float) -> bool:
         """Return whether the text could have more than `tokens` tokens.
 
         No token is shorter than a byte, and few are added.
         """
-        return 4 * len(self.text) + 16 > tokens
+        return 4 * len(self.text) + 16 > tokens or (bool(self.images) and tokens < math.inf)
 
     def with_events(self, *events: str) -> "Rendered":
         return self._replace(events=[*self.events, *events]) if events else self

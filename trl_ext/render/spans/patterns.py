@@ -6,7 +6,7 @@ from itertools import count
 from typing import TypeAlias, cast
 
 from trl_ext.core import Json, as_json
-from trl_ext.dialects import Message
+from trl_ext.dialects import IMAGE_MARK, Message
 
 STEM = "zSlot"
 # A placeholder for a text shows by its quote whether the template escapes it. One for an object is that object's JSON.
@@ -35,6 +35,9 @@ def taken_apart(messages: list[Message], writes_arguments_as_json: Callable[[], 
         values.append(value if type(value) is str else as_json(value))
         return _TEXT
 
+    def shape_around_images(content: str) -> Json:
+        return "".join(str(shape(text)) for text in content.split(IMAGE_MARK))
+
     def shape_of_call(call: Json) -> Json:
         others = tuple([(key, shape(value)) for key, value in call.items() if key not in ("type", "function")])
         name, arguments = shape(call["function"]["name"]), call["function"]["arguments"]
@@ -43,7 +46,10 @@ def taken_apart(messages: list[Message], writes_arguments_as_json: Callable[[], 
         return str(call["type"]), others, name, shape(arguments)
 
     for message in messages:
-        if len(message) == 2 and type(content := message.get("content")) is str:
+        if type(content := message.get("content")) is str and IMAGE_MARK in content:
+            others = [(key, shape(value)) for key, value in message.items() if key not in ("role", "content")]
+            pattern.append((message["role"], (*others, ("content", shape_around_images(content)))))
+        elif len(message) == 2 and type(content) is str:
             pattern.append(message["role"])
             values.append(content)
         else:
@@ -61,6 +67,8 @@ def placeholders(pattern: Pattern) -> list[Message]:
     numbers: Iterator[int] = count()
 
     def value(shape: Json) -> Json:
+        if isinstance(shape, str):  # the shapes of the texts around images
+            return IMAGE_MARK.join(value(int(digit)) for digit in shape)
         if isinstance(shape, tuple):
             return {key: value(inner) for key, inner in shape}
         if shape == _EMPTY:

@@ -6,10 +6,21 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from trl_ext.core import Json, ProcessingClass, RawRows, Row, Settings, as_utf8, tokenizer_of
-from trl_ext.dialects import Chat, Message, ReadRows, Text, further_keys, join_calls, texts_in, untag_results
+from trl_ext.dialects import (
+    Chat,
+    Message,
+    ReadRows,
+    Text,
+    Tools,
+    further_keys,
+    images_of,
+    join_calls,
+    texts_in,
+    untag_results,
+)
 from trl_ext.errors import BadRow, DataError
 from trl_ext.render.spans.chat import ChatRenderer, Rendered, answers_in
 from trl_ext.render.spans.markers import Markers
@@ -130,21 +141,41 @@ class Renderer:
     def render(self, row: Chat | Text, reach: float | None = math.inf) -> list[Rendered]:
         """Return a row's examples. `reach` is as `ChatRenderer.render` takes it."""
         if isinstance(row, Text):
-            return [self._text(row).with_events(*row.events)]
+            text = self._text(row).with_events(*row.events)
+            return [text._replace(images=row.images) if row.images else text]
         if row.is_plain and (example := self._variant(row, row.template_kwargs).render_plain(row, self._trained)):
             return [example.with_events(*row.events)]
         renderer = self._renderer_for(row)
         return self._as_turns(
-            row, renderer, lambda chat: renderer.render(chat.messages, chat.tools, self._trained(chat), reach)
+            row, renderer, lambda chat: self._examples(renderer, chat.messages, chat.tools, self._trained(chat), reach)
         )
 
     def render_split(self, row: Chat, fits: Callable[[list[Rendered]], bool]) -> list[Rendered]:
         renderer = self._renderer_for(row)
 
         def render(messages: list[Message], trained: list[int] | None) -> list[Rendered]:
-            return renderer.render(messages, row.tools, trained)
+            return self._examples(renderer, messages, row.tools, trained)
 
         return self._as_turns(row, renderer, lambda chat: split_turns(chat.messages, self._trained(chat), render, fits))
+
+    def _examples(
+        self,
+        renderer: ChatRenderer,
+        messages: list[Message],
+        tools: Tools,
+        trained: list[int] | None,
+        reach: float | None = math.inf,
+    ) -> list[Rendered]:
+        """Render the messages, and give each example its images. One that ends early has only the first ones."""
+        if not (images := images_of(Chat(messages))):
+            return renderer.render(messages, tools, trained, reach)
+        messages = [cast(Message, {key: value for key, value in m.items() if key != "images"}) for m in messages]
+        examples, token = renderer.render(messages, tools, trained, reach), str(self.processing_class.image_token)
+        counts = [example.text.count(token) for example in examples]
+        written = counts[-1] if counts[-1] >= len(images) else renderer.read(messages, tools).text.count(token)
+        if written != len(images):
+            raise BadRow(f"the chat template writes {token!r} {written} times for its {len(images)} images")
+        return [example._replace(images=images[:count]) for example, count in zip(examples, counts, strict=True)]
 
     def _as_turns(self, chat: Chat, renderer: ChatRenderer, render: Callable[[Chat], list[Rendered]]) -> list[Rendered]:
         """Render the messages as the model reads and writes them."""

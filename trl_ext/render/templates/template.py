@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from jinja2 import TemplateSyntaxError
 
 from trl_ext.core import Json, ProcessingClass, Row, as_json, chat_template_of, tokenizer_of
-from trl_ext.dialects import Message, Tools, shown_role
+from trl_ext.dialects import IMAGE_MARK, Message, Tools, shown_role
 from trl_ext.errors import BadRow, DataError, from_data
 
 if TYPE_CHECKING:
@@ -203,6 +203,10 @@ def _choose_jinja(processing_class: ProcessingClass, with_tools: bool, requested
 
 
 def _with_parts(message: Message) -> Message:
-    if isinstance(message.get("content"), str) and message["role"] != "tool":
-        return message | {"content": [{"type": "text", "text": message["content"]}]}
-    return message
+    if not isinstance(content := message.get("content"), str):
+        return message
+    if IMAGE_MARK not in content:
+        return message if message["role"] == "tool" else message | {"content": [{"type": "text", "text": content}]}
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", content))
+    parts = [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
+    return message | {"content": parts}

@@ -1,0 +1,33 @@
+"""Read a part that is an image, as TRL, OpenAI, Anthropic, Gemini and Bedrock write it."""
+
+from trl_ext.core import Json, Row, take
+from trl_ext.errors import BadRow, from_data
+
+IMAGE_TYPES = ("image", "image_url", "input_image")
+GEMINI_FILES = ("inlineData", "inline_data", "fileData", "file_data")
+
+
+def is_image_part(item: Json) -> bool:
+    return isinstance(item, dict) and item.get("type") in IMAGE_TYPES
+
+
+def take_image(part: Row, name: str) -> Json:
+    """Remove and return the part's image. None stands for the next one of the row's column.
+
+    >>> take_image({"image": {"format": "png", "source": {"bytes": "iVBOR"}}}, "it")
+    'data:image/*;base64,iVBOR'
+    """
+    part.pop("detail", None)
+    found = dict(part)
+    source = take(part, "image", "image_url", "url", "path", "source", "base64", *GEMINI_FILES)
+    while isinstance(source, dict):
+        found = source
+        source = take(dict(found), "source", "s3Location", "data", "bytes", "url", "uri", "fileUri", "file_uri", "path")
+        if not str(kind := take(dict(found), "mimeType", "mime_type") or "image/").startswith("image/"):
+            raise BadRow(f"{name} has a file of type {from_data(repr(kind))}; of files, only images can be trained")
+        if source is None:
+            break
+    if source is None and found.get("file_id"):
+        raise BadRow(f"{name} has an image that only its provider holds; download it, and give its path instead")
+    is_base64 = isinstance(source, str) and source in (found.get(key) for key in ("data", "bytes", "base64"))
+    return f"data:image/*;base64,{source}" if is_base64 and not source.startswith("data:") else source
