@@ -9,7 +9,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import datasets  # noqa: E402
 import transformers  # noqa: E402
 
-from benchmarks import choices, growth, learning, loading, memory, packing, preparation, recipes, update  # noqa: E402
+from benchmarks import choices, growth, images, learning, loading, memory, packing, preparation, recipes, update  # noqa: E402
 
 BENCHMARKS = {
     "loading": loading.lines,
@@ -27,6 +27,9 @@ BENCHMARKS = {
     "memory": memory.beside_stock,
     "longest-row": memory.longest_row,
     "recipes": recipes.run,
+    "image-updates": images.updates,
+    "image-check": images.check,
+    "image-learning": images.learning,
     "shared-prefix": update.shared_prefix,
     "growth": growth.run,
     "learning": learning.run,
@@ -47,6 +50,7 @@ NEED_NO_DATA = {
     "longest-row",
     "recipes",
 }
+NEED_NO_DATA |= {"image-updates", "image-check", "image-learning"}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Times are in seconds.")

@@ -13,7 +13,7 @@ from benchmarks import tasks
 from benchmarks.common import gsm8k, show, timed, vocabularies
 from trl_ext.cli import main
 
-FACTORS = (1, 1 / 9, 1 / 3, 3, 9)  # of the chosen rate
+FACTORS = (1, 1 / 3, 3, 1 / 9, 9)  # of the chosen rate
 WITH_TOOLS = ["--chat_template_path", "qwen2_5"]
 
 
@@ -48,6 +48,8 @@ def sweep(
                 exact=f"{exact}/{result.generated}",
                 seconds=seconds,
             )
+            if losses[0] < base / 1000:  # no loss is below 0, so no other rate could gain more than that
+                break
     show(name, base=base, share_of_the_best_fall=(base - losses[0]) / (base - min(losses)))
 
 
@@ -66,4 +68,4 @@ def maths(data: Path, scale: float) -> None:
 def untuned(data: Path | None, scale: float) -> None:
     """A second FAQ and a larger model, on which no choice was tried before."""
     sweep("observatory", tasks.facts("benchmarks/observatory.csv"), [], factors=(1,), samples=10)
-    sweep("ferry, 360M", tasks.facts(), [], "HuggingFaceTB/SmolLM2-360M-Instruct", FACTORS[:1] + FACTORS[2:4], 10)
+    sweep("ferry, 360M", tasks.facts(), [], "HuggingFaceTB/SmolLM2-360M-Instruct", FACTORS[:3], 10)

@@ -73,7 +73,10 @@ def _built(family):
     else:
         tok = _tokenizer("qwen3_5_nothink", "<|im_end|>", "<think>", "</think>")
         images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 256, "longest_edge": 1536})
-        processor = QwenProcessor(images, tok, tok.chat_template)
+        if transformers.utils.is_torchvision_available():
+            processor = Qwen3VLProcessor(images, tok, transformers.Qwen3VLVideoProcessor(), tok.chat_template)
+        else:
+            processor = QwenProcessor(images, tok, tok.chat_template)
         rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
         eye = {"hidden_size": 16, "intermediate_size": 16, "depth": 2, "num_heads": 2, "patch_size": 4}
         eye |= {"out_hidden_size": 32, "num_position_embeddings": 16, "initializer_range": 0.1}

@@ -1,12 +1,14 @@
 import json
 import math
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 from helpers import ROOT, TIDE, call, chat, say, write_jsonl
+from vision_models import saved, seeing
 from vocabularies import small_tokenizer, template, tiny_model
 
 from trl_ext.cli import main
@@ -24,6 +26,11 @@ FAMILIES = {
 ROWS = {
     "trl-lib/Capybara": chat("Hi", "Hello", "Bye", "See you") | {"num_turns": 4},
     "open-r1/Mixture-of-Thoughts": chat("2+2?", "<think>\nAdd.\n</think>\n4"),
+    "trl-lib/llava-instruct-mix": {
+        "prompt": [say("user", "Who?")],
+        "completion": [say("assistant", "He.")],
+        "images": ["0.png"],
+    },
     "openai/gsm8k": {"question": "2+2?", "answer": "2+2=<<2+2=4>>4\n#### 4"},
     "HuggingFaceFW/fineweb-edu": {"text": "Tides follow the moon.", "score": 3.1},
     "llamafactory/glaive_toolcall_en": {
@@ -57,8 +64,13 @@ def test_a_recipe_takes_a_step_on_a_tiny_model_of_its_architecture(path):
     tok = small_tokenizer(template(name))
     tok.eos_token = "<|eot_id|>" if name.startswith("llama") else "<|im_end|>"
     tok.add_tokens([recipe[key] for key in ("eos_token", "pad_token") if key in recipe], special_tokens=True)
-    tiny_model(tok, architecture, hidden_size=64 if recipe.get("load_in_4bit") else 8).save_pretrained("tiny")
-    tok.save_pretrained("tiny")
+    parts = tok, tiny_model(tok, architecture, hidden_size=64 if recipe.get("load_in_4bit") else 8)
+    if "processor_init_kwargs" in recipe:  # Qwen's processor loads only with torchvision
+        parts, _ = seeing("qwen3_5" if find_spec("torchvision") else "llava"), saved(0)
+        recipe["processor_init_kwargs"]["size"] = {"shortest_edge": 256, "longest_edge": 1536}  # its patches are small
+        (path := Path("recipe.yaml")).write_text(yaml.safe_dump(recipe))
+    for part in parts:
+        part.save_pretrained("tiny")
     write_jsonl("data.jsonl", numbered(ROWS[recipe.get("dataset_name", "openai/gsm8k")], 2))
     if "datasets" in recipe:  # no flag can name a mixture's entries
         files = [

@@ -13,7 +13,6 @@ from vocabularies import chatml_tokenizer
 
 from trl_ext import DataError, load_data
 from trl_ext.core import Settings
-from trl_ext.core.settings import Settings
 from trl_ext.dialects import has_images
 from trl_ext.dialects.reader import RowReader
 from trl_ext.prepare.preparation import Preparation

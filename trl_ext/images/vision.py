@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -95,8 +95,8 @@ class Vision:
         """
         if size in self._layouts:
             return self._layouts[size]
-        count = self._counted(size) if self._can_count else None
-        known, ratio = self._known[count, size[0] >= size[1]], size[0] / size[1]
+        count, _ = kind = self._kind(size)
+        known, ratio = self._known[kind], size[0] / size[1]
         at = bisect_left(known, ratio, key=lambda pair: pair[0])
         if count and self._is_bare:
             layout = self._bare(count)
@@ -111,6 +111,19 @@ class Vision:
                 known.insert(at, (ratio, layout))
         return self._layouts.setdefault(size, layout)
 
+    def expect(self, sizes: Iterable[Size]) -> None:
+        """Lay out the narrowest and the widest of each kind first, as those between them then follow."""
+        kinds: dict[object, list[Size]] = defaultdict(list)
+        for size in sorted(set(sizes) - self._layouts.keys(), key=lambda size: size[0] / size[1]):
+            kinds[self._kind(size)].append(size)
+        for alike in kinds.values():
+            for size in (alike[0], alike[-1]):
+                with suppress(BadRow):  # its row says so
+                    self.layout(size)
+
+    def _kind(self, size: Size) -> tuple[int | None, bool]:
+        return self._counted(size) if self._can_count else None, size[0] >= size[1]
+
     def _bare(self, count: int) -> Layout:
         return _repeated(self.placeholder, count)
 
@@ -120,13 +133,14 @@ class Vision:
         return None
 
     def _measured(self, size: Size) -> Layout:
-        ids = self._process([self.mark], [[_blank(size)]])["input_ids"][0].tolist()
+        quickly = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
+        ids = self._process([self.mark], [[_blank(size)]], **quickly)["input_ids"][0].tolist()
         tokens = [at for at, id_ in enumerate(ids) if id_ in self._added and self._added[id_].content.strip()]
         start, end = tokens[0], tokens[-1] + 1
         return Layout(self.tokenizer.decode(ids[:start]), tuple(ids[start:end]), self.tokenizer.decode(ids[end:]))
 
-    def _process(self, texts: list[str], images: Sequence[Sequence[Image.Image]]) -> Row:
-        options = {"return_tensors": "pt", "add_special_tokens": False, "padding": len(texts) > 1}
+    def _process(self, texts: list[str], images: Sequence[Sequence[Image.Image]], **options: object) -> Row:
+        options |= {"return_tensors": "pt", "add_special_tokens": False, "padding": len(texts) > 1}
         return dict(self.processor(text=texts, images=images, **options))
 
     def model_inputs(self, ids: Tensor, images: Sequence[Sequence[Image.Image]]) -> ModelInputs:

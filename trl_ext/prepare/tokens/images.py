@@ -1,9 +1,11 @@
 """Give each image its tokens, and keep every cut outside them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from typing import TypeGuard
 
 import numpy as np
 
@@ -21,30 +23,33 @@ def with_image_files(read: ReadRows, vision: Vision, *, decodes: bool) -> ReadRo
     """Put an `ImageFile` in the place of each image. A row whose image can't be used becomes a bad row."""
     tokens = {vision.mark, vision.tokenizer.convert_ids_to_tokens(vision.placeholder)}
 
-    def inspected(row: Chat | Text | BadRow) -> Chat | Text | BadRow:
-        if isinstance(row, BadRow) or row.left_out:
-            return row
-        try:
-            row = _marked(row, vision.mark) if isinstance(row, Text) else _unquoted(row, tokens)
-            row = with_each_image(row, inspect_image)
-            for image in images_of(row):
-                vision.layout(image.size)
-            return row
-        except BadRow as problem:
-            return problem
+    def inspected(row: Chat | Text) -> Chat | Text:
+        row = _marked(row, vision.mark) if isinstance(row, Text) else _unquoted(row, tokens)
+        return with_each_image(row, inspect_image)
 
-    def decoded(row: Chat | Text | BadRow) -> Chat | Text | BadRow:
-        try:
-            is_idle = isinstance(row, BadRow) or row.left_out
-            return row if is_idle else with_each_image(row, require_pixels)  # type: ignore[arg-type]
-        except BadRow as problem:
-            return problem
+    def laid_out(row: Chat | Text) -> Chat | Text:
+        for image in images_of(row):
+            vision.layout(image.size)
+        return row
 
-    rows = list(map(inspected, read.rows))
+    rows = list(map(partial(_unless_bad, inspected), read.rows))
+    vision.expect(image.size for row in rows if _is_trained(row) for image in images_of(row))
+    rows = list(map(partial(_unless_bad, laid_out), rows))
     if decodes:
         with ThreadPoolExecutor(_THREADS) as pool:
-            rows = list(pool.map(decoded, rows))
+            rows = list(pool.map(partial(_unless_bad, partial(with_each_image, convert=require_pixels)), rows))
     return read._replace(rows=rows)
+
+
+def _is_trained(row: Chat | Text | BadRow) -> TypeGuard[Chat | Text]:
+    return not isinstance(row, BadRow) and not row.left_out
+
+
+def _unless_bad(step: Callable[[Chat | Text], Chat | Text], row: Chat | Text | BadRow) -> Chat | Text | BadRow:
+    try:
+        return step(row) if _is_trained(row) else row
+    except BadRow as problem:
+        return problem
 
 
 def _unquoted(chat: Chat, tokens: set[str]) -> Chat:
