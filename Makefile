@@ -6,7 +6,7 @@ VOCABULARIES := dashscope llama-models mistral-common
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install quickstart test lint floors deepspeed architectures round-trips templates gpu servers
+.PHONY: install quickstart test lint floors deepspeed architectures image-architectures round-trips templates gpu servers
 
 install: .venv/installed
 
@@ -30,6 +30,10 @@ floors: .venv-floors/installed
 architectures: .venv/installed-dev
 	$(BIN)/pytest --quiet --numprocesses 2 tests/architectures.py
 
+# Most processors need torchvision, so this has an environment of its own.
+image-architectures: .venv-vision/installed
+	.venv-vision/bin/pytest --quiet -rs --numprocesses 2 tests/image_architectures.py
+
 # Each architecture, fully tuned and with LoRA, is resumed and exported.
 round-trips: .venv/installed-dev
 	$(BIN)/pytest --quiet --numprocesses 2 tests/round_trips.py
@@ -41,7 +45,8 @@ templates: .venv/installed-dev
 # The CUDA tests, then the benchmarks of updates and memory. DATA is the folder that docs/performance.md describes.
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU.')"
-	TEST_DEVICE=cuda $(BIN)/pytest --quiet tests/fold/test_attention.py tests/fold/test_memory.py tests/train/test_update.py
+	TEST_DEVICE=cuda $(BIN)/pytest --quiet tests/fold/test_attention.py tests/fold/test_memory.py tests/train/test_update.py \
+		tests/images/test_step.py
 	$(BIN)/python -c "import sys, torch; sys.exit(torch.cuda.device_count() < 2)" && gpus=cuda || gpus=cpu; \
 		TEST_DEVICE=$$gpus $(BIN)/pytest --quiet tests/train/test_update_on_ranks.py
 	$(BIN)/python -m benchmarks --data "$(DATA)" --only update other-updates hybrid predicted-memory memory longest-row
@@ -75,6 +80,12 @@ deepspeed: .venv/installed-dev .venv/deepspeed
 	$(@D)/bin/pip install --quiet --constraint $(@D)/floors.txt --editable '.[dev]'
 	$(@D)/bin/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(@D)/vocabularies \
 		$(VOCABULARIES)
+	touch $@
+
+.venv-vision/installed: pyproject.toml constraints.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable '.[dev,vision]' num2words
 	touch $@
 
 .venv/deepspeed: | .venv/installed

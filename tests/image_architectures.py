@@ -35,11 +35,25 @@ SIZES |= dict.fromkeys(("out_hidden_size", "embed_dim", "projection_dim", "proje
     "num_heads": 4
 }
 SIZES |= dict.fromkeys(("num_hidden_layers", "num_layers"), 2)
+SIZES |= {"image_size": 64, "vision_output_dim": 192}
+# What the defaults of a config, and of its vision tower, leave open or in conflict with the processor's.
+SETTINGS = {
+    **dict.fromkeys(("gemma3", "shieldgemma2"), ({"mm_tokens_per_image": 4}, {})),
+    **dict.fromkeys(("qwen2_5_vl", "exaone4_5", "hyperclovax_vision_v2"), ({}, {"window_size": 112})),
+    **dict.fromkeys(
+        ("llava_next", "llava_next_video", "llava_onevision"),
+        ({"image_grid_pinpoints": [[64, 128]]}, {"patch_size": 16}),
+    ),
+    **dict.fromkeys(("idefics3", "smolvlm"), ({}, {"patch_size": 16})),
+    **dict.fromkeys(("aya_vision", "cohere2_vision", "llama4", "mllama", "paligemma"), ({}, {"patch_size": 16})),
+    "internvl": ({}, {"image_size": [64, 64], "patch_size": [16, 16]}),
+}
+SEQUENCE_LENGTHS = {"gemma3": 4, "idefics3": 4, "smolvlm": 4, "internvl": 4, "paligemma": 16, "llava_onevision": 16}
 
 
 def named(table, architecture, kind):
     """The class that transformers lists, or else the one that is named like the processor."""
-    found = table.get(architecture)
+    found = table.get(architecture) or table.get(architecture.removesuffix("_moe"))
     found = found.get("torchvision") if isinstance(found, dict) else found
     return getattr(transformers, found or PROCESSOR_MAPPING_NAMES[architecture].replace("Processor", kind))
 
@@ -57,11 +71,12 @@ def processor_of(architecture, config):
         "eos_token",
         "pad_token",
     }
-    own = {name: f"<{name}>" for name in sorted(names)}
+    own = {name: f"<{name}>" for name in sorted(names) if not name.startswith("add_")}
     tok.add_special_tokens({"pad_token": "<|bos|>", "extra_special_tokens": sorted({*spelled, *own.values()})})
     tok._set_model_specific_special_tokens(own)
     eye = getattr(config, "vision_config", config)
     known = {name: value for name, value in (vars(eye) | vars(config)).items() if isinstance(value, int | str)}
+    known["image_size"] = 64
     known |= {
         "merge_size": known.get("spatial_merge_size"),
         "num_additional_image_tokens": int("clip" in eye.model_type),
@@ -77,6 +92,14 @@ def processor_of(architecture, config):
         for side in ("height", "width", "shortest_edge") if isinstance(known.get("image_size"), int) and size else ():
             if size.get(side) and not size.get("longest_edge"):
                 size[side] = known["image_size"]
+    for name in ("image_grid_pinpoints", "max_image_size"):
+        if hasattr(images, name):
+            setattr(images, name, getattr(config, name, {"longest_edge": 64}))
+    known |= dict.fromkeys(
+        ("image_seq_len", "image_seq_length", "num_image_tokens"), SEQUENCE_LENGTHS.get(architecture)
+    )
+    images.image_seq_length = known["image_seq_length"] or getattr(images, "image_seq_length", None)
+    known["img_size"] = 64
     parts = {"tokenizer": tok, "image_processor": images}
     if "video_processor" in kind.get_attributes():
         parts["video_processor"] = named(VIDEO_PROCESSOR_MAPPING_NAMES, architecture, "VideoProcessor")()
@@ -87,8 +110,9 @@ def processor_of(architecture, config):
         "vision_feature_select_strategy",
         "num_additional_image_tokens",
         "spatial_merge_size",
+        *("image_seq_len", "image_seq_length", "num_image_tokens", "img_size"),
     }
-    processor = kind(**parts, **{name: known[name] for name in taken if name in known})
+    processor = kind(**parts, **{name: known[name] for name in taken if known.get(name) is not None})
     mark = "".join(
         str(getattr(processor, name, "")) for name in ("vision_start_token", "image_token", "vision_end_token")
     )
@@ -100,7 +124,10 @@ def tiny(architecture, rows):
     kind = transformers.CONFIG_MAPPING[architecture]
     for sizes in (SIZES, {name: size for name, size in SIZES.items() if "layer" not in name and name != "depth"}):
         try:
-            config = kind(**shrunk(kind(), sizes))
+            own, of_the_tower = SETTINGS.get(architecture, ({}, {}))
+            arguments = shrunk(kind(vision_config={}) if "gemma4" in architecture else kind(), sizes) | own
+            arguments.get("vision_config", {}).update(of_the_tower)
+            config = kind(**arguments)
             text = config.get_text_config()
             if (
                 "mrope_section" in (rope := getattr(text, "rope_parameters", None) or {})
@@ -111,6 +138,7 @@ def tiny(architecture, rows):
             processor = processor_of(architecture, config)
             ids = as_at_inference(processor, rows[0]["messages"])["input_ids"][0]
             assert len(ids) < 1500, "its images are large"
+            ids, text.pad_token_id = ids[ids >= processor.tokenizer.vocab_size], processor.tokenizer.pad_token_id
             for name in [name for name in vars(config) if re.fullmatch(r"\w+_token_(id|index)", name)]:
                 own = getattr(processor, name.replace("index", "id"), None)
                 is_image = name.startswith("image_token")
@@ -119,12 +147,14 @@ def tiny(architecture, rows):
                 )
             with torch.device("meta"):
                 size = transformers.AutoModelForImageTextToText.from_config(copy.deepcopy(config)).num_parameters()
-            assert size < 3e7, "it is large"
+            assert size < 4e7, "it is large"
             torch.manual_seed(0)
             model = transformers.AutoModelForImageTextToText.from_config(config)
             for weight in model.parameters():  # a projector that starts at zero would hide every image
                 if weight.ndim > 1 and not weight.any():
                     torch.nn.init.normal_(weight, std=0.02)
+            inputs = as_at_inference(processor, rows[0]["messages"])
+            assert "last_hidden_state" in model.base_model(**inputs), "TRL can't train it"
             return processor, model, row_by_row(processor, copy.deepcopy(model), rows, RATE)
         except Exception as error:
             failure = error

@@ -1,7 +1,9 @@
 """Run by `accelerate launch`. Takes folded updates under DDP and FSDP2, and writes what each rank saw to rank<N>.pt."""
 
+import contextlib
 import gc
 import os
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +12,10 @@ import torch
 import yaml
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from folds import adapter, model, running_out
+from helpers import config
+from vision_models import seeing, sharing_images
 
-from trl_ext import SFTTrainer
+from trl_ext import SFTTrainer, load_data
 from trl_ext.errors import ModelError
 from trl_ext.fold import Budget
 
@@ -78,6 +82,19 @@ def first_step_of_a_new_adapter_without_resharding():
     return {part: max(float(v.abs().max()) for k, v in moved.items() if part in k) for part in ("lora_A", "lora_B")}
 
 
+def with_images(kind=SFTTrainer, rows=range(6), **options):
+    """Two steps on all rows. Return the losses and the weights."""
+    with contextlib.chdir(tempfile.mkdtemp(dir=".")):  # each rank has copies of the images
+        chosen = load_data([sharing_images()[row] for row in rows])
+    processor, built = seeing()
+    args = config(**folds.SGD | {"use_cpu": not folds.ON_GPU, "bf16": False} | options)
+    (trainer := kind(built, args, train_dataset=chosen, processing_class=processor)).train()
+    weights = {name.replace("_checkpoint_wrapped_module.", ""): w.detach() for name, w in built.named_parameters()}
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return losses, {name: getattr(weight, "full_tensor", weight.cpu)().cpu() for name, weight in weights.items()}
+
+
+THREE_PACKS = {"packing": True, "max_length": 330, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
 UNEVEN = [999] if RANK else [1, 1, 54]
 # The parts of a name: how the ranks work together, the model, the method, and what is special.
 SAME_AS_STOCK = {
@@ -107,6 +124,19 @@ if __name__ == "__main__":
         always_out_of_memory_on_rank_one()
     except (ModelError, ValueError) as error:
         results["hopeless"] = str(error)
+    # Rank 1 has no image, and then a row that only fills its batch.
+    results["images"] = with_images(
+        rows=(0, 4, 3),
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=2,
+        train_sampling_strategy="sequential",
+    )
+    results["images in packs, unfolded"] = with_images(share_prefixes=False, **THREE_PACKS)
     results |= {name: scenario() for name, scenario in UNDER_FSDP.items()}  # last, as accelerate's state is shared
     results["new adapter"] = first_step_of_a_new_adapter_without_resharding()
+    results["images under fsdp"] = with_images(UnderFsdp, (0, 1, 3, 5), per_device_train_batch_size=2)
+    try:
+        with_images(UnderFsdp)
+    except ModelError as error:
+        results["text among images under fsdp"] = str(error)
     torch.save(results, f"rank{RANK}.pt")

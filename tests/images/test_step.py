@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 import torch
-from folds import SGD
+from folds import ON_GPU, SGD
 from helpers import trainer
 from peft import LoraConfig
 from vision_models import FAMILIES, asking, row_by_row, saved, seeing, sharing_images
@@ -16,7 +16,8 @@ from trl_ext.errors import DataWarning, ModelError
 from trl_ext.fold import Cutting
 from trl_ext.train.memory import AtTrainBegin
 
-ONE_UPDATE = SGD | {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 3}
+ONE_UPDATE = SGD | {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 3, "bf16": False}
+ONE_UPDATE["use_cpu"] = not ON_GPU
 PACKED = {"packing": True, "max_length": 400}
 
 
@@ -36,7 +37,7 @@ def trained(processor, model, rows=None, given=None, **options):
 def assert_is_the_models_own(built, reference):
     losses = [entry["loss"] for entry in built.state.log_history if "loss" in entry]
     assert losses == pytest.approx(reference[0], abs=1e-4) and losses[0] - losses[1] > 0.01
-    torch.testing.assert_close(dict(built.model.named_parameters()), reference[1], rtol=0, atol=1e-4)
+    torch.testing.assert_close(dict(built.model.cpu().named_parameters()), reference[1], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("layout", [{}, PACKED], ids=["padded", "packed"])

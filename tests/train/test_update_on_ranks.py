@@ -5,9 +5,10 @@ import contextlib
 import pytest
 import torch
 import updates_on_two_ranks as scenarios
-from folds import assert_same_steps, stock
+from folds import SGD, assert_same_steps, stock
 from forked import python
 from helpers import two_ranks
+from vision_models import row_by_row, seeing, sharing_images
 
 pytestmark = pytest.mark.xdist_group("updates on ranks")
 
@@ -45,3 +46,18 @@ def test_no_sampled_row_is_taken_for_a_repeat(ranks):
 
 def test_the_probe_leaves_a_sharded_adapter_at_zero(ranks):
     assert ranks[0]["new adapter"]["lora_A"] == 0 < ranks[0]["new adapter"]["lora_B"]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("images", (0, 4, 3)), ("images in packs, unfolded", range(6)), ("images under fsdp", (0, 1, 3, 5))],
+)
+def test_with_images_the_weights_are_the_models_own(ranks, name, rows):
+    losses, weights = row_by_row(*seeing(), [sharing_images()[row] for row in rows], SGD["learning_rate"])
+    for results in ranks:
+        assert results[name][0] == pytest.approx(losses, abs=1e-4)
+        torch.testing.assert_close(results[name][1], weights, rtol=0, atol=1e-4)
+
+
+def test_a_sharded_run_that_a_row_without_an_image_would_hang_is_refused(ranks):
+    assert all("1 examples have no image" in results["text among images under fsdp"] for results in ranks)

@@ -1,9 +1,13 @@
 """Fit the model and the fold to a trainer that TRL's constructor has just built."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
+import torch
 import trl
 from datasets import Dataset
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainingArguments
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
@@ -64,6 +68,26 @@ def has_plain_loss(trainer: trl.SFTTrainer, own_class: type) -> bool:
         or trainer.is_distributed_loading_by_transformers
         or steps_in_backward(args)
     )
+
+
+@contextmanager
+def gathering_the_output_layer(trainer: trl.SFTTrainer) -> Iterator[None]:
+    """Have FSDP2 gather the output layer, where nothing else does, as in a model with a vision tower.
+
+    TRL reads that layer's weight without calling it. From a weight that is still sharded, each rank's shard would
+    get only that rank's gradient.
+    """
+
+    def gather(*_: object) -> None:
+        layer = model.get_output_embeddings()
+        if torch.is_grad_enabled() and hasattr(layer, "unshard") and isinstance(layer.weight, DTensor):
+            layer.unshard()
+
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    model = model.get_base_model() if is_peft_model(model) else model
+    is_trained = trainer.is_fsdp_enabled and any(w.requires_grad for w in model.get_output_embeddings().parameters())
+    with model.base_model.register_forward_hook(gather) if is_trained else nullcontext():
+        yield
 
 
 def steps_in_backward(args: TrainingArguments) -> bool:

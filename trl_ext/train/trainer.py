@@ -77,6 +77,7 @@ from trl_ext.train.saver import Recorder, hide_secrets
 from trl_ext.train.setup import (
     complete_adapter,
     fold_options,
+    gathering_the_output_layer,
     has_plain_loss,
     is_sharded,
     must_isolate,
@@ -475,7 +476,12 @@ class SFTTrainer(trl.SFTTrainer):
             self._recorder.check_base(self._bare_model, is_sharded=is_sharded(self))
             self._reports.warn(*prepare_for_training(self))
             try:
-                with self._reports.saving(), self._checkpoints.catching_signals(), plain_rate(self.args):
+                with (
+                    self._reports.saving(),
+                    self._checkpoints.catching_signals(),
+                    plain_rate(self.args),
+                    gathering_the_output_layer(self),
+                ):
                     return super().train(resume_from_checkpoint, *args, **kwargs)
             finally:
                 self.is_in_train = False
