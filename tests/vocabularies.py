@@ -4,9 +4,9 @@ import copy
 import re
 import shutil
 import sys
-import sysconfig
 import tempfile
 from functools import cache
+from importlib import resources
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -16,8 +16,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-# From the environment's own TRL, also when an older one is put ahead of it on the path.
-TEMPLATES = Path(sysconfig.get_path("purelib")) / "trl" / "chat_templates"
+TEMPLATES = Path(str(resources.files("trl"))) / "chat_templates"
 # These take images, and render no message whose content is a string.
 NOT_FOR_TEXT = {"idefics2", "idefics3", "llava_next", "smolvlm"}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

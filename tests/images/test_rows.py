@@ -1,6 +1,7 @@
 """Rows with images, in each form that people have them in, and what is made of them."""
 
 import base64
+import contextlib
 import io
 import json
 import os
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from datasets import Dataset
-from helpers import chat, dataset, prepare, say, trained_runs, trainer, write_jsonl
+from helpers import call, chat, dataset, prepare, say, trained_runs, trainer, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -20,7 +21,8 @@ from vocabularies import chatml_tokenizer
 
 from trl_ext import DataError, MaskedDataError, load_data
 from trl_ext.core import IMAGES, WEIGHTS
-from trl_ext.images import Vision, decoded_image, inspect_image, placed_in
+from trl_ext.errors import BadRow
+from trl_ext.images import Vision, decoded_image, inspect_image, placed_in, require_pixels
 
 ASK, ANSWER = "What is it?", say("assistant", [{"type": "text", "text": "A ferry."}])
 TEXT = {"type": "text", "text": ASK}
@@ -69,6 +71,12 @@ def forms(path, data):
             ]
         },
         "Bedrock": user({"image": {"format": "png", "source": {"bytes": coded}}}, {"text": ASK}),
+        "a preference pair": {
+            "prompt": [say("user", [{"type": "image", "path": path}, TEXT])],
+            "chosen": [ANSWER],
+            "rejected": [say("assistant", "No.")],
+        },
+        "Ollama": {"messages": [say("user", f"<image>{ASK}", images=[coded]), say("assistant", "A ferry.")]},
         "a message's own list": {"messages": [say("user", ASK, images=[path]), say("assistant", "A ferry.")]},
     }
 
@@ -170,7 +178,7 @@ def cut_off():
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (lambda: asking(["absent.png"], "A"), r"absent.png does not exist; a relative path starts"),
+        (lambda: asking(["absent.png"], "A"), r"absent.png does not exist"),
         (lambda: asking([written(b"<html>")], "A"), "is broken, or in none of the formats"),
         (lambda: asking([cut_off()], "A"), "can't be read: .*truncated"),
         (lambda: asking([huge()], "A"), "more than 80,000,000 pixels; scale it down"),
@@ -183,6 +191,11 @@ def cut_off():
         (lambda: user({"type": "image"}), "has 0 in its column"),
         (lambda: asking("Draw.", [saved(0)]), "outside the user's messages"),
         (lambda: user({"inlineData": {"mimeType": "audio/wav", "data": ""}}), "only images can be trained"),
+        (
+            lambda: {"messages": [say("user", [{"type": "image", "path": "1.png"}], images=["1.png"]), ANSWER]},
+            "in one place",
+        ),
+        (lambda: chat("Q", "A") | {"tools": [{"name": "see", "description": "<image>"}]}, "there is no image for it"),
         (lambda: user({"type": "video", "path": "a.mp4"}), "type 'video'"),
     ],
 )
@@ -267,3 +280,72 @@ def test_a_tools_result_may_have_an_image():
     messages = [say("user", "Look."), say("assistant", "", tool_calls=[call]), result, ANSWER]
     example = prepare(load_data([{"messages": messages}]), processor).dataset[-1]
     assert example["input_ids"] == as_at_inference(processor, messages)["input_ids"][0].tolist()
+
+
+def test_a_path_starts_at_the_real_folder_of_its_file_in_every_column(processor):
+    saved(1, name="images/a.png"), saved(0, name="store/images/a.png"), Path("store/notes").mkdir()
+    Path("notes").symlink_to("store/notes")
+    earlier = asking(["../images/a.png", ASK], "A ferry.")["messages"]
+    write_jsonl(
+        "notes/rows.jsonl",
+        [chat("Sure?", "Yes.") | {"history": earlier}, chat(ASK, "A") | {"image": "..\\images\\a.png"}],
+    )
+    for example in prepare(load_data("notes/rows.jsonl"), processor).dataset:
+        assert [decoded_image(image.file).tobytes() for image in images_in(example)] == [noise(0).tobytes()]
+
+
+def test_a_drawing_on_a_clear_ground_and_16_bits_of_grey_keep_their_content():
+    drawing = Image.new("RGBA", (4, 4))
+    drawing.putpixel((0, 0), (0, 0, 0, 255))
+    grey = Image.fromarray(np.array([[0, 65535], [32768, 0]], np.uint16))
+    for image in (drawing, grey):
+        image.save("a.png")
+        for source in (image, "a.png"):
+            assert np.asarray(decoded_image(inspect_image(source)))[0, :2, 0].tolist() == [0, 255]
+    assert decoded_image(inspect_image(grey)).getpixel((0, 1)) == (128, 128, 128)
+
+
+@given(st.sampled_from(["JPEG", "WEBP", "AVIF", "PNG", "TIFF"]), st.integers(0, 400), st.integers(0, 255))
+def test_a_damaged_image_is_read_or_is_a_bad_row(kind, place, byte):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    noise(0).save(buffer := io.BytesIO(), kind, exif=exif)
+    data = bytearray(buffer.getvalue())
+    data[place % len(data)] = byte
+    with contextlib.suppress(BadRow):
+        assert decoded_image(file := require_pixels(inspect_image(bytes(data)))).size == file.size
+
+
+def test_a_tools_result_that_is_data_about_an_image_stays_text():
+    result = [{"type": "image", "title": "Pier", "url": "https://example.invalid/a.png"}]
+    messages = [
+        say("user", "Find."),
+        say("assistant", "", tool_calls=[call({})]),
+        say("tool", result),
+        say("assistant", "It."),
+    ]
+    tok = chatml_tokenizer()
+    assert json.dumps(result) in tok.decode(prepare(load_data([{"messages": messages}]), tok).dataset[0]["input_ids"])
+
+
+@pytest.mark.parametrize(
+    ("row", "ignored", "message"),
+    [
+        (chat(ASK, "A") | {"file_name": "a.JPG"}, "file_name", "--dataset_columns file_name=image"),
+        (chat(ASK, "A") | {"photo": noise(0)}, "photo", "'photo' seems to hold images"),
+        (chat(f"<image>\n{ASK}", "A"), "images", "Row 0 has an <image> mark, and no row has an image"),
+    ],
+)
+def test_a_model_that_sees_is_not_trained_blind(row, ignored, message):
+    with pytest.raises(DataError, match=message):
+        trainer([row], *seeing())
+    assert (
+        trainer([row], *seeing(), ignore_columns=[ignored]).train_dataset[0]
+        == trainer([chat(ASK, "A")], *seeing()).train_dataset[0]
+    )
+    assert trainer([row]).data_reports["train"].rows_kept == 1
+
+
+def test_captions_alone_are_told_that_a_question_is_missing():
+    with pytest.raises(DataError, match="only the column 'caption'. Each row needs a question"):
+        load_data([{"image": "a.png", "caption": "A pier."}])

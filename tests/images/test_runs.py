@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 from vision_models import as_at_inference, asking, noise, saved, seeing
 
-from trl_ext import DataError, load_data
+from trl_ext import DataError, evaluate, load_data
 from trl_ext.cli import main
 from trl_ext.errors import DataWarning, ModelError
 from trl_ext.model import load_model
@@ -51,6 +51,8 @@ def test_check_counts_image_tokens_and_shows_thumbnails(command):
     assert "[image: 7 tokens]" in command(f"check base data/rows.jsonl {smaller}")[1]
     status, _, err = command("""check base data/rows.jsonl --processor_init_kwargs '{"sizes": 1}'""")
     assert status == 2 and "has 'sizes', which the processor" in err
+    status, _, err = command("check base data/rows.jsonl --dataset_columns image=photo")
+    assert status == 1 and "--dataset_columns photo=image" in err
     status, _, err = command("prepare --model_name_or_path base --dataset_name data/rows.jsonl --output_dir folder")
     assert status != 0 and "can't hold images" in err and not Path("folder").exists()
 
@@ -58,10 +60,10 @@ def test_check_counts_image_tokens_and_shows_thumbnails(command):
 def test_a_model_learns_from_its_images_and_each_command_gives_it_them(command, monkeypatch):
     flags = """--use_peft false --learning_rate 0.01 --max_steps 50 --processor_init_kwargs '{"size": {"longest_edge": 16}}'"""
     status, out, err = command(f"train base data/rows.jsonl --output_dir out {flags}")
-    assert status == 0 and "2 of 2 answers" in out and "[image]" in out, err
+    assert status == 0 and "2 of 2 answers" in out and "[image red.png]" in out, err
     assert json.loads(command("evaluate out --json")[1])["exact_match"] == 1
     assert command("export out")[0] == 0
-    monkeypatch.setattr("sys.stdin", io.StringIO("/image data/blue.png\nColour?\n/image data/red.png\nColour?\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("/image 'data/blue.png'\nColour?\n/image data/red.png\nColour?\n"))
     assert command("chat out-export")[1].split() == ["blue", "red"]
     monkeypatch.setattr("sys.stdin", io.StringIO("Colour?\n"))
     assert command("chat out --image data/blue.png")[1].split() == ["blue"]
@@ -72,6 +74,7 @@ def test_a_model_learns_from_its_images_and_each_command_gives_it_them(command, 
         **prompt, max_new_tokens=9
     )
     assert processor.image_processor.size["longest_edge"] == 16
+    assert json.loads(Path("out-export/preprocessor_config.json").read_text())["size"] == {"longest_edge": 16}
     assert processor.decode(written[0, prompt["input_ids"].shape[1] :]) == " red<end_of_utterance>"
 
     weights = load_file(file := "out-export/model.safetensors")
@@ -146,3 +149,14 @@ def test_a_collator_that_would_drop_the_images_is_refused():
     built.data_collator = transformers.DataCollatorForSeq2Seq(built.processing_class.tokenizer)
     with pytest.raises(ValueError, match="prepared with images, which this collator"):
         built.train()
+
+
+def test_held_out_rows_keep_their_images_under_a_formatting_func_and_in_another_folder(monkeypatch):
+    rows = dataset([{"image": saved(n), "word": "ab"[n % 2]} for n in range(10)])
+    given = {"formatting_func": lambda row: f"<image>It is {row['word']}."}
+    built = trainer(rows, *seeing(), given=given, eval_fraction=0.2, max_steps=1)
+    built.train(), built.save_model()
+    loss = built.evaluate()["eval_loss"]
+    monkeypatch.chdir("out")
+    result = evaluate(".", samples=0)
+    assert (result.rows, result.eval_loss) == (2, pytest.approx(loss, abs=1e-4))

@@ -97,9 +97,8 @@ def test_a_model_whose_images_the_fold_would_get_wrong_is_not_folded_and_says_wh
 
 
 def test_a_model_that_ignores_its_images_is_refused():
-    processor, model = seeing("gemma3")
-    torch.nn.init.zeros_(model.model.multi_modal_projector.mm_input_projection_weight)
-    model.model.multi_modal_projector.requires_grad_(False)
+    processor, model = seeing()
+    torch.nn.init.zeros_(model.model.connector.requires_grad_(False).modality_projection.proj.weight)
     with pytest.raises(ModelError, match="same outputs for two different images"):
         trained(processor, model)
 
@@ -145,3 +144,7 @@ def test_a_stream_takes_the_same_steps():
     built = trainer(rows, *seeing(), **SGD, per_device_train_batch_size=6)
     built.train()
     assert_is_the_models_own(built, expected("idefics3"))
+
+
+def test_rows_can_be_grouped_by_length():
+    assert_is_the_models_own(trained(*seeing(), train_sampling_strategy="group_by_length")[0], expected("idefics3"))

@@ -1,5 +1,6 @@
 """`trl-ext chat`."""
 
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -99,7 +100,14 @@ def _image(path: str) -> Image.Image:
     try:
         return decoded_image(require_pixels(inspect_image(path)))
     except BadRow as problem:
-        raise UsageError(f"Can't show the model {path}: {problem}.") from None
+        raise UsageError(f"Not added, as {problem}.") from None
+
+
+def _as_dropped(text: str) -> str:
+    """A terminal quotes or escapes the path of a file that is dropped on it."""
+    with suppress(ValueError):
+        return " ".join(shlex.split(text)) if not Path(text).exists() else text
+    return text
 
 
 def _questions(history: list[Row]) -> Iterator[tuple[str, list[Image.Image]]]:
@@ -111,7 +119,7 @@ def _questions(history: list[Row]) -> Iterator[tuple[str, list[Image.Image]]]:
             images = []
             continue
         try:
-            images.append(_image(line.removeprefix("/image ").strip()))
+            images.append(_image(_as_dropped(line.removeprefix("/image ").strip())))
         except UsageError as error:
             if not sys.stdin.isatty():
                 raise
@@ -125,7 +133,7 @@ def _lines(history: list[Row]) -> Iterator[str]:
             history.clear()
             yield line
         return
-    print("An empty line starts a new chat, and Ctrl-D ends.")
+    print("An empty line starts a new chat, `/image FILE` adds an image to the next question, and Ctrl-D ends.")
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             if line := input("> ").strip():

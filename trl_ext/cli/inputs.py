@@ -21,9 +21,11 @@ from trl_ext.core import (
     tokenizer_of,
 )
 from trl_ext.dialects import has_images
+from trl_ext.images import sees_images
 from trl_ext.load import DataSpec, load_splits
 from trl_ext.model import RECIPE_FILE, ModelRecord, base_of, context_of, load_processor
 from trl_ext.prepare import Preparation
+from trl_ext.train import ModelSource
 
 
 def splits_of(options: Options, *, only_eval: bool = False) -> dict[str, AnyDataset]:
@@ -81,6 +83,9 @@ def preparations_without_model(options: Options, show_rows: list[int] | None = N
     """Return the preparation that `train` would run, for each split."""
     config, splits = options.config, splits_of(options)
     tokenizer = load_tokenizer(options, splits.values())
+    if not sees_images(tokenizer):
+        model = ModelSource({"model": options.model.model_name_or_path, "args": config})
+        model.require_no_unread_images(splits["train"], Settings.from_args(config))
     if (config.dataset_kwargs or {}).get("skip_prepare_dataset"):
         raise UsageError("With skip_prepare_dataset, there is no preparation to check or to store. Unset it.")
     settings = settings_of(options, tokenizer_of(tokenizer))

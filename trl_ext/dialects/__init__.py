@@ -6,6 +6,7 @@ from trl_ext.dialects.columns.images import (
     IMAGE_COLUMNS,
     TYPED_MARK,
     images_of,
+    listed_images,
     messages_with,
     with_columns_of_images,
     with_each_image,
@@ -15,7 +16,7 @@ from trl_ext.dialects.columns.optional import OPTIONAL_COLUMNS
 from trl_ext.dialects.columns.readings import IGNORED, SPLIT, reading_of, require_not_merged
 from trl_ext.dialects.columns.unused import count_unused, further_keys, texts_in, unused_columns, worth_naming
 from trl_ext.dialects.converters import with_message_cells
-from trl_ext.dialects.finding_images import has_images, is_filled
+from trl_ext.dialects.finding_images import has_images, is_filled, sign_of_unread_images
 from trl_ext.dialects.messages.normalize import is_message, normalize_messages, shown_role
 from trl_ext.dialects.messages.turns import join_calls, untag_results
 from trl_ext.dialects.plain import convert_plain

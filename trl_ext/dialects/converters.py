@@ -76,6 +76,8 @@ def read_exchange(row: Row, asked: str, answered: str, additions: tuple[str, ...
     messages += read_side(unwrapped(question, row), "user", asked)
     for column in additions:
         if (more := take(row, column)) not in (None, "", [], {}):
+            if isinstance(more, list) and any(map(is_image_part, more)):
+                raise BadRow(f"{column!r} has an image; put it in {asked!r}, or in a column named 'images'")
             text = as_text(more, repr(column), objects=True)
             if column != "context" or not contains(messages[-1].get("content"), text):
                 messages[-1] = followed_by(messages[-1], text)

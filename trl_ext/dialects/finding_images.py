@@ -1,5 +1,7 @@
 """Decide whether a dataset has images. Text data often has an image column with nothing in it."""
 
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
@@ -7,14 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from trl_ext.core import AnyDataset, Row, Settings, column_names, plain_name, python_rows, read_batches
-from trl_ext.dialects.columns.images import IMAGE_COLUMNS, images_of, listed_images
+from trl_ext.core import AnyDataset, Batch, Json, Row, Settings, column_names, plain_name, python_rows, read_batches
+from trl_ext.dialects.canonical import Chat
+from trl_ext.dialects.columns.images import IMAGE_COLUMNS, TYPED_MARK, images_of, listed_images
 from trl_ext.dialects.messages.image_parts import GEMINI_FILES, IMAGE_TYPES
 from trl_ext.dialects.reader import RowReader
 from trl_ext.errors import BadRow, DataError
 
 _WORDS = (*IMAGE_TYPES, *GEMINI_FILES, "images")
-_QUOTED = f"""["']({"|".join(_WORDS)})["']"""
+_ANY_WORD = "|".join(_WORDS)
+_QUOTED = f"""["']({_ANY_WORD})["']"""
+_IMAGE_FILE = re.compile(r"(?i)data:image/.*|[^\n]*\.(jpe?g|png|webp|gif|bmp|tiff?|avif|heic)", re.DOTALL)
+_ROWS_LOOKED_AT = 100
 _MAY_SPELL_MESSAGES = ("messages", "conversations", "conversation", "contents")
 
 
@@ -38,10 +44,46 @@ def has_images(dataset: AnyDataset, settings: Settings) -> bool:
             return True
         if not _may_have_parts(dataset.data.table.select(read := [name for name in names if name in reader.columns])):
             return False
-        batches = read_batches(dataset, read)
+        batches: Iterable[Batch] = filter(_may_have_parts, read_batches(dataset, read))
     else:
         batches = islice(read_batches(dataset, names if dataset.features else sorted({*names, *columns})), 1)
     return any(is_pictured(row) for batch in batches for row in python_rows(batch))
+
+
+def sign_of_unread_images(dataset: AnyDataset, settings: Settings) -> str | None:
+    """For data without images, say why its first rows seem to need some, and what to do."""
+    if not isinstance(dataset, Dataset) or dataset.format["type"] == "custom" or "input_ids" in dataset.features:
+        return None
+    names = column_names(dataset)
+    reader, rows = RowReader(names, settings), python_rows(dataset.with_format("arrow")[:_ROWS_LOOKED_AT].select(names))
+    for name in (name for name in names if name not in reader.columns and not reader.ignores(name)):
+        values = [
+            image for row in rows if (value := row[name]) for image in (value if isinstance(value, list) else [value])
+        ]
+        if values and all(map(_is_an_image, values)):
+            return (
+                f"The column {name!r} seems to hold images, and the rows would be trained without them. Rename it, "
+                f"with --dataset_columns {name}=image or `columns` in load_data. If the text stands alone, set "
+                f"ignore_columns={[name]}."
+            )
+    for number, row in enumerate(rows if reader.shapes else ()):
+        with suppress(BadRow, DataError):
+            chat = reader.read({name: row[name] for name in names if name in reader.columns})
+            asked = (
+                (m["content"].strip() for m in chat.messages if m["role"] == "user") if isinstance(chat, Chat) else ()
+            )
+            if any(text.startswith(TYPED_MARK) or text.endswith(TYPED_MARK) for text in asked):
+                return (
+                    f"Row {number} has an {TYPED_MARK} mark, and no row has an image. Give the images in a column "
+                    "named 'image' or 'images'. To train on the text alone, set ignore_columns=['images']."
+                )
+    return None
+
+
+def _is_an_image(value: Json) -> bool:
+    if isinstance(value, dict):  # as `datasets` stores one, and a sound too
+        return bool(_is_an_image(value.get("path")) or (value.get("bytes") or b"")[:3] in (b"\xff\xd8\xff", b"\x89PN"))
+    return isinstance(value, str) and bool(_IMAGE_FILE.fullmatch(value))
 
 
 def is_filled(column: pa.ChunkedArray) -> bool:
@@ -59,7 +101,7 @@ def _may_have_parts(table: pa.Table) -> bool:
 
     def search(array: pa.Array, name: str) -> bool:
         if isinstance(array.type, pa.JsonType):
-            array, name = array.storage, _MAY_SPELL_MESSAGES[0]
+            return bool(pc.any(pc.match_substring_regex(array.storage, f'"({_ANY_WORD})"')).as_py())
         kind = array.type
         if pa.types.is_list(kind) or pa.types.is_large_list(kind):
             return search(array.flatten(), name)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from trl_ext.core import SOURCE_NAME, Json, RawRows, Row, Settings, plain_name, python_rows
 from trl_ext.dialects.canonical import SYSTEM_ROLES, Chat, Text
 from trl_ext.dialects.columns.flags import is_blank
-from trl_ext.dialects.columns.images import take_images, with_images, without_images
+from trl_ext.dialects.columns.images import IMAGE_COLUMNS, take_images, with_images, without_images
 from trl_ext.dialects.columns.marks import MARK_COLUMNS, ROW_WEIGHTS, cause_to_leave_out, is_mark
 from trl_ext.dialects.columns.optional import (
     CONTENT_COLUMNS,
@@ -82,6 +82,7 @@ class RowReader:
         self._written = {new: old for old, new in self._renames.items()}
         self.columns = (used & present) | self._renames.keys()
         self.marks = [name for name in columns if self._renames.get(name, name) in self._marks]
+        self._drops_images = bool(self._ignored & IMAGE_COLUMNS) and IMAGE_COLUMNS.isdisjoint(map(plain_name, present))
         self._has_prompt_completion = {"prompt", "completion"} <= present
         if len(self._shapes) == 1:
             required = self._shapes[0].required
@@ -111,7 +112,7 @@ class RowReader:
     def read(self, row: Row) -> Chat | Text:
         if len(row) == 1 and type(row.get("messages")) is list:  # fast path for the commonest row
             parsed = parse(row)
-            if isinstance(parsed, Text) or parsed.is_plain:
+            if isinstance(parsed, Text) or (parsed.is_plain and not self._drops_images):
                 return parsed
             return self._with_images(read_message_keys(parsed, self._ignored), [])
         row = self._renamed(row)
@@ -137,7 +138,7 @@ class RowReader:
         return parsed
 
     def _with_images(self, row: Chat | Text, given: list[Json]) -> Chat | Text:
-        if isinstance(row, Chat) and "images" in self._ignored and not given:
+        if isinstance(row, Chat) and self._drops_images:
             return without_images(row)
         return with_images(row, given)
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,9 @@ class Question(NamedTuple):
 
     def prompt_as_text(self, tokenizer: Tokenizer) -> str:
         edges = [0, *(edge for image in self.images for edge in (image.span.start, image.span.stop)), len(self.prompt)]
-        return "[image]".join(tokenizer.decode(self.prompt[a:b]) for a, b in zip(edges[::2], edges[1::2], strict=True))
+        texts = [tokenizer.decode(self.prompt[a:b]) for a, b in zip(edges[::2], edges[1::2], strict=True)]
+        names = [f"[image {Path(image.file.path).name}]" for image in self.images]
+        return "".join(text + name for text, name in zip(texts, [*names, ""], strict=True))
 
 
 class Answer(NamedTuple):

@@ -4,6 +4,7 @@ from typing import get_args
 
 import numpy as np
 import torch
+from PIL import ImageOps
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -20,17 +21,20 @@ from trl_ext.images import BatchImages, ImageFile, Placed, Vision
 class ImageProbe:
     """Its documents have the same text under two images, and two of them share one:
 
-    text A text | text B text | text A other B other
+    text A text | text B text | text A other C other
+
+    B has the size of A, and so its ids. C has another.
     """
 
     def __init__(self, probe: Probe, vision: Vision) -> None:
         self.probe, self.vision, self.folding = probe, vision, probe.folding
-        self._images = vision.trial_images()[:2]
+        (first, ids), tall, _ = vision.trial_images()
+        self._images = [(first, ids), (ImageOps.invert(first), ids), tall]
         opening, same, other = probe.random_ids(4), probe.random_ids(6), probe.random_ids(5)
         self._documents: list[list[list[int] | int]] = [
             [opening, 0, same],
             [opening, 1, same],
-            [opening, 0, other, 1, other],
+            [opening, 0, other, 2, other],
         ]
 
     def plan_for(self, plan: Plan) -> tuple[Plan | None, str | None]:
@@ -40,6 +44,10 @@ class ImageProbe:
                 alone = [self._alone(document) for document in self._documents]
                 part = self._pass()
             except Exception as error:
+                if "do not match" in str(error):
+                    raise ModelError(
+                        f"The processor's settings don't suit the model: {error}. Check processor_init_kwargs."
+                    ) from error
                 return None, f"the model fails on a trial image ({type(error).__name__}: {error})"
             self._require_sight(*alone[:2])
             features = ImageFeatures(self.folding.backbone, self.folding.decoder, self.probe.device)
@@ -56,7 +64,7 @@ class ImageProbe:
         return plan._replace(both_ways=best), None
 
     def _require_sight(self, first: Tensor, second: Tensor) -> None:
-        if len(first) == len(second) and not distance_between(first, second).any():
+        if not distance_between(first, second).any():
             raise ModelError(
                 f"As TRL calls it, {type(self.folding.model).__name__} gives the same outputs for two different "
                 "images, so it would be trained without them. Use a model whose `base_model` takes the images."

@@ -16,10 +16,10 @@ from urllib.request import url2pathname
 from uuid import uuid4
 
 import datasets
+import numpy as np
 import xxhash
 from datasets.fingerprint import get_temporary_cache_files_directory
-from PIL import ExifTags, Image, UnidentifiedImageError
-from transformers.image_utils import load_image
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from trl_ext.core import Json
 from trl_ext.errors import BadRow, DataError, from_data
@@ -27,6 +27,7 @@ from trl_ext.errors import BadRow, DataError, from_data
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # some others would start a program
 _URL = re.compile(r"[a-zA-Z][\w+.-]+://")
+_BASE64 = re.compile(r"(/9j/|iVBORw|UklGR|R0lGOD)[\w+/=\s]{40,}")  # JPEG, PNG, WebP and GIF, as Ollama takes them
 _REMEMBERED = 1 << 18
 _THUMBNAIL = (240, 160)
 
@@ -45,7 +46,8 @@ def portable(source: Json, folder: Path) -> Json:
     with suppress(BadRow):
         if isinstance(found := _path_or_bytes(source), bytes):
             return f"data:image/*;base64,{base64.b64encode(found).decode()}"
-        return os.path.abspath(folder / found)
+        path, from_windows = (folder / name for name in (found, found.replace("\\", "/")))
+        return str((from_windows if not os.path.exists(path) and os.path.exists(from_windows) else path).absolute())
     return source
 
 
@@ -55,7 +57,7 @@ def inspect_image(source: Json) -> ImageFile:
         with _reading("an image"):
             size = _upright_size(io.BytesIO(found))
         return ImageFile(_stored(found, digest := xxhash.xxh3_128_hexdigest(found)), digest, size)
-    with _reading(_named(path := os.path.abspath(found))):
+    with _reading(_named(path := str(Path(found).absolute()))):
         if not stat.S_ISREG((state := os.stat(path)).st_mode):
             raise OSError("it is no file")
         return _from_header(path, (state.st_mtime_ns, state.st_ctime_ns, state.st_size))
@@ -71,7 +73,7 @@ def require_pixels(file: ImageFile) -> ImageFile:
 
 
 def decoded_image(file: ImageFile) -> Image.Image:
-    """Return the pixels as transformers gives them to a processor at inference: upright, and in RGB."""
+    """Return the pixels upright and in RGB, with white behind what is transparent."""
     with suppress(OSError):
         if xxhash.xxh3_128_hexdigest(data := Path(file.path).read_bytes()) == file.digest:
             return _pixels(data)
@@ -95,13 +97,13 @@ def _path_or_bytes(source: Json) -> str | bytes:
     if isinstance(source, Image.Image):
         with _reading("an image"):
             _require_few_pixels(source)
-            load_image(source).save(buffer := io.BytesIO(), "PNG", compress_level=1)
+            _as_rgb(source).save(buffer := io.BytesIO(), "PNG", compress_level=1)
         return buffer.getvalue()
     if not isinstance(source, str | os.PathLike) or not (text := str(source).strip()):
         raise BadRow("an image is empty, or is none of a path, bytes, a data URL and a PIL image")
-    if text.startswith("data:"):
+    if text.startswith("data:") or _BASE64.fullmatch(text):
         with _reading("an image's data URL"):
-            return base64.b64decode(text.partition(",")[2])
+            return base64.b64decode(text.rpartition(",")[2])
     if text.startswith("file://"):
         return url2pathname(urlparse(text).path)
     if _URL.match(text):
@@ -116,15 +118,12 @@ def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise BadRow(
-            f"{name} does not exist; a relative path starts at the data file's folder, or for rows in memory at the "
-            "working directory"
-        ) from None
+        raise BadRow(f"{name} does not exist") from None
     except UnidentifiedImageError:
-        raise BadRow(f"{name} is broken, or in none of the formats {', '.join(_FORMATS)}") from None
+        raise BadRow(f"{name} is broken, or in none of the formats {', '.join(_FORMATS)}; convert it") from None
     except Image.DecompressionBombError:
         raise BadRow(f"{name} has more than {MAX_PIXELS:,} pixels; scale it down") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise each of these
+    except Exception as error:  # each of Pillow's decoders has errors of its own
         raise BadRow(f"{name} can't be read: {from_data(str(error)[:200])}") from None
 
 
@@ -155,7 +154,19 @@ def _named(path: str) -> str:
 
 
 def _pixels(data: bytes) -> Image.Image:
-    return load_image(Image.open(io.BytesIO(data), formats=_FORMATS))
+    return _as_rgb(Image.open(io.BytesIO(data), formats=_FORMATS))
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    """A plain conversion would make a black drawing on a clear ground all black, and 16 bits of grey all white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode in ("I", "F"):
+        raise ValueError("its pixels have 32 bits and no known range; save it with 8 or 16")
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _stored(data: bytes, digest: str) -> str:

@@ -1,7 +1,7 @@
 """Load files, folders, mixtures and Hub datasets, and choose their splits."""
 
 from trl_ext.load.classes import class_columns
-from trl_ext.load.data import STREAMED_ROWS, first_rows, load_data
+from trl_ext.load.data import STREAMED_ROWS, first_rows, load_data, with_portable_images
 from trl_ext.load.intake import join
 from trl_ext.load.local import is_local
 from trl_ext.load.names import listed

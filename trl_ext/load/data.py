@@ -13,7 +13,7 @@ from trl_ext.load.files.paths import Location
 from trl_ext.load.files.typed_rows import dataset_records, read_frame, read_objects
 from trl_ext.load.loader import Loader
 from trl_ext.load.mixture import load_mixture
-from trl_ext.load.origin import as_stream
+from trl_ext.load.origin import as_stream, origin_of
 from trl_ext.load.splits.chooser import Splits
 
 STREAMED_ROWS = 1000
@@ -78,3 +78,11 @@ def first_rows(stream: IterableDataset, settings: Settings) -> Dataset:
     """Load the start of a stream, as much as `evaluate` takes."""
     loader = Loader(None, settings.on_bad_rows, None, settings.dataset_text_field)
     return loader.build([("row ", read_objects(stream.take(STREAMED_ROWS), loader.names))])
+
+
+def with_portable_images(rows: Dataset, settings: Settings) -> Dataset:
+    """Load rows that we haven't, so that their images' paths start at the root."""
+    if origin_of(rows).files:
+        return rows
+    loader = Loader(None, "drop", None, settings.dataset_text_field, settings.ignore_columns or ())
+    return loader.build([("row ", dataset_records(rows))])

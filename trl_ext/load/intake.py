@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -211,13 +211,14 @@ class Intake:
             has_images = bool(images_of(parse(converted)))
             for name in shape.required:
                 if isinstance(items := converted[name], list):
-                    converted[name] = (normalize_messages if has_images else _with_numbers_as_text)(items, name)
-        else:
-            has_images = any("images" in message for message in converted.get("messages", ()))
-        for name in ("messages", "prompt", "completion") if has_images else ():
-            if name in converted:
-                converted[name] = messages_with(converted[name], self._portable)
-        left = with_columns_of_images(left, self._portable) if left else left
+                    converted[name] = self._placed(items) if has_images else _with_numbers_as_text(items, name)
+        elif shape.is_preference:
+            converted = {name: self._placed(value) for name, value in converted.items()}
+        elif any("images" in message for message in converted.get("messages", ())):
+            converted["messages"] = self._placed(converted["messages"])
+        if left:
+            left = with_columns_of_images(left, self._portable)
+            left |= {name: self._placed(value) for name, value in left.items() if plain_name(name) in OPTIONAL_COLUMNS}
         for name, value in left.items():
             if self._keeps(name) and name not in shape.columns:
                 converted[name] = value
@@ -227,6 +228,16 @@ class Intake:
 
     def _portable(self, image: Json) -> Json:
         return portable(image, self.folder)
+
+    def _placed(self, value: Json) -> Json:
+        """If a value is messages with images, make those portable. Any other value stays as it was written."""
+        items = [value] if isinstance(value, dict) else value
+        if isinstance(items, list) and items and isinstance(items[0], dict | list):
+            with suppress(BadRow):  # whoever reads it says so
+                messages = normalize_messages(items, "messages")
+                if any(message.get("images") for message in messages):
+                    return messages_with(messages, self._portable)
+        return value
 
     def _skip(self, place: str, problem: BadRow) -> None:
         if self.on_bad_rows == "error":

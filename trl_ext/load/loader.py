@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from mimetypes import guess_type
 from pathlib import Path
 
 import numpy as np
@@ -90,9 +91,11 @@ class Loader:
         found, notes = find_files(location, self.readers.formats), []
         if found.in_other_formats:
             self.readers.require_readable(found)
-            notes.append(
-                not_read(found.in_other_formats, f"their names don't end in {', '.join(self.readers.formats)}")
-            )
+        # The rows may name the images beside them.
+        if others := [
+            file for file in found.in_other_formats if not str(guess_type(file.name)[0]).startswith("image/")
+        ]:
+            notes.append(not_read(others, f"their names don't end in {', '.join(self.readers.formats)}"))
         if found.is_search and (strays := self.readers.strays(found.files)):
             notes.append(f"{not_read(strays, 'they do not seem to be data files')} Name a file to have it read.")
             found = found._replace(files=sorted(set(found.files).difference(strays)))

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import islice
 
 from trl_ext.core import AnyDataset, Json, Row, column_names, plain_name
-from trl_ext.dialects import EXPECTED_COLUMNS, Shape, is_message, matching
+from trl_ext.dialects import EXPECTED_COLUMNS, IMAGE_COLUMNS, Shape, is_message, matching
 from trl_ext.errors import BadRow, DataError, from_data
 from trl_ext.load.origin import origin_of
 
@@ -131,9 +131,15 @@ def listed(names: Collection[str]) -> str:
 
 
 def unknown_columns(row: Row) -> str:
+    texts = [name for name in row if plain_name(name) not in IMAGE_COLUMNS]
+    if len(texts) == 1 < len(row):
+        return (
+            f"beside the images there is only the column {texts[0]!r}. Each row needs a question too, such as "
+            "'Describe it.': add a column 'question', and name this one 'answer'."
+        )
     return (
         f"unknown columns {listed(row)}. Expected {EXPECTED_COLUMNS}. Map yours with `dataset_columns` (`columns` in "
-        f"load_data), as in {json.dumps(_likely_mapping(row), ensure_ascii=False)}."
+        f"load_data), as in {json.dumps(_likely_mapping(texts), ensure_ascii=False)}."
     )
 
 

@@ -1,5 +1,6 @@
 """Prepare one split from a dataset, a stream, the cache or a prepared folder, and check it with the guard."""
 
+import json
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -54,6 +55,8 @@ from trl_ext.prepare.tokens.duplicates import Digests, DuplicateTracker, digests
 from trl_ext.prepare.tokens.examples import Examples
 from trl_ext.prepare.whole_dataset import run_on_dataset, settle_weights
 from trl_ext.report import Counts, Report, Sample, enforce, warn_of_losses
+
+_MANY_IMAGE_TOKENS = 512
 
 
 @dataclass
@@ -349,6 +352,10 @@ class Preparation:
     ) -> Report:
         samples = self._samples(rows.with_format("arrow"), pipeline, problems, kept_rows)
         report = replace(report, split=self.split, samples=samples)
+        if self.vision and report.largest_image > _MANY_IMAGE_TOKENS:
+            size = json.dumps({"size": json.loads(self.vision.settings).get("size")})
+            if "_edge" in size:  # a height and a width are the model's own
+                report.note(f"Smaller images train faster. Lower the numbers in: --processor_init_kwargs '{size}'")
         enforce(report, self.settings)
         warn_of_losses(report, self.settings)
         return report

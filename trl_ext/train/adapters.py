@@ -12,8 +12,8 @@ from trl_ext.core import language_model_of
 from trl_ext.errors import warn
 
 TOWER_NOTE = (
-    "LoRA's default targets leave the vision tower and its projector frozen. To adapt them too, name the layers in "
-    "lora_target_modules, or in Python set exclude_modules=[]."
+    "LoRA's default targets leave the vision tower and its projector frozen. To adapt them too, name layers such as "
+    "q_proj in lora_target_modules, or in Python set exclude_modules=[]."
 )
 
 

@@ -23,9 +23,10 @@ from trl_ext.core import (
     tokenizer_of,
     write_json,
 )
+from trl_ext.dialects import IMAGE_COLUMNS
 from trl_ext.errors import DataError, warn
 from trl_ext.images import Vision
-from trl_ext.load import first_rows, join, origin_of, training_and_held_out
+from trl_ext.load import first_rows, join, origin_of, training_and_held_out, with_portable_images
 from trl_ext.model import Capacity, HeldOut, context_of
 from trl_ext.prepare import Preparation, Prepared, PreparedStream, Stream, steps_per_epoch, without_sources
 from trl_ext.report import REPORT_FILE, Report, enforce, report_document
@@ -159,7 +160,9 @@ class TrainingData:
             parts = [rows if isinstance(rows, Dataset) else first_rows(rows, self.settings) for rows in parts]
             if (text_of := self.formatting_func) and "input_ids" not in parts[0].column_names:
                 name = self.settings.dataset_text_field
-                parts = [Dataset.from_dict({name: list(map(text_of, rows))}) for rows in parts]
+                parts = [_formatted(rows, name, text_of, with_images=bool(self.vision)) for rows in parts]
+            if self.vision:  # `evaluate` may start in another folder
+                parts = [with_portable_images(rows, self.settings) for rows in parts]
             with suppress(DataError):  # several prepared folders can't be joined
                 self._held_out = HeldOut.remember(parts[0] if len(parts) == 1 else join(parts), self.settings)
         return self._held_out
@@ -181,6 +184,12 @@ class TrainingData:
         self.reports.by_split.setdefault(name, report)
         if report.rows_masked:
             warn(f"{report.rows_masked} of {report.rows_in} sampled {name} rows have no label once collated.")
+
+
+def _formatted(rows: Dataset, name: str, text_of: Callable[[Row], str], *, with_images: bool) -> Dataset:
+    texts = list(map(text_of, rows))
+    kept = sorted(IMAGE_COLUMNS.intersection(rows.column_names)) if with_images else []
+    return rows.select_columns(kept).add_column(name, texts) if kept else Dataset.from_dict({name: texts})
 
 
 def eval_splits(datasets: EvalDatasets) -> dict[str, AnyDataset]:

@@ -48,7 +48,10 @@ def data_mode(config: trl.SFTConfig, dataset: AnyDataset, collator: Collate | No
     has_column, is_ours = not IMAGE_COLUMNS.isdisjoint(first_row), _is_only_markers(collator)
     # Looking into a stream means reading it.
     may_have = isinstance(dataset, Dataset) or (bool(first_row) and (has_column or model.sees_images))
-    processor = model.processor() if may_have and has_images(dataset, settings) else None
+    with_images = may_have and has_images(dataset, settings)
+    processor = model.processor() if with_images else None
+    if not (with_images or skips_preparation):
+        model.require_no_unread_images(dataset, settings)
     cause = "skip_prepare_dataset is set" if skips_preparation else None
     if processor and has_column and not cause:
         cause = _why_images_are_not_ours(dataset, processor, None if is_ours else collator)
@@ -61,7 +64,7 @@ def data_mode(config: trl.SFTConfig, dataset: AnyDataset, collator: Collate | No
     if (folder := origin_of(dataset).prepared) and not settings.packing and settings.packing_strategy == "bfd":
         stored = folder.identity
         settings = replace(settings, packing=stored["packing"], packing_strategy=stored["packing_strategy"])
-    return DataMode(settings, collator, first_row, processor, bool(processor and cause), bool(cause))
+    return DataMode(settings, collator, first_row, processor, bool(with_images and cause), bool(cause))
 
 
 def _first_row(dataset: AnyDataset) -> Row:

@@ -85,8 +85,8 @@ def collator_for(dataset: object, collator: Collate, vision: Vision | None) -> C
     ) and not isinstance(collator, WithImages):
         if vision is None or not (is_plain or type(collator) is WithTokenColumns):
             raise ValueError(
-                "These rows were prepared with images, which this collator or trainer would leave out. Give the "
-                "trainer the rows themselves, and any collator of yours, as it is built."
+                "These rows were prepared with images, which this collator or trainer would leave out. Use the "
+                "trainer's own collator. For yours to read the rows as they are, set skip_prepare_dataset."
             )
         return WithImages(**vars(collator), vision=vision)
     needs_more = is_stream or WEIGHTS in columns or SOURCES in columns

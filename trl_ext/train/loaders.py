@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from datasets import Dataset
 from torch.utils.data import DataLoader, Sampler, SequentialSampler
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from trl_ext.core import Settings
+from trl_ext.core import Settings, tokenizer_of
 from trl_ext.prepare import Stream, StreamRows
 from trl_ext.train.batching import collate_rows
 from trl_ext.train.collated_labels import Collate
@@ -39,6 +39,16 @@ def train_sampler(
     if stock is not None and settings.keeps_order:
         return SequentialSampler(rows)
     return SeededLengthSampler(stock, seed, epochs_done) if type(stock) is LengthGroupedSampler else stock
+
+
+def by_token_counts(trainer: Trainer, sampler_of: Callable[[Dataset], Sampler], rows: Dataset) -> Sampler:
+    """A sampler by length measures the first input that `processing_class` names, which for a processor is pixels."""
+    given = trainer.processing_class
+    trainer.processing_class = tokenizer_of(given)
+    try:
+        return sampler_of(rows)
+    finally:
+        trainer.processing_class = given
 
 
 def stream_loader(

@@ -6,7 +6,9 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from trl_ext.core import ProcessingClass, Row
+from trl_ext.core import AnyDataset, ProcessingClass, Row, Settings
+from trl_ext.dialects import sign_of_unread_images
+from trl_ext.errors import DataError
 from trl_ext.images import sees_images
 from trl_ext.model import base_of, load_processing_class, load_processor
 
@@ -40,6 +42,10 @@ class ModelSource:
     @property
     def sees_images(self) -> bool:
         return sees_images(self.given_class) or hasattr(self.config, "vision_config")
+
+    def require_no_unread_images(self, dataset: AnyDataset, settings: Settings) -> None:
+        if self.sees_images and (sign := sign_of_unread_images(dataset, settings)):
+            raise DataError(sign)
 
     def processing_class(self) -> ProcessingClass:
         return self.given_class or load_processing_class(self.name, **self.hub_options)

@@ -57,7 +57,13 @@ from trl_ext.train.data_mode import data_mode
 from trl_ext.train.eval_loss import EvalLoss
 from trl_ext.train.guards import BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
 from trl_ext.train.image_collator import WithImages, collator_for
-from trl_ext.train.loaders import keeping_the_last_batch, stream_loader, train_sampler, with_workers_apart
+from trl_ext.train.loaders import (
+    by_token_counts,
+    keeping_the_last_batch,
+    stream_loader,
+    train_sampler,
+    with_workers_apart,
+)
 from trl_ext.train.loss import SourceLosses, WeightedLoss, own_mean, recorded_scores, require_weights_usable
 from trl_ext.train.memory import AtTrainBegin, stored_plan
 from trl_ext.train.model_source import ModelSource
@@ -217,6 +223,7 @@ class SFTTrainer(trl.SFTTrainer):
         **kwargs: Any,
     ) -> DataLoader:
         self._adapt_collation(dataset)
+        sampler_fn = sampler_fn and partial(by_token_counts, self, sampler_fn)
         if stream := stream_in(dataset):
             collate = self._get_collator_with_removed_columns(self.data_collator)
             self.accelerator.dataloader_config.dispatch_batches = False

@@ -71,12 +71,11 @@ def with_images(row: Chat | Text, given: list[Json]) -> Chat | Text:
 
 def without_images(chat: Chat) -> Chat:
     def bare(message: Message) -> Message:
-        kept = message | {"images": []}
-        return (
-            kept | {"content": text.replace(IMAGE_MARK, "")} if isinstance(text := kept.get("content"), str) else kept
-        )
+        if (message := _with_typed_marks(message)).get("images") and isinstance(message.get("content"), str):
+            message = message | {"content": message["content"].replace(IMAGE_MARK, "")}
+        return message | {"images": []} if message.get("images") else message
 
-    return replace(chat, messages=[bare(message) if message.get("images") else message for message in chat.messages])
+    return replace(chat, messages=list(map(bare, chat.messages)), is_plain=False)
 
 
 def with_columns_of_images(row: Row, convert: Callable[[Json], Json]) -> Row:
@@ -93,6 +92,8 @@ def _with_own_marks(message: Message) -> Message:
     if not message.get("images"):
         return message
     images, text = listed_images(message["images"]), message.get("content", "")
+    if isinstance(text, str) and IMAGE_MARK not in text:
+        text = _TYPED.sub(IMAGE_MARK, text)
     if not isinstance(text, str) or text.count(IMAGE_MARK) not in (0, len(images)):
         raise BadRow("a message lists 'images' that have no place in its content")
     return message | {"images": images, "content": text if IMAGE_MARK in text else IMAGE_MARK * len(images) + text}

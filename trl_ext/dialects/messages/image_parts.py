@@ -5,10 +5,13 @@ from trl_ext.errors import BadRow, from_data
 
 IMAGE_TYPES = ("image", "image_url", "input_image")
 GEMINI_FILES = ("inlineData", "inline_data", "fileData", "file_data")
+_SOURCES = ("image", "image_url", "url", "path", "source", "base64", *GEMINI_FILES)
+_KEYS = {*_SOURCES, "type", "detail", "file_id", "index", "text", "cache_control"}
 
 
 def is_image_part(item: Json) -> bool:
-    return isinstance(item, dict) and item.get("type") in IMAGE_TYPES
+    """Return whether `item` is unmistakably an image part, as opposed to data about an image."""
+    return isinstance(item, dict) and item.get("type") in IMAGE_TYPES and item.keys() <= _KEYS
 
 
 def take_image(part: Row, name: str) -> Json:
@@ -19,7 +22,7 @@ def take_image(part: Row, name: str) -> Json:
     """
     part.pop("detail", None)
     found = dict(part)
-    source = take(part, "image", "image_url", "url", "path", "source", "base64", *GEMINI_FILES)
+    source = take(part, *_SOURCES)
     while isinstance(source, dict):
         found = source
         source = take(dict(found), "source", "s3Location", "data", "bytes", "url", "uri", "fileUri", "file_uri", "path")

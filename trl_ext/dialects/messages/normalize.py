@@ -180,6 +180,8 @@ def _normalize(rest: Row, index: int, earlier: list[Message]) -> list[Message]:
         content = [content] if is_text_part(content) else content["parts"] if is_gemini else content
     if isinstance(content, list) and (role != "tool" or has_parts or contains_parts(content)):
         parts = read_parts(content, name)
+        if rest.get("images") and "images" in parts.rest:
+            raise BadRow(f"{name} has images both in its content and under 'images'; give them in one place")
         content, calls, rest = parts.text, calls + parts.calls, rest | parts.rest
         if parts.reasoning:
             rest["reasoning_content"] = parted(rest.get("reasoning_content", ""), parts.reasoning)

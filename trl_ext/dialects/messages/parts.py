@@ -164,6 +164,9 @@ def _result(rest: Row, name: str) -> Row:
             blocks = [as_text(block["json"], name, objects=True) if "json" in block else block for block in content]
             parts = read_parts(blocks, name)
             message |= {"content": parts.text, **parts.rest}
+    if isinstance(rest.get("parts"), list):  # Gemini has a result's files beside its response
+        files = read_parts(rest.pop("parts"), name)
+        message |= {"content": as_text(message["content"], name, objects=True) + files.text, **files.rest}
     links = {
         "tool_call_id": take(rest, "tool_use_id", "tool_call_id", "call_id", *CALL_ID_KEYS),
         "name": take(rest, "name"),

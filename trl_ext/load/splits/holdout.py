@@ -21,7 +21,7 @@ from trl_ext.core import (
     python_rows,
     read_batches,
 )
-from trl_ext.dialects import SYSTEM_ROLES, Chat, RowReader, Text
+from trl_ext.dialects import IMAGE_COLUMNS, SYSTEM_ROLES, Chat, RowReader, Text, listed_images
 from trl_ext.errors import BadRow, DataError
 from trl_ext.images import inspect_image
 from trl_ext.load.classes import class_columns
@@ -123,7 +123,7 @@ def _keys(dataset: Dataset, settings: Settings, formatting_func: Callable[[Row],
     """Return the digests that group each row, or None for a row that can't be read. Preparing it will say why."""
     names = column_names(dataset)
     if formatting_func and "input_ids" not in names:
-        return [_text_keys(Text(formatting_func(row)), settings) for row in dataset]
+        return [_formatted_keys(row, formatting_func, settings) for row in dataset]
     reader = RowReader(names, settings, class_columns(dataset), is_converted=origin_of(dataset).is_converted)
     if not reader.shapes:
         return [None] * len(dataset)
@@ -138,6 +138,14 @@ def _keys(dataset: Dataset, settings: Settings, formatting_func: Callable[[Row],
 
     batches = read_batches(dataset, [name for name in names if name in reader.columns])
     return [keys_of(row) for batch in batches for row in python_rows(batch)]
+
+
+def _formatted_keys(row: Row, formatting_func: Callable[[Row], str], settings: Settings) -> _Keys:
+    text, ignored = formatting_func(row), settings.ignore_columns or ()
+    with suppress(BadRow):
+        images = [image for name in sorted(IMAGE_COLUMNS.difference(ignored)) for image in listed_images(row.get(name))]
+        return _text_keys(Text(text, images=images), settings)
+    return _text_keys(Text(text), settings)
 
 
 def _digest(value: Json, before: int = 0) -> int:

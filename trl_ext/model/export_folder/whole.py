@@ -5,6 +5,7 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from trl_ext.core import ProcessingClass, tokenizer_of
+from trl_ext.images import sees_images
 from trl_ext.model.export_folder.base_files import copy_other_files
 from trl_ext.model.export_folder.extra_tensors import copy_extra_tensors
 from trl_ext.model.export_folder.lineage import ancestors_of
@@ -30,6 +31,8 @@ def complete_folder(
     tokenizer = tokenizer_of(processing_class)
     remarks = list(prepare_template(processing_class, stored_run(Path(run)).get("identity", {}).get("system_prompt")))
     processing_class.save_pretrained(folder)
+    if sees_images(processing_class):  # for readers that know only its own file, where the base's may be out of date
+        processing_class.image_processor.save_pretrained(folder)
     ancestors, gaps = ancestors_of(run, base_model)
     for ancestor in ancestors:
         remarks += copy_other_files(ancestor, folder, tokenizer, trust_remote_code=trust_remote_code)

@@ -54,12 +54,13 @@ def _unless_bad(step: Callable[[Chat | Text], Chat | Text], row: Chat | Text | B
 
 def _unquoted(chat: Chat, tokens: set[str]) -> Chat:
     """Raise if a text has what the model would take for an image's place, or a mark that no image is left for."""
-    for message in chat.messages:
+    has_any = bool(images_of(chat))
+    for message in [*chat.messages, {"role": "assistant", "content": [chat.tools, chat.documents]}]:
         said: Json = [value for key, value in message.items() if key != "images"]
-        marks = tokens if message["role"] == "assistant" or images_of(chat) else {*tokens, TYPED_MARK}
+        marks = tokens if message["role"] == "assistant" or has_any else {*tokens, TYPED_MARK}
         marks = marks if message.get("images") else {*marks, IMAGE_MARK}
         if mark := next((mark for text in texts_in(said) for mark in marks if mark in text), None):
-            raise BadRow(f"a message has {mark!r}, and there is no image for it")
+            raise BadRow(f"its text has {mark!r}, and there is no image for it")
     return chat
 
 
