@@ -10,6 +10,7 @@ import torch
 import transformers
 from helpers import say
 from PIL import Image
+from tokenizers.processors import TemplateProcessing
 from transformers import Qwen3VLProcessor
 from vocabularies import small_tokenizer, template, tiny_model
 
@@ -56,6 +57,8 @@ def _built(family):
         sizes["pad_token_id"] = tok.pad_token_id
     elif family == "llava":
         tok = _tokenizer("llava_next", "</s>", "<image>")
+        bos = [(tok.bos_token, tok.bos_token_id)]  # as in Llama's tokenizer, and the template writes none
+        tok.backend_tokenizer.post_processor = TemplateProcessing(single=f"{tok.bos_token} $A", special_tokens=bos)
         images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
         processor = transformers.LlavaProcessor(
             images, tok, 4, "default", tok.chat_template, num_additional_image_tokens=1

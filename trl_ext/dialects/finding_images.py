@@ -82,7 +82,9 @@ def sign_of_unread_images(dataset: AnyDataset, settings: Settings) -> str | None
 
 def _is_an_image(value: Json) -> bool:
     if isinstance(value, dict):  # as `datasets` stores one, and a sound too
-        return bool(_is_an_image(value.get("path")) or (value.get("bytes") or b"")[:3] in (b"\xff\xd8\xff", b"\x89PN"))
+        return _is_an_image(value.get("path")) or _is_an_image(value.get("bytes"))
+    if isinstance(value, bytes):
+        return value.startswith((b"\xff\xd8\xff", b"\x89PNG"))
     return isinstance(value, str) and bool(_IMAGE_FILE.fullmatch(value))
 
 

@@ -1,6 +1,6 @@
 """Collate examples that refer to images. This is where those are decoded, so a loader's workers do it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -24,12 +24,14 @@ class WithImages(WithTokenColumns):
     While it `folds`, it leaves the text as it is, and processes each distinct image by itself.
     """
 
-    vision: Vision | None = None
+    vision: Vision = field(kw_only=True)
     folds: bool = False
+    # Of the batch before, which often has the same image.
+    _inputs: dict[str, ModelInputs] = field(default_factory=dict, repr=False)
     further_columns = (*WithTokenColumns.further_columns, IMAGES)
 
     def torch_call(self, examples: list[Row]) -> ModelInputs:
-        batch, vision = super().torch_call(examples), self._vision
+        batch, vision = super().torch_call(examples), self.vision
         ids, lengths = batch["input_ids"], [len(example["input_ids"]) for example in examples]
         starts = offsets_of(lengths) if self.padding_free else np.arange(len(lengths)) * ids.shape[1]
         rows = (enumerate(row.get(IMAGES) or (), int(start)) for row, start in zip(examples, starts, strict=False))
@@ -37,11 +39,12 @@ class WithImages(WithTokenColumns):
         if not self.folds:
             return self.unfolded(batch | {IMAGES: images})
         distinct = {image.file.digest: image for image in images.placed}
-        inputs = {
-            digest: vision.pixel_inputs(ids.flatten()[image.span], [[decoded_image(image.file)]])
+        self._inputs = {
+            digest: self._inputs.get(digest)
+            or vision.pixel_inputs(ids.flatten()[image.span], [[decoded_image(image.file)]])
             for digest, image in distinct.items()
         }
-        return batch | {IMAGES: replace(images, inputs=inputs)}
+        return batch | {IMAGES: replace(images, inputs=self._inputs)}
 
     def unfolded(self, batch: ModelInputs) -> ModelInputs:
         """Turn a batch for the fold into the processor's."""
@@ -56,7 +59,7 @@ class WithImages(WithTokenColumns):
         owners = np.searchsorted(starts, [image.start for image in placed], side="right") - 1
         pixels = {file: decoded_image(file) for file in {image.file for image in placed}}
         rows = [[pixels[placed[at].file] for at in np.flatnonzero(owners == row)] for row in range(len(starts))]
-        further = self._vision.model_inputs(batch["input_ids"].cpu(), rows)
+        further = self.vision.model_inputs(batch["input_ids"].cpu(), rows)
         device = batch["input_ids"].device
         return batch | {
             name: value.to(device) if isinstance(value, Tensor) else value for name, value in further.items()
@@ -70,19 +73,13 @@ class WithImages(WithTokenColumns):
             if name in batch
         }
 
-    @property
-    def _vision(self) -> Vision:
-        assert self.vision is not None
-        return self.vision
-
 
 def collator_for(dataset: object, collator: Collate, vision: Vision | None) -> Collate:
     """Extend TRL's plain collator if the data has images, weights or sources. A stream's weights may come late."""
     columns, is_stream = getattr(dataset, "column_names", None) or (), isinstance(dataset, PreparedStream)
     is_plain = type(collator) is DataCollatorForLanguageModeling
-    if (
-        IMAGES in columns or (isinstance(dataset, PreparedStream) and dataset.stream.pipeline.vision)
-    ) and not isinstance(collator, WithImages):
+    has_images = dataset.stream.pipeline.vision if isinstance(dataset, PreparedStream) else IMAGES in columns
+    if has_images and not isinstance(collator, WithImages):
         if vision is None or not (is_plain or type(collator) is WithTokenColumns):
             raise ValueError(
                 "These rows were prepared with images, which this collator or trainer would leave out. Use the "

@@ -168,13 +168,17 @@ class Encoder:
         return added_special_ids(self.tokenizer)
 
     def _with_special_tokens(self, examples: Examples, rendered: list[Rendered]) -> Examples:
-        """Add the tokenizer's BOS and EOS to plain text that doesn't have them yet."""
-        plain = np.flatnonzero(~np.array([example.is_chat for example in rendered], bool) & (examples.lengths > 0))
-        if not len(plain):
+        """Add the tokenizer's BOS and EOS to plain text that doesn't have them yet.
+
+        With images, a chat gets the BOS too, as a processor adds that at inference unless the template writes it.
+        """
+        is_plain = ~np.array([example.is_chat for example in rendered], bool)
+        if not is_plain.any() and not self.vision:
             return examples
         is_whole = np.array([example.spans is None for example in rendered])
         for added, at_end in zip(self._special_ids, (False, True), strict=True):
-            if added:
+            plain = np.flatnonzero((is_plain | bool(self.vision and not at_end)) & (examples.lengths > 0))
+            if added and len(plain):
                 edge = examples.offsets[plain + 1 if at_end else plain]
                 lacks = examples.ids[edge - 1] != added[-1] if at_end else examples.ids[edge] != added[0]
                 where, ids = np.repeat(edge[lacks], len(added)), np.tile(added, lacks.sum())
