@@ -180,7 +180,7 @@ def test_an_export_whose_weights_or_template_change_on_the_way_is_not_kept(monke
 
     for kind, save, words in [
         (PreTrainedModel, with_other_weights, "logits differ from the trained model's by 0.01"),
-        (PreTrainedTokenizerBase, with_another_template, "tokenizer or template differs"),
+        (PreTrainedTokenizerBase, with_another_template, "template or processor differs"),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(kind, "save_pretrained", save)

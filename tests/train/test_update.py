@@ -2,6 +2,7 @@
 
 import json
 import sys
+from copy import deepcopy
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,7 @@ import weights
 from folds import ON_GPU, adapter, assert_same_steps, model, run, running_out, sharing_rows, stock
 from helpers import ROOT, python
 from peft import LilyConfig
+from saved_runs import with_vision
 from transformers import (
     AttentionInterface,
     AttentionMaskInterface,
@@ -56,6 +58,25 @@ def test_any_split_of_an_update_takes_stocks_step_and_the_layers_see_each_token_
     ours = run(SFTTrainer, built, given=adapter(method), **sizes)
     assert_same_steps(ours, stock("llama", method))
     assert ours.tokens == seen[-2:] == [len(NEEDED)] * 2 and not ours.warnings
+
+
+@pytest.mark.parametrize("options", [{}, {"per_document_attention": False}], ids=["folded", "by batch"])
+def test_a_model_whose_own_loss_takes_no_count_gets_the_same_step_from_any_split(options):
+    torch.manual_seed(0)
+    built = with_vision("qwen3_5")
+    assert not built.accepts_loss_kwargs
+    split, whole = run(SFTTrainer, deepcopy(built), **ONE_BY_EIGHT, **options), run(trl.SFTTrainer, built)
+    assert_same_steps(split, whole)
+
+
+def test_a_subclass_that_takes_such_a_models_own_loss_is_averaged_as_in_stock():
+    def own_loss(base):
+        built = model()
+        built.accepts_loss_kwargs = False
+        kind = type("OwnLoss", (base,), {"compute_loss": lambda _, model, inputs, **__: model(**inputs).loss})
+        return run(kind, built, **ONE_BY_EIGHT)
+
+    assert_same_steps(own_loss(SFTTrainer), own_loss(trl.SFTTrainer))
 
 
 def test_the_logs_of_accumulated_batches_are_stocks():

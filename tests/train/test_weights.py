@@ -174,10 +174,11 @@ def test_a_subclass_gets_the_weights_through_super_and_is_refused_without():
 def test_with_equal_weights_a_routers_loss_is_added_as_without_them(counts_tokens):
     def loss(**options):
         model = tiny_model(chatml_tokenizer(), "qwen3_moe", router_aux_loss_coef=0.5)
-        model.accepts_loss_kwargs = counts_tokens
         rows = [chat(f"Q{n}", f"A{n}") | {"w": 3} for n in range(4)]
         steps = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 1}
-        return trainer(rows, model=model, **steps, **options).train().training_loss
+        built = trainer(rows, model=model, **steps, **options)
+        built.model_accepts_loss_kwargs = counts_tokens
+        return built.train().training_loss
 
     assert loss(weight_column="w") == pytest.approx(loss(), abs=1e-5)
     assert loss() > loss(router_aux_loss_coef=0) + 0.4

@@ -99,7 +99,7 @@ class WeightedLoss:
     def shares(self, batches: list[ModelInputs], tokens: float | None) -> list[Tensor]:
         """Return each target's factor in an update's loss. Without weights, that is a mean over a rank's `tokens`.
 
-        For a model that takes no count of tokens, it is the mean of the batches' means, as in transformers.
+        Without that count, it is the mean of the batches' means, as in transformers.
         """
         if tokens is None and WEIGHTS not in batches[0]:
             return [own_mean(batch) / len(batches) for batch in batches]

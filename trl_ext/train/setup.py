@@ -52,12 +52,26 @@ def is_sharded(trainer: trl.SFTTrainer) -> bool:
     return trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
 
 
+def _overrides(trainer: trl.SFTTrainer, own_class: type, *methods: str) -> bool:
+    others = [vars(kind) for kind in type(trainer).__mro__ if kind not in own_class.__mro__]
+    return any(name in own for own in [vars(trainer), *others] for name in methods)
+
+
+def divides_by_the_count(trainer: trl.SFTTrainer, own_class: type) -> bool:
+    """Whether the loss is sure to divide by the update's count of trained tokens, if it is given one.
+
+    TRL's does, also for a model that declares that its own loss takes no count, as Qwen3.5 and Gemma 3 do. Without the
+    count, an update is the mean of its batches' means, and a token of a short answer weighs more.
+    """
+    splits_sequences = getattr(trainer.accelerator.parallelism_config, "sp_enabled", False)
+    return not (splits_sequences or _overrides(trainer, own_class, "compute_loss"))
+
+
 def has_plain_loss(trainer: trl.SFTTrainer, own_class: type) -> bool:
     """Whether the loss is a weighted sum of the targets' scores, from one model a rank, as `Updates` has it."""
     args, parallelism = trainer.args, trainer.accelerator.parallelism_config
-    others = [vars(kind) for kind in type(trainer).__mro__ if kind not in own_class.__mro__]
     return not (
-        any({"compute_loss", "_prepare_inputs", "_prepare_input"} & own.keys() for own in [vars(trainer), *others])
+        _overrides(trainer, own_class, "compute_loss", "_prepare_inputs", "_prepare_input")
         or trainer.compute_loss_func
         or trainer.label_smoother
         or args.loss_type == "dft"

@@ -82,6 +82,7 @@ from trl_ext.train.run_folder import RunFolders, is_model_card, locked
 from trl_ext.train.saver import Recorder, hide_secrets
 from trl_ext.train.setup import (
     complete_adapter,
+    divides_by_the_count,
     fold_options,
     gathering_the_output_layer,
     has_plain_loss,
@@ -139,8 +140,7 @@ class SFTTrainer(trl.SFTTrainer):
                 constructor.note, complete_adapter(self, given["model"], training, constructor.new_tokens)
             )
             require_images_in_step(self, training)
-            # TRL's output layer takes the update's count of tokens, also where the model says that it takes none.
-            self.model_accepts_loss_kwargs |= bool(data.vision)
+            self.model_accepts_loss_kwargs |= divides_by_the_count(self, SFTTrainer)
 
         self._weighted_loss, self._source_losses = WeightedLoss(), SourceLosses()
         self._eval_loss: EvalLoss | None = None  # during an evaluation
