@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# Python compiles a module when it is first imported, and most of the libraries' modules never are.
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 # The tests build the real Qwen, Llama and Mistral tokenizers from data files in their makers' packages.
 VOCABULARIES := dashscope llama-models mistral-common
 
