@@ -130,7 +130,7 @@ def learning(data: Path | None, scale: float) -> None:
     order = [4 * (n % 4) + n // 4 for n in range(16)]  # which gives each word one image of each colour
     shuffled = [row | {"images": seen[n]["images"]} for row, n in zip(seen, order, strict=True)]
     for name, rows in (("images", seen), ("control, images shuffled", shuffled)):
-        options = {"per_device_train_batch_size": 4, "max_steps": max(int(24 * scale), 1), "learning_rate": 2e-3}
+        options = {"per_device_train_batch_size": 4, "max_steps": max(int(48 * scale), 1), "learning_rate": 2e-3}
         trainer = _trainer("ours", rows, 512, lora=True, logging_steps=1, **options)
         with contextlib.redirect_stdout(io.StringIO()):
             seconds, _ = timed(trainer.train)
