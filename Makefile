@@ -34,7 +34,7 @@ architectures: .venv/installed-dev
 
 # Most processors need torchvision, so this has an environment of its own.
 image-architectures: .venv-vision/installed
-	.venv-vision/bin/pytest --quiet -rs --numprocesses 2 tests/image_architectures.py
+	.venv-vision/bin/pytest --quiet -rsP --numprocesses 2 tests/image_architectures.py
 
 # Each architecture, fully tuned and with LoRA, is resumed and exported.
 round-trips: .venv/installed-dev
