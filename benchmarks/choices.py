@@ -62,7 +62,8 @@ def tools(data: Path | None, scale: float) -> None:
 
 
 def maths(data: Path, scale: float) -> None:
-    sweep("gsm8k", (gsm8k(data)[: int(1000 * scale)], gsm8k(data, "test")[:100]), [])
+    rows = gsm8k(data)[: int(1000 * scale)], gsm8k(data, "test")[:100]
+    sweep("gsm8k", rows, [], factors=(1, 1 / 6, 1 / 2, 1.5, 4.5))
 
 
 def untuned(data: Path | None, scale: float) -> None:

@@ -57,15 +57,16 @@ def test_the_choices_are_printed_saved_and_repeat_the_run(command, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rows", "batch", "epochs", "held_out"), [(30, 4, 10, 0), (1000, 8, 1, 0.05), (2400, 16, 1, 0.05)]
+    ("rows", "batch", "epochs", "held_out", "rate"),
+    [(30, 4, 10, 0, 2e-3), (1000, 8, 1, 0.05, 2e-3), (2400, 16, 1, 0.05, 1e-3)],
 )
-def test_small_data_gets_enough_updates_and_large_data_a_hold_out(command, rows, batch, epochs, held_out):
+def test_small_data_gets_enough_updates_and_large_data_a_hold_out(command, rows, batch, epochs, held_out, rate):
     write_jsonl("faq.jsonl", numbered_chats(rows))
     found = choices(command, "MODEL faq.jsonl")
     assert found["per_device_train_batch_size"] * found["gradient_accumulation_steps"] == batch
     assert (found["num_train_epochs"], found["eval_fraction"]) == (epochs, held_out)
     assert found.get("load_best_model_at_end", False) == bool(held_out)
-    assert (found["learning_rate"], found["lora_dropout"]) == ((1e-3, 0) if held_out else (2e-3, 0.1))
+    assert (found["learning_rate"], found["lora_dropout"]) == (rate, 0 if held_out else 0.1)
     assert choices(command, "MODEL faq.jsonl --num_processes 4")["gradient_accumulation_steps"] == batch // 4
 
 

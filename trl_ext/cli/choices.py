@@ -28,7 +28,8 @@ from trl_ext.train import adapter_rate, limit_of, width_of
 
 _LEAST_ROWS_FOR_A_HOLD_OUT, _HELD_OUT_ROWS = 400, (40, 500)
 _LEAST_UPDATES, _MOST_EPOCHS = 80, 12
-_SMALL_DATA_ROWS, _SMALL_DATA_RATE, _SMALL_DATA_DROPOUT = 400, 2, 0.1
+_SMALL_DATA_ROWS, _SMALL_DATA_DROPOUT = 400, 0.1
+_SHORT_RUN_ROWS, _SHORT_RUN_RATE = 2000, 2  # fewer rows than that get at most 250 updates
 _BATCH_ROWS, _MOST_TRAINED_TOKENS = (4, 64), 1 << 16
 _EVALUATIONS, _LOGS = 5, 40
 
@@ -119,9 +120,10 @@ def _from_the_examples(options: Options) -> Iterator[Choice]:
 
 
 def _adapter(options: Options, config: PreTrainedConfig, prepared: Prepared) -> Iterator[Choice]:
-    is_small = isinstance(prepared.dataset, Dataset) and prepared.report.examples < _SMALL_DATA_ROWS
-    rate = adapter_rate(config, get_peft_config(options.model)) * (_SMALL_DATA_RATE if is_small else 1)
-    doubled = ", doubled for a short run on small data" if is_small else ""
+    examples = prepared.report.examples if isinstance(prepared.dataset, Dataset) else math.inf
+    is_small, is_short = examples < _SMALL_DATA_ROWS, examples < _SHORT_RUN_ROWS
+    rate = adapter_rate(config, get_peft_config(options.model)) * (_SHORT_RUN_RATE if is_short else 1)
+    doubled = f", doubled below {_SHORT_RUN_ROWS:,} examples" if is_short else ""
     yield Choice({"learning_rate": rate}, f"an adapter's rate at a width of {width_of(config):,}{doubled}")
     if not is_adapter(options.model.model_name_or_path):
         dropout, seen = (_SMALL_DATA_DROPOUT, "many times") if is_small else (0.0, "about once")
