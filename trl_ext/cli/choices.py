@@ -29,7 +29,7 @@ from trl_ext.train import adapter_rate, limit_of, width_of
 _LEAST_ROWS_FOR_A_HOLD_OUT, _HELD_OUT_ROWS = 400, (40, 500)
 _LEAST_UPDATES, _MOST_EPOCHS = 80, 12
 _SMALL_DATA_ROWS, _SMALL_DATA_DROPOUT = 400, 0.1
-_SHORT_RUN_ROWS, _SHORT_RUN_RATE = 2000, 2  # fewer rows than that get at most 250 updates
+_SHORT_RUN_ROWS, _SHORT_RUN_RATE = 2000, 2  # fewer rows than that get a few hundred updates at most
 _BATCH_ROWS, _MOST_TRAINED_TOKENS = (4, 64), 1 << 16
 _EVALUATIONS, _LOGS = 5, 40
 

@@ -63,8 +63,9 @@ def divides_by_the_count(trainer: trl.SFTTrainer, own_class: type) -> bool:
     TRL's does, also for a model that declares that its own loss takes no count, as Qwen3.5 and Gemma 3 do. Without the
     count, an update is the mean of its batches' means, and a token of a short answer weighs more.
     """
-    splits_sequences = getattr(trainer.accelerator.parallelism_config, "sp_enabled", False)
-    return not (splits_sequences or _overrides(trainer, own_class, "compute_loss"))
+    # Ulysses sequence parallelism reduces the model's own loss, so transformers withholds the count from it.
+    uses_ulysses = getattr(trainer.accelerator.parallelism_config, "sp_enabled", False)
+    return not (uses_ulysses or _overrides(trainer, own_class, "compute_loss"))
 
 
 def has_plain_loss(trainer: trl.SFTTrainer, own_class: type) -> bool:
