@@ -8,7 +8,7 @@ VOCABULARIES := dashscope llama-models mistral-common
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install quickstart test lint floors deepspeed architectures image-architectures round-trips templates gpu servers
+.PHONY: install quickstart test lint floors deepspeed architectures image-architectures round-trips stops templates gpu servers
 
 install: .venv/installed
 
@@ -40,17 +40,22 @@ image-architectures: .venv-vision/installed
 round-trips: .venv/installed-dev
 	$(BIN)/pytest --quiet --numprocesses 2 tests/round_trips.py
 
+# Many more of the runs that are stopped at a random point, each against the unbroken run.
+STOPS ?= 400
+stops: .venv/installed-dev
+	STOPS=$(STOPS) $(BIN)/pytest --quiet tests/runs/test_stopping.py -k unbroken_runs_weights
+
 # TRL's templates, or each *.jinja file in the folder TEMPLATES, against the reference that renders every prefix.
 templates: .venv/installed-dev
 	TEMPLATES="$(TEMPLATES)" $(BIN)/pytest --quiet -rs --numprocesses 2 tests/template_folder.py
 
-# The CUDA tests, then the benchmarks of updates and memory. DATA is the folder that docs/performance.md describes.
+# The CUDA tests, then the benchmarks of optimizer steps and memory. DATA is the folder that docs/performance.md describes.
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU.')"
-	TEST_DEVICE=cuda $(BIN)/pytest --quiet tests/fold/test_attention.py tests/fold/test_memory.py tests/train/test_update.py \
+	TEST_DEVICE=cuda $(BIN)/pytest --quiet tests/fold/test_attention.py tests/memory/test_memory.py tests/training/test_step.py \
 		tests/images/test_step.py
 	$(BIN)/python -c "import sys, torch; sys.exit(torch.cuda.device_count() < 2)" && gpus=cuda || gpus=cpu; \
-		TEST_DEVICE=$$gpus $(BIN)/pytest --quiet tests/train/test_update_on_ranks.py
+		TEST_DEVICE=$$gpus $(BIN)/pytest --quiet tests/training/test_step_on_ranks.py
 	$(BIN)/python -m benchmarks --data "$(DATA)" --only update other-updates hybrid predicted-memory memory longest-row
 
 # A tuned model in transformers serve, llama-server and Ollama, which must be on PATH. LLAMA_CPP is a checkout of llama.cpp.

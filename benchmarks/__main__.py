@@ -26,6 +26,7 @@ BENCHMARKS = {
     "predicted-memory": memory.predicted,
     "memory": memory.beside_stock,
     "longest-row": memory.longest_row,
+    "whole-command": memory.whole_command,
     "recipes": recipes.run,
     "image-updates": images.updates,
     "image-check": images.check,
@@ -48,6 +49,7 @@ NEED_NO_DATA = {
     "predicted-memory",
     "memory",
     "longest-row",
+    "whole-command",
     "recipes",
 }
 NEED_NO_DATA |= {"image-updates", "image-check", "image-learning"}

@@ -21,6 +21,8 @@ from benchmarks.common import SIDES, build_trainer, show, vocabularies
 from trl_ext.errors import ModelError
 
 from peaks import peak_bytes, room_of  # isort: skip  (of the tests, which `common` puts on the path)
+import helpers  # isort: skip
+import resident  # isort: skip
 
 ON_GPU = torch.cuda.is_available()
 SIZES = {
@@ -48,7 +50,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
 }
 _TRAIN = """import re, sys, torch
 from trl_ext.cli import main
-from trl_ext.fold import GPU_CONTEXT
+from trl_ext.memory import GPU_CONTEXT
 assert not main(["train", *sys.argv[1:]])
 resident = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
 print(torch.cuda.max_memory_allocated() + GPU_CONTEXT if torch.cuda.is_available() else resident)"""
@@ -128,3 +130,36 @@ def longest_row(data: Path, scale: float) -> None:
             peak = _peak_mib(trainer)
             assert peak <= limit, f"{peak} MiB under a limit of {limit}"
             return show("longest row", stock_tokens=length, stock_mib=limit, ours_mib=peak, multiple=multiple)
+
+
+def whole_command(data: Path, scale: float) -> None:
+    """The peak resident memory of a process on a CPU, under the limit that its refusal of 100 MiB suggests."""
+    tokenizer, short = vocabularies.chatml_tokenizer(), helpers.numbered_chats(16)
+    long = [helpers.chat(f"Q{n} " + "xyz " * int(350 * scale), "A") for n in range(8)]
+    best = "--eval_fraction 0.25 --eval_strategy steps --eval_steps 1 --save_steps 1 --load_best_model_at_end true"
+    large = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 8}
+    cases: dict[str, tuple[dict[str, int], list[Any], str]] = {
+        "long prompts": ({"intermediate_size": 4096}, long, "--per_device_train_batch_size 1 --max_length 2048"),
+        "best checkpoint": (large, short, best),
+        "bfloat16 LoRA": ({"vocab_size": 100_000, "hidden_size": 1024}, short, "--use_peft --dtype bfloat16"),
+    }
+
+    def measure(name: str, run: Any) -> None:
+        limit = run("100MiB").suggested_mib
+        outcome = run(f"{limit}MiB")
+        show(name, limit_mib=limit, peak_mib=outcome.peak_mib, status=outcome.status)
+
+    def command(line: str, limit: str) -> resident.Outcome:
+        return resident.command(f"{line} --use_cpu true --bf16 false --memory_limit {limit}")
+
+    for name, (sizes, rows, flags) in cases.items():
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            model = vocabularies.tiny_model(tokenizer, "llama", **sizes)
+            model.to(torch.bfloat16 if "bfloat16" in flags else torch.float32).save_pretrained("model")
+            tokenizer.save_pretrained("model")
+            helpers.write_jsonl("rows.jsonl", rows)
+            train = "train --model_name_or_path model --dataset_name rows.jsonl --output_dir out --max_steps 2"
+            measure(f"train, {name}", partial(command, f"{train} --report_to none {flags}"))
+            if rows is long:
+                measure(f"evaluate, {name}", partial(command, "evaluate out rows.jsonl"))
+                measure("compute_metrics", resident.with_metrics)

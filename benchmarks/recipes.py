@@ -50,4 +50,4 @@ def run(data: Path | None, scale: float) -> None:
                 if (memory := json.loads(printed.getvalue())["memory"])["fits"]:
                     break
         gib = round(memory["peak_bytes"] / 2**30, 1)
-        show(path.stem, fits=memory["fits"], gib=str(gib), of=card, recomputing=memory["recomputing"])
+        show(path.stem, fits=memory["fits"], gib=str(gib), of=card, checkpointing=memory["checkpointing"])

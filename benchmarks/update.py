@@ -17,7 +17,7 @@ from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 
 import trl_ext
 from benchmarks.common import build_trainer, show, vocabularies
-from trl_ext.fold.passes import Documents
+from trl_ext.fold.micro_batches import Sequences
 
 ON_GPU = torch.cuda.is_available()
 SIDES = {
@@ -94,8 +94,8 @@ def product_rate(tokens: int, width: int, inner: int) -> float:
 
 def floor_of(trainer: Any) -> dict[str, float]:
     size = trainer.args.gradient_accumulation_steps
-    documents = Documents.of([trainer.data_collator([trainer.train_dataset[n]]) for n in range(size, 2 * size)])
-    whole, head = documents.pass_of(slice(None)), trainer.model.get_output_embeddings()
+    documents = Sequences.of([trainer.data_collator([trainer.train_dataset[n]]) for n in range(size, 2 * size)])
+    whole, head = documents.micro_batch(slice(None)), trainer.model.get_output_embeddings()
     tokens, config = len(whole.selection.tree.token_at), trainer.model.config
     flops = sum(
         2 * layer.weight.numel() * (2 + layer.weight.requires_grad) * (len(whole.targets) if layer is head else tokens)

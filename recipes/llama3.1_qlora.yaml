@@ -1,7 +1,7 @@
 # accelerate launch --config_file recipes/accelerate/one_gpu.yaml -m trl_ext train --config recipes/llama3.1_qlora.yaml
 #
 # QLoRA on Llama 3.1 8B: 4-bit weights, for a single GPU. Needs `pip install ".[qlora]"`.
-# Predicted, not measured: 22.6 GiB on a GPU of 24, with a quarter of the layers recomputed.
+# Predicted, not measured: 22.6 GiB on a GPU of 24, with gradient checkpointing on a quarter of the layers.
 
 model_name_or_path: meta-llama/Llama-3.1-8B-Instruct
 dtype: bfloat16

@@ -1,7 +1,7 @@
 # accelerate launch --config_file recipes/accelerate/ddp.yaml -m trl_ext train --config recipes/llama3.2_long_documents.yaml
 #
 # Continued pretraining on a stream of long documents. bfd_split spreads each over several packs, losing no text.
-# Predicted, not measured: 38.7 GiB on each of eight GPUs of 40, with no layers recomputed.
+# Predicted, not measured: 38.7 GiB on each of eight GPUs of 40, without gradient checkpointing.
 
 model_name_or_path: meta-llama/Llama-3.2-1B
 dataset_name: HuggingFaceFW/fineweb-edu

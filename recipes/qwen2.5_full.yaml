@@ -1,7 +1,7 @@
 # accelerate launch --config_file recipes/accelerate/fsdp2.yaml -m trl_ext train --config recipes/qwen2.5_full.yaml
 #
 # Full tuning of Qwen2.5 on multi-turn chats, sharded over eight GPUs. Long chats are cut between exchanges.
-# Predicted, not measured: 38.4 GiB on each of eight GPUs of 40, with three quarters of the layers recomputed.
+# Predicted, not measured: 38.4 GiB on each of eight GPUs of 40, with gradient checkpointing on three quarters of the layers.
 
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dataset_name: trl-lib/Capybara

@@ -1,7 +1,7 @@
 # trl-ext train --config recipes/qwen2.5_tools_lora.yaml
 #
 # Tool calling with LoRA on one GPU. Calls and answers are trained; tool results are not.
-# Predicted, not measured: 23.3 GiB on a GPU of 24, with all layers recomputed.
+# Predicted, not measured: 23.3 GiB on a GPU of 24, with gradient checkpointing on all layers.
 
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dtype: bfloat16

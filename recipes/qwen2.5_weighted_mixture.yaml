@@ -1,7 +1,7 @@
 # trl-ext train --config recipes/qwen2.5_weighted_mixture.yaml
 #
 # Two datasets, mixed by trained tokens, with the loss logged for each. Prompts count a little, and each example alike.
-# Predicted, not measured: 22.4 GiB on a GPU of 24, with no layers recomputed.
+# Predicted, not measured: 22.4 GiB on a GPU of 24, without gradient checkpointing.
 
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
 dtype: bfloat16

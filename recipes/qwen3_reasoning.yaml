@@ -1,7 +1,7 @@
 # accelerate launch --config_file recipes/accelerate/zero3.yaml -m trl_ext train --config recipes/qwen3_reasoning.yaml
 #
 # Full tuning of Qwen3 on reasoning traces. Overlong traces are dropped, since a cut one never reaches its answer.
-# Predicted, not measured: 38.6 GiB on each of eight GPUs of 40, with all layers recomputed.
+# Predicted, not measured: 38.6 GiB on each of eight GPUs of 40, with gradient checkpointing on all layers.
 
 model_name_or_path: Qwen/Qwen3-8B
 dataset_name: open-r1/Mixture-of-Thoughts

@@ -17,6 +17,7 @@ STOPS = """<|im_end|> <|eot_id|> <|eom_id|> <|eos|> <|end_of_text|> <|end|> <|re
 <|tool_response> <｜end▁of▁sentence｜> <|message_sep|> <sep> <SPECIAL_12> <|assistant_end|> <|tools_suffix|> <|user|>
 <|observation|> <|END_OF_TURN_TOKEN|> </s> <|endoftext|> <|eot|> <|eom|> <|content_model_end_sampling|> </assistant>
 <end_of_utterance>""".split()  # noqa: SIM905
+OPENINGS = {"<|START_OF_TURN_TOKEN|>"}  # of a turn, under a template that may leave the one before it open
 BLOCKS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>": "<channel|>"}
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 
@@ -77,11 +78,13 @@ def _render(tokenizer, messages, tools, **options):
 def _written(prompt, text, before, answer, stops):
     """What `text` has behind `prompt`, through the first stop that follows the answer's last word."""
     given, units = (UNIT.findall(whole.rpartition(MARK.findall(str(before))[-1])[2]) for whole in (prompt, text))
-    while given and units and given[0] == units[0]:
+    # A turn that only the prompt has begins as the header does, so the header is matched from its end.
+    while given and units and given[0] == units[0] and given[0] not in OPENINGS:
         given, units = given[1:], units[1:]
     # A template may forget to close a message, and still write the header.
     units = next((units[size:] for size in range(len(given), 1, -1) if units[:size] == given[-size:]), units)
     last = max((at for at, unit in enumerate(units) if unit in MARK.findall(str(answer))), default=0)
+    units = units[: next((at for at in range(last, len(units)) if units[at] in OPENINGS), len(units))]
     return units[: next((at + 1 for at in range(last, len(units)) if units[at] in stops), len(units))]
 
 

@@ -15,7 +15,7 @@ from vocabularies import chatml_tokenizer, tiny_model
 
 from trl_ext import SFTConfig, SFTTrainer
 from trl_ext.errors import DataWarning
-from trl_ext.train.memory import AtTrainBegin
+from trl_ext.training import AtTrainBegin
 
 SGD = {
     "optim": "sgd",

@@ -177,7 +177,7 @@ def test_two_steps_are_the_models_own(architecture):
         except ValueError as refusal:
             assert "laid out in advance" in str(refusal) or "same outputs" in str(refusal)
             return print(f"\n{architecture}: refused: {refusal}")
-    said = [str(each.message) for each in caught if each.category is DataWarning and "folded" in str(each.message)]
+    said = [str(each.message) for each in caught if each.category is DataWarning and "sharing" in str(each.message)]
     print(f"\n{architecture}: {f'falls back: {said[0]}' if said else 'folds'}")
     assert [entry["loss"] for entry in built.state.log_history if "loss" in entry] == pytest.approx(losses, abs=1e-4)
     ours, own = (

@@ -5,11 +5,16 @@ import json
 import math
 import os
 import signal
+import sys
+import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
 import folds
+import torch
 import weights
 from datasets import IterableDataset
 from helpers import numbered_chats
@@ -112,6 +117,32 @@ def stopped_on_rank_one():
         return {"said": str(stop), "weights": resumed.model.model.norm.weight.tolist()}
 
 
+def cut_short_in_an_evaluation():
+    """Rank 1 alone gets the signal, and is slow to write its state."""
+
+    class Signalling(TrainerCallback):
+        def on_prediction_step(self, *_, **__):
+            if RANK == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def watch(event, arguments):
+        if event == "open" and str(arguments[0]).endswith("cut/checkpoint-2/trainer_state.json") and not seen:
+            seen.append(os.path.exists("cut/checkpoint-2/rng_state_1.pth"))
+
+    def run(folder, *callbacks, resume=False):
+        options = {"eval_strategy": "steps", "eval_steps": 2, "logging_steps": 3, "output_dir": folder}
+        trainer = Recording(token_rows(38), token_rows(38), callbacks=list(callbacks), **SAME_BATCH | options)
+        trainer.train(resume)
+        return [[entry.get(key) for key in ("step", "loss", "eval_loss")] for entry in trainer.state.log_history]
+
+    seen, save = [], torch.save
+    sys.addaudithook(watch)
+    slowly = lambda *given, **more: (time.sleep(RANK / 2), save(*given, **more))  # noqa: E731
+    with patch.object(torch, "save", slowly), suppress(Interrupted):
+        run("cut", Signalling())
+    return {"had every rank": seen, "resumed": run("cut", resume=True), "unbroken": run("uncut")}
+
+
 def saved_by_the_main_process():
     trainer = Recording(token_rows(9), max_steps=1, output_dir="by-main")
     trainer.train()
@@ -146,6 +177,7 @@ SCENARIOS = {
     **{f"after {first}": lambda first=first: trained_after(first) for first in (None, "evaluate", "predict")},
     "static graph": lambda: trained_after(None, weight_column="w", ddp_static_graph=True),
     "stopped": stopped_on_rank_one,
+    "cut short": cut_short_in_an_evaluation,
     "saved by the main process": saved_by_the_main_process,
     "nan": lambda: train_with_nan_on_rank_one(),
     "loss": lambda: train(token_rows(38), gradient_accumulation_steps=2, **SAME_BATCH),

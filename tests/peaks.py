@@ -6,8 +6,6 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from trl_ext.fold import Sizes
-
 
 def peak_bytes(work, on_gpu=False):
     if on_gpu:
@@ -23,7 +21,10 @@ def peak_bytes(work, on_gpu=False):
 @contextmanager
 def room_of(trainer, size):
     """Limit a trainer to `size` bytes beside its weights. What else the process holds varies by more than a test takes."""
-    weights = Sizes.of(trainer.model).weights
+    weights = sum(tensor.nbytes for tensor in [*trainer.model.parameters(), *trainer.model.buffers()])
     trainer.args.memory_limit = str(weights + size)
-    with patch("trl_ext.train.memory.used_and_free", lambda _: (weights, 1 << 40)):
+    with (
+        patch("trl_ext.memory.estimate.used_and_free", lambda _: (weights, 1 << 40)),
+        patch("trl_ext.memory.evaluating.used_and_free", lambda _: (weights, 1 << 40)),
+    ):
         yield

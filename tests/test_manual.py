@@ -89,6 +89,13 @@ def test_a_link_to_a_missing_file_or_anchor_is_found():
     assert broken_links(Path("a.md")) == bad
 
 
+def test_each_message_that_the_guide_explains_is_in_the_source():
+    table = (ROOT / "docs/guide.md").read_text().partition("| The message says")[2]
+    messages = [text for cell in re.findall(r"^\| (`.*?`) \|", table, re.M) for text in re.findall("`(.*?)`", cell)]
+    source = "".join(file.read_text() for file in (ROOT / "trl_ext").rglob("*.py"))
+    assert len(messages) > 10 and [text for text in messages if text not in source] == []
+
+
 def test_each_option_cause_and_event_is_documented():
     ours = {field.name for field in dataclasses.fields(SFTConfig)} - {
         field.name for field in dataclasses.fields(trl.SFTConfig)
@@ -112,7 +119,7 @@ def kernel():
     [
         (
             "1_file_to_model",
-            ["40 in = 40 kept", "before,", "Answers that stop", "a plain transformers model", "Answer:"],
+            ["40 in = 40 kept", "before,", "Answers that stop", "It stops on", "Answer:"],
         ),
         (
             "2_why_is_my_loss_0",

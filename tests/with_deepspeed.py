@@ -14,14 +14,18 @@ FLAGS += " --max_steps 4 --logging_steps 1 --learning_rate 1e-2 --optim adamw_to
 FLAGS += " --dataloader_drop_last"  # else two ranks fill the last batch with a repeated pack, and one process doesn't
 
 
-def launch(stage, model, **options):
-    write_jsonl("data.jsonl", numbered_chats(40))
+def write_config(stage):
     batch = dict.fromkeys(
         ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
     )
     Path("zero.json").write_text(
         json.dumps(batch | {"zero_optimization": {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True}})
     )
+
+
+def launch(stage, model, **options):
+    write_jsonl("data.jsonl", numbered_chats(40))
+    write_config(stage)
     flags = (
         f"{FLAGS} --model_name_or_path {model} --per_device_train_batch_size 2 --deepspeed zero.json --output_dir zero"
     )
@@ -57,4 +61,18 @@ def test_the_probe_refuses_a_leaking_model_that_is_sharded():
     tiny_model(chatml_tokenizer(), "bloom").save_pretrained("bloom")
     chatml_tokenizer().save_pretrained("bloom")
     done = launch(3, "bloom", check=False)
-    assert done.returncode and "lets the documents of a pack see each other" in done.stderr
+    assert done.returncode and "lets the sequences of a pack see each other" in done.stderr
+
+
+STOPPED = """
+import json, steps_on_two_ranks as scenarios
+resumed, unbroken = scenarios.stopped_and_unbroken(scenarios.SFTTrainer, deepspeed=json.load(open("zero.json")))
+assert resumed == unbroken
+"""
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_run_that_is_stopped_in_an_evaluation_resumes_to_the_unbroken_log(stage):
+    write_config(stage)
+    Path("stopped.py").write_text(STOPPED)
+    python(*two_ranks(), "stopped.py", DS_ACCELERATOR="cpu")

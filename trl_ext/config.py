@@ -3,45 +3,31 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import trl
 from transformers.utils import is_torch_xla_available
 
-from trl_ext.core import AUTO, AUTO_PACK_LENGTH, CHOICES, Row, Settings, as_names, as_size, resolved_template
+from trl_ext.core import AUTO, CHOICES, Row, Settings, as_names, as_size, resolved_template
 from trl_ext.errors import require_choice, require_positive
+from trl_ext.legacy import PICKLED_CLASSES
 
 CHECKPOINT_MINUTES = 30.0
 _SAMPLERS = trl.SFTConfig.__dataclass_fields__["train_sampling_strategy"].metadata["choices"]
+# A default learning rate is a plain float, since scripts hand it to their optimizers. What tells it from an equal rate
+# that the user set is its identity: it is one of these very objects, which copies and `dataclasses.replace` pass on.
+_DEFAULT_RATES = [float("2e-5")]
+if TYPE_CHECKING:
+    _Rate = float
+else:  # argparse goes by the annotation, and must let "auto" through to `__post_init__`
+    _Rate = float | str | None
 
 
-class UnsetLength(int):
-    """The default of `max_length`. To code that needs a number, such as TRL's own trainer, it is the size of a pack."""
-
-    is_unset = True
-
-    def __repr__(self) -> str:
-        return repr(AUTO)
-
-    def __str__(self) -> str:
-        return int.__repr__(self)
-
-
-class UnsetCheckpointing(int):
-    """The default of `activation_checkpointing`. To code that doesn't plan its memory, it is on, as in TRL."""
-
-    is_unset = True
-
-    def __repr__(self) -> str:
-        return "None"
-
-
-class UnsetRate(float):
-    """The default of `learning_rate`. It is TRL's, unless the trainer finds that it trains an adapter."""
-
-
-torch.serialization.add_safe_globals([UnsetRate])  # TRL's own trainer saves it in the optimizer's state
+def __getattr__(name: str) -> type:
+    if name not in PICKLED_CLASSES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return PICKLED_CLASSES[name]
 
 
 def without_secrets(options: Row) -> Row:
@@ -56,6 +42,11 @@ def _lacks_bfloat16() -> bool:
 def _option(name: str, help: str) -> Any:
     choices = {"choices": list(CHOICES[name])} if name in CHOICES else {}
     return field(default=getattr(Settings, name), metadata={"help": help, **choices})
+
+
+def as_length(value: int | str | None) -> int | str | None:
+    """Read `max_length`, which argparse hands over as text. Other text is left for `Settings` to refuse."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 def _as_mapping(shares: dict[str, float] | str | None) -> dict[str, float] | str | None:
@@ -79,10 +70,19 @@ class SFTConfig(trl.SFTConfig):
     on_bad_rows: str = _option("on_bad_rows", "Whether a malformed row stops the run, or is skipped and counted.")
     on_duplicates: str = _option("on_duplicates", "Whether rows with equal tokens and labels are counted or dropped.")
     eval_fraction: float | None = _option(
-        "eval_fraction", "Hold out this fraction of the training rows for evaluation, chosen by the seed."
+        "eval_fraction", "Hold out this fraction of the training rows for evaluation, chosen by prompt and seed."
     )
     hold_out_by: str | None = _option(
         "hold_out_by", "Whether rows with the same prompt stay on one side of eval_fraction's split, as they do unset."
+    )
+    legacy_hold_out: bool | None = _option(
+        "legacy_hold_out", "Choose evaluation rows as 0.2.0 did. The checkpoints and recipes that it stored set this."
+    )
+    prompt_as_chat: bool | None = _option(
+        "prompt_as_chat", "Read a prompt and a completion that are text as one exchange, under the chat template."
+    )
+    read_columns_by_name: bool | None = _option(
+        "read_columns_by_name", "Read columns as 0.2.0 did. The checkpoints and recipes that it stored set this."
     )
 
     processor_init_kwargs: dict[str, Any] | str | None = field(
@@ -112,7 +112,12 @@ class SFTConfig(trl.SFTConfig):
         "Tokenize control tokens that a message quotes as plain text. Unset, those that would end an answer are.",
     )
     on_unrendered: str | None = _option(
-        "on_unrendered", "Whether tools, reasoning or a system prompt that the template never writes stop the run."
+        "on_unrendered",
+        "Whether tools, reasoning, a system prompt or a call's turn that the template can't write stop the run.",
+    )
+    on_bad_answers: str | None = _option(
+        "on_bad_answers",
+        "Whether a blank answer, one under an unknown role, or calls that nothing reads make a bad row.",
     )
     max_masked_fraction: float = _option(
         "max_masked_fraction", "Stop before training if more than this fraction of the rows has no token to train on."
@@ -122,10 +127,10 @@ class SFTConfig(trl.SFTConfig):
     )
 
     # Length and packing
-    max_length: int | None = field(
-        default=UnsetLength(AUTO_PACK_LENGTH),
+    max_length: int | str | None = field(
+        default=AUTO,
         metadata={
-            "help": "The most tokens in an example or a pack. Unset ('auto'), nothing is cut: a chat stays whole up to "
+            "help": "The most tokens in an example or a pack. With 'auto', nothing is cut: a chat stays whole up to "
             "the model's context, and plain documents and packs have up to 2,048 tokens. None sets no limit at all."
         },
     )
@@ -158,24 +163,24 @@ class SFTConfig(trl.SFTConfig):
     on_source_end: str = _option("on_source_end", "Whether a source below its share repeats, or ends the epoch.")
 
     # The step
-    learning_rate: float = field(
-        default=UnsetRate(trl.SFTConfig.learning_rate),
+    learning_rate: _Rate = field(
+        default=_DEFAULT_RATES[0],
         metadata={
-            "help": "The peak learning rate. Unset, 2e-5, or for an adapter a rate that suits the model's width."
+            "help": "The peak learning rate. Unset, 2e-5, or for an adapter one that suits the model's hidden size."
         },
     )
     share_prefixes: bool = field(
-        default=True, metadata={"help": "Fold each batch: skip its padding, and compute a shared prefix once."}
+        default=True, metadata={"help": "Skip padding, and compute a prefix that sequences share only once."}
     )
     per_document_attention: bool = field(
         default=True,
-        metadata={"help": "Under SDPA, attend within each document of a pack instead of building a dense mask."},
+        metadata={"help": "Under SDPA, attend within each sequence of a pack instead of building a dense mask."},
     )
     memory_limit: str | None = field(
         default=None, metadata={"help": "What one process may use, such as 24GiB. Unset, what its device has free."}
     )
     check_packing_isolation: bool = field(
-        default=True, metadata={"help": "Refuse to pack for a model that lets the documents of a pack see each other."}
+        default=True, metadata={"help": "Refuse to pack for a model that lets the sequences of a pack see each other."}
     )
     train_unlearned_tokens: bool = field(
         default=True,
@@ -192,18 +197,41 @@ class SFTConfig(trl.SFTConfig):
         metadata={"help": "The most time between two checkpoints."},
     )
 
+    @property
+    def has_default_rate(self) -> bool:
+        """Whether `learning_rate` is left to the trainer, which may have chosen it already."""
+        return any(self.learning_rate is rate for rate in _DEFAULT_RATES)
+
+    def set_default_rate(self, rate: float) -> None:
+        """Set `learning_rate`, and leave the next trainer that gets this config free to choose again."""
+        self.learning_rate = float(repr(rate))  # a new object
+        _DEFAULT_RATES.append(self.learning_rate)
+
+    def __getstate__(self) -> Row:
+        return vars(self) | {"has_default_rate": self.has_default_rate}
+
+    def __setstate__(self, state: Row) -> None:
+        self.__dict__.update(state)
+        was_default = self.__dict__.pop("has_default_rate", type(self.learning_rate) is PICKLED_CLASSES["UnsetRate"])
+        if was_default and not self.has_default_rate:  # pickling made a new float
+            rate = float(state["learning_rate"])
+            _DEFAULT_RATES.append(rate)
+            self.learning_rate = _DEFAULT_RATES[_DEFAULT_RATES.index(rate)]
+
     def to_dict(self) -> dict[str, Any]:
-        values = super().to_dict() | {"max_length": Settings.from_args(self).max_length}
-        values["learning_rate"] = float(self.learning_rate)
+        values = super().to_dict()
+        if self.learning_rate is _DEFAULT_RATES[0]:  # no trainer has chosen one yet
+            values["learning_rate"] = AUTO
         if isinstance(values["model_init_kwargs"], dict):
             values["model_init_kwargs"] = without_secrets(values["model_init_kwargs"])
-        if isinstance(self.activation_checkpointing, UnsetCheckpointing):
-            values |= {"activation_checkpointing": None, "gradient_checkpointing": None}
         return values
 
     def __post_init__(self) -> None:
-        if self.max_length == AUTO:
-            self.max_length = UnsetLength(AUTO_PACK_LENGTH)
+        self.max_length = as_length(self.max_length)
+        if self.learning_rate in (AUTO, None):
+            self.learning_rate = _DEFAULT_RATES[0]
+        elif isinstance(self.learning_rate, str):
+            self.learning_rate = float(self.learning_rate)
         if "loss/" in (self.metric_for_best_model or "") and self.greater_is_better is None:  # type: ignore[has-type]
             self.greater_is_better = False  # transformers knows a loss only by the end of its name
         if self.chat_template_path:
@@ -230,18 +258,17 @@ class SFTConfig(trl.SFTConfig):
             self.fp16: bool = True
         if self.memory_limit is not None:
             as_size("memory_limit", self.memory_limit)
-        if isinstance(self.gradient_checkpointing, UnsetCheckpointing):  # type: ignore[has-type]  # as in a copy
-            self.gradient_checkpointing = None
-        if self.activation_checkpointing is None and self.gradient_checkpointing is None:  # type: ignore[has-type]
-            self.activation_checkpointing = UnsetCheckpointing(True)
+        chooses_checkpointing = self._leaves_checkpointing_open()
         super().__post_init__()
+        if chooses_checkpointing:  # TRL has turned it on
+            self.activation_checkpointing = self.gradient_checkpointing = None
 
         settings = Settings.from_args(self)
         if self.eval_packing and self.max_length is None:
             raise ValueError("eval_packing needs max_length, the size of a pack. Set it, or leave it unset.")
         if settings.strategy.shares and not (self.share_prefixes and self.per_document_attention):
             raise ValueError(
-                "packing_strategy='shared_prefix' makes packs that only fit once they are folded, so it needs "
+                "packing_strategy='shared_prefix' makes packs that only fit if prefixes are shared, so it needs "
                 "share_prefixes and per_document_attention. Leave those on, or use packing_strategy='bfd'."
             )
         if settings.keeps_order and (self.train_sampling_strategy != "sequential" or not self.dataloader_in_order):
@@ -249,3 +276,10 @@ class SFTConfig(trl.SFTConfig):
                 "packing_strategy='sequential' keeps the order of the rows, so train_sampling_strategy must be "
                 f"'sequential' or unset (it is {self.train_sampling_strategy!r}), and dataloader_in_order must be True."
             )
+
+    def _leaves_checkpointing_open(self) -> bool:
+        """Whether the memory plan may choose the level of gradient checkpointing."""
+        options = self.activation_checkpointing_kwargs or self.gradient_checkpointing_kwargs or {}
+        names = set(json.loads(options) if isinstance(options, str) else options)
+        is_unset = self.activation_checkpointing is None and self.gradient_checkpointing is None
+        return is_unset and names <= {"use_reentrant"}

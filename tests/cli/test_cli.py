@@ -339,12 +339,11 @@ def test_prepare_overwrites_nothing_and_writes_nothing_when_the_data_fails(run):
     assert not list(Path().glob("*prepared*"))
 
 
-def test_check_says_what_sharing_saves_and_suggests_the_strategy_where_it_pays(run):
-    assert "Sharing prefixes within an update saves" in (out := run("check")[1]) and "shared_prefix" not in out
+def test_check_says_what_prefix_sharing_saves(run):
     write_jsonl("data.jsonl", [chat(f"Q{n}", "A", system="Rule. " * 60) for n in range(64)])
-    assert "'shared_prefix' would save 9" in run("check")[1]
+    assert "Prefix sharing saves 8" in run("check")[1]  # in a batch of 8, nearly 7 of 8 rows are a repeated prompt
     shared = {"packing": True, "packing_strategy": "shared_prefix", "per_device_train_batch_size": 1}
     out = run("check", **shared)[1]
-    assert re.search(r"steps per epoch +1\n +Examples per step +64.0", out) and "would save" not in out
+    assert re.search(r"steps per epoch +1\n +Examples per step +64.0", out)
     assert run("prepare", output_dir="prepared", **shared)[0] == run("train", dataset_name="prepared")[0] == 0
     assert (saved_report()["packing"], saved_report()["packs"]) == ("shared_prefix", 1)

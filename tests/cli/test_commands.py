@@ -14,7 +14,7 @@ from vocabularies import template
 
 from trl_ext import SFTTrainer
 from trl_ext.cli import main
-from trl_ext.cli.launch import launch_options
+from trl_ext.planning.launch import launch_options
 
 LORA = {"use_peft": True, "lora_target_modules": "all-linear", "learning_rate": 2e-2}
 
@@ -62,7 +62,7 @@ def test_an_adapter_is_continued_and_a_full_run_into_its_folder_moves_it_aside(r
 def test_a_result_that_couldnt_be_saved_is_refused_before_step_one(run, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1))
     status, out, err = run("train", logging_steps=1, save_strategy="no")
-    assert status == 1 and "Make room first" in err and "Step 1/" not in out
+    assert status == 1 and "Make room." in err and "Step 1/" not in out
 
 
 @pytest.mark.parametrize("command", ["check", "train"])
@@ -77,7 +77,7 @@ def test_nan_ends_the_command_with_a_message(run):
 
 
 def test_a_validation_file_is_named_on_its_own(run):
-    write_jsonl("held.jsonl", numbered_chats(3))
+    write_jsonl("held.jsonl", numbered_chats(23)[20:])
     assert "Loss on the held-out rows" in run("train", eval_dataset_name="held.jsonl")[1]
     splits = json.loads(run("check", "--json", eval_dataset_name="held.jsonl")[1])["splits"]
     assert (splits["train"]["rows_in"], splits["eval"]["rows_in"]) == (20, 3)
@@ -176,16 +176,16 @@ def test_evaluate_tells_a_tuned_model_from_its_base(run):
         answer = say("assistant", "", tool_calls=[call({})]) if n % 2 else say("assistant", "Yes")
         return {"messages": [say("user", "Tide?" if n % 2 else "Open?"), answer]}
 
-    write_jsonl("data.jsonl", [*map(row, range(20))])
+    write_jsonl("data.jsonl", [*map(row, range(20)), chat("Open?", HOSTILE)])
     write_jsonl("held.jsonl", [*map(row, range(4)), chat("Open?", HOSTILE)])
     options = {
         "eval_dataset_name": "held.jsonl",
-        "max_steps": 60,
+        "max_steps": 100,
         "learning_rate": 2e-2,
         "per_device_eval_batch_size": 2,
         "activation_checkpointing": False,
     }
-    trained_loss = float(re.search(r"held-out rows: \S+ before, (\S+) after", run("train", **options)[1])[1])
+    trained_loss = float(re.search(r"from training: \S+ before, (\S+) after", run("train", **options)[1])[1])
     status, out, _ = run(
         "evaluate",
         "--json",
@@ -213,7 +213,7 @@ def test_evaluate_tells_a_tuned_model_from_its_base(run):
     assert result["base"]["token_accuracy"] < 0.1 < 0.4 < result["token_accuracy"]
     page = Page(Path("page.html").read_text())
     assert "<script>alert(1)</script>" in page.text and not page.tags & {"script", "img"}
-    out = run("evaluate", model_name_or_path="out/checkpoint-60", **options)[1]
+    out = run("evaluate", model_name_or_path="out/checkpoint-100", **options)[1]
     assert re.search(r"Exact matches +80.0%", out) and "\x1b" not in out
 
 
@@ -232,6 +232,7 @@ def test_a_mixtures_entries_are_sources_with_shares_and_losses(run, streaming):
         "datasets": [{"path": "data.jsonl"}, {"path": "faq.jsonl"}],
         "streaming": streaming,
         "eval_fraction": 0.2,
+        "seed": 1,
     }
     sources = json.loads(run("check", "--json", "--source_shares", "faq=0.7,data=0.3", **options)[1])["splits"][
         "train"

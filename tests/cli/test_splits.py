@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset
-from helpers import numbered_chats, write_jsonl
+from helpers import chat, numbered_chats, write_jsonl
 
 from trl_ext import DataError, load_data
 
@@ -25,11 +25,15 @@ def sizes(run):
 def folder(**counts):
     Path("set").mkdir(exist_ok=True)
     for name, count in counts.items():
-        write_jsonl(f"set/{name}.jsonl", numbered_chats(count))
+        write_jsonl(f"set/{name}.jsonl", chats(name, count))
+
+
+def chats(name, count):
+    return [chat(f"{name} {n}?", "Yes") for n in range(count)]
 
 
 def marked(**counts):
-    return [row | {"split": split} for split, count in counts.items() for row in numbered_chats(count)]
+    return [row | {"split": split} for split, count in counts.items() for row in chats(split, count)]
 
 
 @pytest.mark.parametrize("name", ["set", "set/*.jsonl"])
@@ -38,7 +42,8 @@ def test_the_command_trains_what_load_data_gives_and_evaluates_on_the_rest(sizes
     assert sizes(dataset_name=name) == {"train": len(load_data(name))} == {"train": 3}
     assert sizes(dataset_name=name, eval_strategy="epoch") == {"train": 3, "eval": 4}
     folder(test=8)
-    assert sizes(dataset_name=name, eval_strategy="epoch") == {"train": 3, "eval": 8}
+    assert sizes(dataset_name=name, eval_strategy="epoch") == {"train": 3, "eval": 4, "test": 8}
+    assert sizes(dataset_name=name, eval_strategy="epoch", legacy_hold_out=True) == {"train": 3, "eval": 8}
 
 
 def test_splits_are_chosen_by_name(sizes):
@@ -54,9 +59,10 @@ def test_the_file_that_eval_dataset_name_names_is_not_trained(sizes, name):
     assert sizes(**evaluation) == sizes(datasets=[{"path": "set"}], **evaluation) == {"train": 1, "eval": 2}
 
 
-def test_one_file_is_not_both_trained_and_evaluated(run):
-    status, _, err = run("check", eval_dataset_name="data.jsonl")
-    assert status == 1 and "data.jsonl is chosen both for training and for evaluation" in err
+def test_one_split_is_not_both_trained_and_evaluated(run):
+    folder(train=1, test=2)
+    status, _, err = run("check", dataset_name="set", dataset_train_split="test", eval_strategy="epoch")
+    assert status == 1 and "test.jsonl is chosen both for training and for evaluation" in err
     status, _, err = run("check", dataset_name=write_jsonl("test.jsonl", numbered_chats(2)), eval_strategy="epoch")
     assert status == 2 and "eval_fraction" in err
 
@@ -64,12 +70,15 @@ def test_one_file_is_not_both_trained_and_evaluated(run):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, {"train": 1, "eval": 6}),
-        ({"eval_strategy": "epoch"}, {"train": 1, "eval": 6}),
+        ({}, {"train": 1, "eval": 4, "test": 2}),
+        ({"eval_strategy": "epoch"}, {"train": 1, "eval": 4, "test": 2}),
         ({"eval_strategy": "epoch", "dataset_test_split": "dev"}, {"train": 1, "eval": 4}),
-        ({"eval_dataset_name": "set/a.jsonl"}, {"train": 1, "eval": 6}),
-        ({"eval_strategy": "epoch", "dataset_streaming": True}, {"train": 1, "eval": 6}),
-        ({"eval_strategy": "epoch", "datasets": [{"path": "set"}, {"path": "data.jsonl"}]}, {"train": 21, "eval": 6}),
+        ({"eval_dataset_name": "set/a.jsonl"}, {"train": 1, "eval": 4, "test": 2}),
+        ({"eval_strategy": "epoch", "dataset_streaming": True}, {"train": 1, "eval": 4, "test": 2}),
+        (
+            {"eval_strategy": "epoch", "datasets": [{"path": "set"}, {"path": "data.jsonl"}]},
+            {"train": 21, "eval": 4, "test": 2},
+        ),
         ({"datasets": [{"path": "set/a.jsonl", "split": "test"}]}, {"train": 2}),
         ({"ignore_columns": ["split"]}, {"train": 7}),
     ],

@@ -15,13 +15,13 @@ from helpers import HOSTILE, TIDE, Page, call, chat, numbered_chats, python, say
 from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer, pipeline
-from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
+from trl import TrlParser
 from vocabularies import SMOLLM, chatml_tokenizer, tiny_model
 
 from trl_ext import SFTConfig, SFTTrainer
 from trl_ext.cli import flags, main
-from trl_ext.cli.options import RunArguments
-from trl_ext.train import adapter_rate
+from trl_ext.model import adapter_rate
+from trl_ext.planning.options import OPTION_CLASSES
 
 
 @pytest.fixture
@@ -68,6 +68,13 @@ def test_small_data_gets_enough_updates_and_large_data_a_hold_out(command, rows,
     assert found.get("load_best_model_at_end", False) == bool(held_out)
     assert (found["learning_rate"], found["lora_dropout"]) == (rate, 0 if held_out else 0.1)
     assert choices(command, "MODEL faq.jsonl --num_processes 4")["gradient_accumulation_steps"] == batch // 4
+
+
+@pytest.mark.parametrize(("flags", "warmup_steps"), [("", 4), ("--max_steps 200", 10), ("--max_steps 19", 0)])
+def test_warm_up_takes_a_twentieth_of_the_steps(command, flags, warmup_steps):
+    write_jsonl("faq.jsonl", numbered_chats(32))  # 8 steps in each of 10 epochs
+    found = choices(command, f"MODEL faq.jsonl {flags}")
+    assert (found["warmup_steps"], found["lr_scheduler_type"]) == (warmup_steps, "linear")
 
 
 @pytest.mark.parametrize("rows", [30, 500])
@@ -133,7 +140,7 @@ def test_the_best_checkpoint_is_kept_and_the_page_has_curves_by_source_and_wrong
     assert "\x1b" not in out and "{'loss'" not in out and re.search(r"Step 10/10 +loss .* tokens/s .*iB .* left", out)
     page = Page(Path("out/_report.html").read_text())
     assert "polyline" in page.tags and not page.tags & {"script", "img", "b", "src", "href"}
-    assert all(words in page.text for words in ("Held-out loss by source", "<b>1", "train: passes", "DIFFERS"))
+    assert all(words in page.text for words in ("Evaluation loss by source", "<b>1", "train: passes", "DIFFERS"))
 
 
 def test_wrong_answers_come_first():
@@ -216,14 +223,14 @@ def test_a_wrong_command_says_what_to_write(command, line, words):
         ("train --model a --data b --lr 1", "model_name_or_path.*dataset_name.*learning_rate"),
     ],
 )
-def test_help_and_mistyped_flags_load_nothing_heavy(line, words):
+def test_help_and_other_tools_flags_load_nothing_heavy(line, words):
     done = python("-X", "importtime", "-m", "trl_ext", *line.split(), check=False)
     assert re.search(words, done.stdout + done.stderr, re.DOTALL)
     assert not re.search(r" (torch|numpy|transformers)$", done.stderr, re.MULTILINE)
 
 
-def test_the_quick_check_knows_every_flag_and_the_help_lists_only_real_ones():
-    parser = TrlParser((ScriptArguments, SFTConfig, ModelConfig, DatasetMixtureConfig, RunArguments))
+def test_the_quick_check_refuses_no_real_flag_and_the_help_lists_only_real_ones():
+    parser = TrlParser(OPTION_CLASSES)
     real = {flag for action in parser._actions for flag in action.option_strings} - {"-h", "--help"}
     flags.answer_at_once("train", sorted(real))
     assert {f"--{option.split()[0]}" for group in flags.MAIN_OPTIONS.values() for option in group} <= real

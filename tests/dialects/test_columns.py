@@ -6,15 +6,16 @@ import re
 
 import pytest
 from datasets import Dataset, IterableDataset, disable_caching, enable_caching
-from helpers import TIDE, call, chat, config, prepare, say, trained_runs, write_jsonl
+from helpers import TIDE, call, chat, config, dataset, prepare, say, trained_runs, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from vocabularies import chatml_tokenizer
 
 from trl_ext import DataError, load_data
 from trl_ext.core import Settings
-from trl_ext.dialects import has_images
 from trl_ext.dialects.reader import RowReader
+from trl_ext.load import has_images
+from trl_ext.load.loaded import Loading, marked
 from trl_ext.prepare.preparation import Preparation
 
 END = "<|im_end|>"
@@ -39,11 +40,16 @@ def as_csv(rows):
     return load_data("a.csv")
 
 
+def from_the_hub(rows):
+    """A dataset that the command names. It is read as a file is, though loading hasn't converted it."""
+    return marked(dataset(rows), [Loading()])
+
+
 WAYS_IN = {
     "file": lambda rows: load_data(write_jsonl("a.jsonl", rows)),
     "table": as_csv,
-    "dataset": Dataset.from_list,
-    "stream": lambda rows: IterableDataset.from_generator(lambda: iter(rows)),
+    "dataset": from_the_hub,
+    "stream": lambda rows: from_the_hub(IterableDataset.from_generator(lambda: iter(rows))),
 }
 every_way_in = pytest.mark.parametrize("way", WAYS_IN)
 DIALECTS = {
@@ -77,6 +83,7 @@ def tokenizer():
 def run(rows, **options):
     """The texts of the examples, their trained runs, and the report."""
     tok = tokenizer()
+    rows = from_the_hub(rows) if isinstance(rows, list) else rows
     prepared = prepare(rows, tok, **{"assistant_only_loss": True, "max_length": None} | options)
     examples = list(prepared.dataset)
     return [tok.decode(e["input_ids"]) for e in examples], [trained_runs(e, tok) for e in examples], prepared.report
@@ -140,7 +147,7 @@ def test_another_files_classes_dont_get_undesirable_rows_trained():
     [
         ("label", True, "rename it to 'kto_tag'"),
         ("weight", 0.5, "weight_column='weight'"),
-        ("Weight", "5 kg", "weight_column='Weight'"),
+        ("Weight", "5", "weight_column='Weight'"),
         ("kto_tag", "maybe", "isn't true or false"),
         ("loss_mask", [0, 1], "isn't true or false"),
         ("videos", ["a.mp4"], "without their video"),
@@ -245,9 +252,9 @@ def test_a_rows_own_answer_wins_over_a_chosen_one():
     [{"text": ["A", "A"], "answer_start": [0, 0]}, [{"text": "A", "answer_start": 0}]],
     ids=["hub", "original"],
 )
-def test_squad_is_read_by_the_mapping_that_the_error_suggests(answers):
+def test_squad_is_read_by_a_mapping(answers):
     rows = [{"id": "1", "title": "T", "context": "C", "question": "Q", "answers": answers}]
-    with pytest.raises(DataError, match='as in {"answers": "answer"}'):
+    with pytest.raises(DataError, match="--prompt"):
         load_data(rows)
     assert_read_as(load_data(rows, columns={"answers": "answer"}), say("user", "Q\n\nC"), A)
 
@@ -272,16 +279,16 @@ def test_the_optional_columns_give_the_same_tokens_in_every_dialect(question, co
     further = {"context": context, name: system and f"S{len(system)}", "reasoning": reasoning}
     for dialect, write in DIALECTS.items():
         row = write(f"{question}?", "A") | further
-        for rows in (load_data([row]), Dataset.from_list([row])):
+        for rows in (load_data([row]), from_the_hub([row])):
             prepared = Preparation(rows, tokenizer(), Settings(assistant_only_loss=True), "train").run()
             assert tokenizer().decode(prepared.dataset[0]["input_ids"]) == expected, dialect
             assert prepared.report.unused == {}, dialect
 
 
-def test_context_and_reasoning_are_data_beside_several_exchanges_or_when_they_are_no_text():
-    _, report = assert_read_as([chat("P", "Earlier", "Q", "A") | {"context": "C", "reasoning": "R"}], *EARLIER, Q, A)
-    assert list(report.unused) == ["the column 'context'", "the column 'reasoning'"]
-    assert_read_as([chat("Q", "A") | {"context": {"from": "web"}, "reasoning": True, "history": "Asthma."}], Q, A)
+def test_reasoning_is_data_beside_several_exchanges_or_when_it_is_no_text():
+    _, report = assert_read_as([chat("P", "Earlier", "Q", "A") | {"reasoning": "R"}], *EARLIER, Q, A)
+    assert list(report.unused) == ["the column 'reasoning'"]
+    assert_read_as([chat("Q", "A") | {"reasoning": True, "history": "Asthma."}], Q, A)
 
 
 @pytest.mark.parametrize("way", ["file", "dataset", "stream"])

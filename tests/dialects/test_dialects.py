@@ -12,7 +12,7 @@ from vocabularies import chatml_tokenizer
 
 from trl_ext import DataError, load_data
 from trl_ext.core import Settings
-from trl_ext.dialects import has_images
+from trl_ext.load import has_images
 
 END, FUNCTION = "<|im_end|>", TIDE["function"]
 SPEC = {"name": "tide", "description": "Tide table."}
@@ -132,10 +132,12 @@ def test_a_question_and_its_answer(row, expected):
 
 def test_a_text_column_wins_only_in_a_dataset_and_a_conversation_always():
     tok, origin = chatml_tokenizer(), {"instruction": "Q", "Response": "A"}
-    assert list(load_data([origin | {"text": "T"}])) == [chat("Q", "A")]
+    assert list(load_data([origin | {"text": "Q A"}])) == [chat("Q", "A")]
     assert trained([origin | {"text": "T"}], tok) == [[f"T{END}"]]
     assert trained([origin | chat("Q", "B")], tok, assistant_only_loss=True) == [[f"B{END}"]]
-    assert trained([{"instruction": "Q", "response": "A", "text": "T"}], tok, assistant_only_loss=True) == [[f"A{END}"]]
+    assert trained([{"instruction": "Q", "response": "A", "text": "Q A"}], tok, assistant_only_loss=True) == [
+        [f"A{END}"]
+    ]
 
 
 @pytest.mark.parametrize("key", ["loss", "train", "trainable", "training", "loss_mask", "loss_weight", "loss_scale"])

@@ -46,7 +46,7 @@ def unused(rows, tok=None, **options):
         (answering() | {"skip": True}, "the column 'skip'"),
         (answering() | {"prompt": "Q"}, "the column 'prompt'"),
         (chat("Q", "A", system="One") | {"system": "Another"}, "the column 'system'"),
-        ({"question": "Q", "answer": "A", "text": "T"}, "the column 'text'"),
+        ({"question": "Q", "answer": "A", "text": "Q A"}, "the column 'text'"),
         ({"prompt": "Q", "completion": "A", "tools": json.dumps([{"name": "tide"}])}, "the column 'tools'"),
     ],
 )  # fmt: skip

@@ -39,15 +39,18 @@ def test_the_rows_are_the_runs_whatever_the_seed_and_the_file_are_now(capsys, ha
     write_jsonl("data.jsonl", numbered_chats(40))
     if not has_cache:
         shutil.rmtree("cache")
+        Path("out/trl_ext_config.yaml").rename("aside.yaml")
         with pytest.raises(trl_ext.DataError, match="Name the data.*aren't in this machine's cache"):
             trl_ext.evaluate("out")
+        Path("aside.yaml").rename("out/trl_ext_config.yaml")
     recipe = ["--config=out/trl_ext_config.yaml", "--model_name_or_path=out"]
     results = [
         command(capsys, *recipe),
         command(capsys, *recipe, "--seed=1"),
         trl_ext.evaluate("out", "data.jsonl", **QUICK).to_dict(),
+        trl_ext.evaluate("out", **QUICK).to_dict(),
     ]
-    assert [(result["rows"], result["eval_loss"]) for result in results] == [(4, pytest.approx(loss, abs=1e-5))] * 3
+    assert [(result["rows"], result["eval_loss"]) for result in results] == [(4, pytest.approx(loss, abs=1e-5))] * 4
     assert "data.jsonl:" in results[0]["highest_loss"][0]["row"]
     write_jsonl("other.jsonl", [chat(f"Other {n}", "Yes") for n in range(7)])
     assert trl_ext.evaluate("out", "other.jsonl", **QUICK).rows == 7

@@ -19,7 +19,7 @@ from trl_ext.cli import main
 from trl_ext.core import Settings
 from trl_ext.evaluation import Answer, compare_with_server
 from trl_ext.evaluation.server import Refused, Reply
-from trl_ext.model.ollama import modelfile
+from trl_ext.exporting.ollama import modelfile
 
 pytestmark = pytest.mark.xdist_group("served")
 
@@ -42,7 +42,7 @@ def trained(tmp_path_factory):
         tok.save_pretrained("base"), tiny_model(tok, "llama", hidden_size=64).save_pretrained("base")
         write_jsonl("rows.jsonl", [tide_chat(n) if n % 2 else chat(f"Hi {n}", "Hello.") for n in range(24)])
         options = "--use_peft false --learning_rate 1e-2 --max_steps 120 --eval_fraction 0.25 --output_dir run"
-        options += " --eval_strategy no --gradient_accumulation_steps 2"
+        options += " --eval_strategy no --gradient_accumulation_steps 2 --hold_out_by row"  # which draws some calls
         assert main(f"train base rows.jsonl {options}".split()) == main(["export", "run"]) == 0
     return folder
 
@@ -119,6 +119,22 @@ def test_a_server_that_runs_on_or_leaves_a_call_as_text_fails(trained, capsys):
         0,
         0,
     ]
+
+
+@pytest.mark.parametrize(("alike", "passes"), [(20, True), (18, True), (17, False), (2, False)])
+def test_a_server_fails_if_more_than_a_tenth_of_its_answers_differ(trained, alike, passes, capsys):
+    answers = iter(["Hello."] * alike + ["Bye."] * (20 - alike))
+
+    def reply(path):
+        if path.endswith("/models"):
+            return 200, {"data": [{"id": "a"}]}
+        return 200, {"choices": [{"message": {"content": next(answers)}, "finish_reason": "stop"}]}
+
+    write_jsonl("greetings.jsonl", [chat(f"Hi {n}", "Hello.") for n in range(24, 44)])
+    with answering(reply) as (url, _):
+        found = compared(capsys, trained / "run-export", url, "--dataset_name", "greetings.jsonl")
+    assert found["local"]["exact_match"] == 1
+    assert (found["asked"], found["same_answer"], found["passes"]) == (20, alike, passes)
 
 
 class Replying:

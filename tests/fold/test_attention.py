@@ -1,4 +1,4 @@
-"""Random trees, and attention on them against each document alone."""
+"""Random trees, and attention on them against each sequence alone."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,8 +19,8 @@ from trl_ext.core.ragged import offsets_of
 from trl_ext.fold import attention, varlen
 from trl_ext.fold.tree import fold
 
-# Few kinds of token, so that openings are shared at every depth.
-documents = st.lists(st.lists(st.integers(0, 2), max_size=14), min_size=1, max_size=12).filter(any)
+# Few kinds of token, so that prefixes are shared at every depth.
+sequences = st.lists(st.lists(st.integers(0, 2), max_size=14), min_size=1, max_size=12).filter(any)
 windows = st.sampled_from([None, 1, 2, 5])
 
 
@@ -29,15 +29,15 @@ def tree_of(rows):
     return fold(np.array([token for row in rows for token in row]), offsets_of(lengths)[:-1], lengths)
 
 
-@given(documents)
-def test_each_distinct_opening_is_one_node_at_its_position(rows):
-    tree, openings = tree_of(rows), [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
-    assert len(tree.token_at) == len(set(openings))
-    assert [openings[place] for place in tree.token_at[tree.node_at]] == openings
-    assert tree.positions[tree.node_at].tolist() == [len(opening) - 1 for opening in openings]
+@given(sequences)
+def test_each_distinct_prefix_is_one_node_at_its_position(rows):
+    tree, prefixes = tree_of(rows), [tuple(row[: end + 1]) for row in rows for end in range(len(row))]
+    assert len(tree.token_at) == len(set(prefixes))
+    assert [prefixes[place] for place in tree.token_at[tree.node_at]] == prefixes
+    assert tree.positions[tree.node_at].tolist() == [len(prefix) - 1 for prefix in prefixes]
 
 
-def assert_each_document_attends_alone(rows, window, device="cpu", dtype=torch.float64, tolerance=1e-9):
+def assert_each_sequence_attends_alone(rows, window, device="cpu", dtype=torch.float64, tolerance=1e-9):
     tree, draw = tree_of(rows), torch.Generator().manual_seed(0)
     states = [
         torch.randn(len(tree.token_at), heads, 8, generator=draw).to(device, dtype).requires_grad_()
@@ -50,20 +50,22 @@ def assert_each_document_attends_alone(rows, window, device="cpu", dtype=torch.f
         alone.append(
             scaled_dot_product_attention(*parts, (back >= 0) & (back < (window or 99999)), scale=0.3).transpose(0, 1)
         )
-    folded = attention.attend(*states, attention.TreeMask(tree, True, window), 0.3, 0.0).cpu().double()[tree.node_at]
-    weights = torch.randn(folded.shape, generator=draw)
-    found, expected = ([out, *torch.autograd.grad((out * weights).sum(), states)] for out in (folded, torch.cat(alone)))
+    on_tree = attention.attend(*states, attention.TreeMask(tree, True, window), 0.3, 0.0).cpu().double()[tree.node_at]
+    weights = torch.randn(on_tree.shape, generator=draw)
+    found, expected = (
+        [out, *torch.autograd.grad((out * weights).sum(), states)] for out in (on_tree, torch.cat(alone))
+    )
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
-@given(documents, windows, st.sampled_from([3, 8, 192]))
-def test_outputs_and_gradients_equal_each_documents_own(rows, window, block):
+@given(sequences, windows, st.sampled_from([3, 8, 192]))
+def test_outputs_and_gradients_equal_each_sequences_own(rows, window, block):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "_BLOCK_QUERIES", block)
-        assert_each_document_attends_alone(rows, window)
+        assert_each_sequence_attends_alone(rows, window)
 
 
-def test_thousands_of_rows_do_not_each_get_a_copy_of_their_opening():
+def test_thousands_of_rows_do_not_each_get_a_copy_of_their_prefix():
     tree = tree_of([[0] * 1000 + [n + 1, 1] for n in range(3000)])
     blocks = attention._blocks(tree, None, torch.device("cpu"), torch.float32)
     assert sum(blocks.keys.sizes) < 6 * len(tree.token_at)
@@ -147,9 +149,9 @@ def flash_calls(monkeypatch):
 def test_the_varlen_path_asks_the_kernel_for_the_right_thing(flash_calls, monkeypatch):
     monkeypatch.setattr(varlen, "KEYS_PER_CALL", 30)
 
-    @given(documents, windows)
+    @given(sequences, windows)
     def check(rows, window):
-        assert_each_document_attends_alone(rows, window, tolerance=1e-5)
+        assert_each_sequence_attends_alone(rows, window, tolerance=1e-5)
 
     check()
     assert len(flash_calls) > 60
@@ -170,9 +172,9 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 @needs_cuda
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1), (torch.float16, 0.02)])
-@given(documents, windows)
-def test_on_cuda_each_document_attends_alone(dtype, tolerance, rows, window):
-    assert_each_document_attends_alone(rows, window, "cuda", dtype, tolerance)
+@given(sequences, windows)
+def test_on_cuda_each_sequence_attends_alone(dtype, tolerance, rows, window):
+    assert_each_sequence_attends_alone(rows, window, "cuda", dtype, tolerance)
 
 
 @needs_cuda

@@ -1,4 +1,4 @@
-"""Folded steps against stock TRL's."""
+"""Optimizer steps with prefix sharing against stock TRL's."""
 
 from functools import cache
 
@@ -23,7 +23,7 @@ MODELS = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
     ),
-    "learned positions": ("gpt2", NO_DROPOUT | {"n_positions": 64}),  # fewer than the folded row has tokens
+    "learned positions": ("gpt2", NO_DROPOUT | {"n_positions": 64}),  # fewer than the prefix tree has tokens
     "experts": ("qwen3_moe", {"router_aux_loss_coef": 0.0}),
     "qwen3_5_text": ("qwen3_5_text", {}),
     "qwen3_next": ("qwen3_next", {"router_aux_loss_coef": 0.0}),
@@ -34,10 +34,10 @@ MODELS = {
 LAYOUTS = {
     "padded": {},
     "packed": {"packing": True, "max_length": 96},
-    "packed, not folded": {"packing": True, "max_length": 96, "share_prefixes": False},
+    "packed, no prefix sharing": {"packing": True, "max_length": 96, "share_prefixes": False},
     "shared_prefix": {"packing": True, "packing_strategy": "shared_prefix", "max_length": 64},
 }
-# Each opening of a row that ends in a token whose successor is trained, or that leads to one.
+# Each prefix of a row that ends in a token whose successor is trained, or that leads to one.
 NEEDED = {
     tuple(row["input_ids"][:end])
     for row in sharing_rows()
@@ -120,14 +120,14 @@ def test_other_steps_equal_stocks(case):
     assert ours.tokens[0] <= len(NEEDED) + 1 and not ours.warnings
 
 
-def test_many_documents_pass_a_recurrent_layer_in_bounded_calls(monkeypatch):
+def test_many_sequences_pass_a_recurrent_layer_in_bounded_calls(monkeypatch):
     monkeypatch.setattr(recurrence, "TOKENS_PER_CALL", 70)
     hybrid, sizes = model("lfm2"), []
     hybrid.model.layers[0].conv.in_proj.register_forward_pre_hook(
         lambda layer, args: sizes.append(args[0].shape[:2].numel() * layer.training)
     )
     assert_same_steps(run(SFTTrainer, hybrid, **LAYOUTS["shared_prefix"]), stock("lfm2"))
-    assert 0 < max(sizes[sizes.index(128) + 1 :]) <= 70  # after the single document that measures memory
+    assert 0 < max(sizes[sizes.index(128) + 1 :]) <= 70  # after the single sequence that measures memory
 
 
 def test_a_layer_that_honours_boundaries_gets_one_row_and_them():
@@ -146,7 +146,7 @@ def test_a_layer_that_honours_boundaries_gets_one_row_and_them():
 
 
 @pytest.mark.parametrize("options", [{}, {"share_prefixes": False}])
-def test_the_output_layer_scores_only_trained_positions(options):
+def test_the_lm_head_scores_only_trained_positions(options):
     built, scored = model(), []
     trainer = run(SFTTrainer, built, **options).trainer
     with torch.profiler.profile(record_shapes=True) as profile:
@@ -204,7 +204,7 @@ FALLBACKS = {
 
 
 @pytest.mark.parametrize("words", FALLBACKS)
-def test_where_a_fold_cant_be_exact_stocks_step_is_taken_and_the_reason_given_once(words):
+def test_where_prefix_sharing_cant_be_exact_stocks_step_is_taken_and_the_reason_given_once(words):
     make, given, options = FALLBACKS[words]
     ours = run(SFTTrainer, make(), given=given(), **options)
     assert_same_steps(ours, run(trl.SFTTrainer, make(), given=given(), **options))
@@ -248,10 +248,10 @@ def test_metrics_and_predictions_get_the_batchs_own_logits():
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-def test_neftunes_noise_keeps_the_size_that_the_batchs_width_gives():
+def test_neftunes_noise_keeps_the_size_that_the_batchs_padded_length_gives():
     built, noise = model(), []
-    table = built.get_input_embeddings()
-    table.weight.data.zero_()
+    embedding = built.get_input_embeddings()
+    embedding.weight.data.zero_()
     built.model.layers[0].register_forward_pre_hook(
         lambda layer, args: noise.append(float(args[0].abs().max()) * layer.training)
     )
@@ -282,7 +282,7 @@ def test_no_hook_outlasts_a_step_that_fails():
 
 @pytest.mark.parametrize("name", ["mamba", "mamba2", "qwen3_5_text", "llama"])
 @pytest.mark.parametrize("embeds", [False, True])
-def test_a_packs_logits_are_its_documents_own_however_the_model_is_called(name, embeds):
+def test_a_packs_logits_are_its_sequences_own_however_the_model_is_called(name, embeds):
     class ByLogits(SFTTrainer):
         def compute_loss(self, model, inputs, **options):
             if embeds:
@@ -295,7 +295,7 @@ def test_a_packs_logits_are_its_documents_own_however_the_model_is_called(name, 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", ["llama", "mamba"])
-def test_a_loop_of_the_users_own_gets_the_fold_and_its_gradients(name, reentrant):
+def test_a_loop_of_the_users_own_gets_prefix_sharing_and_its_gradients(name, reentrant):
     def gradients(kind, **options):
         trainer = run(
             kind,
@@ -306,7 +306,7 @@ def test_a_loop_of_the_users_own_gets_the_fold_and_its_gradients(name, reentrant
         ).trainer
         batches = [trainer.data_collator([row]) for row in trainer.train_dataset]
         sum(trainer.compute_loss(trainer.model.train(), batch, num_items_in_batch=90) for batch in batches).backward()
-        assert trainer.model.config._attn_implementation != "trl_ext_documents" and not trainer.model._forward_hooks
+        assert trainer.model.config._attn_implementation != "trl_ext_tree" and not trainer.model._forward_hooks
         return [weight.grad for weight in trainer.model.parameters()]
 
     torch.testing.assert_close(gradients(SFTTrainer, **LAYOUTS["packed"]), gradients(trl.SFTTrainer), rtol=0, atol=1e-4)

@@ -7,9 +7,11 @@ import torch
 from helpers import numbered_chats, trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TrainerCallback
+from vision_models import seeing, sharing_images
 from vocabularies import chatml_tokenizer, tiny_model
 
-from trl_ext.errors import DataWarning
+from trl_ext import load_data
+from trl_ext.errors import DataWarning, ModelError
 from trl_ext.fold import attention
 
 PACKED = {"packing": True, "max_length": 256, "per_device_train_batch_size": 2, "assistant_only_loss": True}
@@ -25,7 +27,7 @@ class LongestAttention(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("options", [{}, {"share_prefixes": False}, {"per_document_attention": False}])
-def test_a_pack_costs_its_documents_squares_unless_that_is_turned_off(options):
+def test_a_pack_costs_its_sequences_squares_unless_that_is_turned_off(options):
     built = trainer(numbered_chats(12), **PACKED, max_steps=1, **options)
     with LongestAttention() as longest:
         built.train()
@@ -150,28 +152,47 @@ def test_an_overflow_is_not_called_a_leak():
     assert len(trainer(numbered_chats(4), model=model, **PACKED).train_dataset)
 
 
-def test_a_leak_too_small_for_half_precision_to_show_in_the_outputs_stops_the_fold():
+def test_a_leak_too_small_for_half_precision_to_show_in_the_outputs_turns_prefix_sharing_off():
     model = tiny_model(chatml_tokenizer()).bfloat16()
     model.model.embed_tokens.register_forward_hook(
         lambda _, __, out: out + 0.01 * torch.nn.functional.pad(out, (0, 0, 2, -2))
     )
-    with pytest.warns(DataWarning, match="not folded.*would see each other"):
+    with pytest.warns(DataWarning, match="Prefix sharing is off.*would see each other"):
         trainer(numbered_chats(4), model=model, max_steps=1).train()
 
 
-def test_an_argument_that_our_attention_would_ignore_stops_the_fold():
+def test_an_argument_that_our_attention_would_ignore_turns_prefix_sharing_off():
     model = tiny_model(chatml_tokenizer())
     picked = {"indices": torch.zeros(1)}
     model.model.layers[0].self_attn.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | picked), with_kwargs=True
     )
-    with pytest.warns(DataWarning, match="not folded.*takes indices"):
+    with pytest.warns(DataWarning, match="Prefix sharing is off.*takes indices"):
         trainer(numbered_chats(4), model=model, max_steps=1).train()
 
 
-def test_a_model_that_ignores_positions_is_not_folded_in_half_precision_either():
+def test_a_model_that_ignores_positions_gets_no_prefix_sharing_in_half_precision_either():
     model = tiny_model(chatml_tokenizer(), "gpt2").bfloat16()
     model.transformer.wpe.weight.data *= 0.02
     model.transformer.wpe.register_forward_pre_hook(lambda _, args: torch.arange(args[0].shape[1])[None])
-    with pytest.warns(DataWarning, match="not folded.*would see each other"):
+    with pytest.warns(DataWarning, match="Prefix sharing is off.*would see each other"):
         trainer(numbered_chats(4), model=model, max_steps=1).train()
+
+
+def test_a_processor_that_writes_too_few_image_tokens_is_refused_with_both_counts(monkeypatch):
+    processor, model = seeing("llava")
+    monkeypatch.setattr(processor, "patch_size", 8)  # the model's is 4, and the images are 16 by 16
+    with pytest.raises(ModelError, match="writes 4 image tokens where the model makes 16.*processor_init_kwargs"):
+        trainer(load_data(sharing_images()), processor, model, max_steps=1).train()
+
+
+def test_another_failure_on_a_trial_image_only_turns_prefix_sharing_off():
+    processor, model = seeing("llava")
+
+    def fail_in_the_probe(module, args, kwargs):
+        if not module.training and kwargs.get("pixel_values") is not None:
+            raise ValueError("the shapes do not match")
+
+    model.model.register_forward_pre_hook(fail_in_the_probe, with_kwargs=True)
+    with pytest.warns(DataWarning, match="Prefix sharing is off.*fails on a trial image"):
+        trainer(load_data(sharing_images()), processor, model, max_steps=1).train()

@@ -1,4 +1,4 @@
-"""The fold without a trainer."""
+"""Prefix sharing without a trainer."""
 
 import pytest
 import torch
@@ -7,8 +7,8 @@ from peft import PromptTuningConfig, get_peft_model
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from vocabularies import chatml_tokenizer, tiny_model
 
-from trl_ext.fold.plan import FoldOptions
 from trl_ext.fold.scorer import Scorer
+from trl_ext.fold.strategy import FoldOptions
 
 BATCH = DataCollatorForLanguageModeling(0)(sharing_rows())
 
@@ -51,7 +51,7 @@ def test_the_scores_of_a_prompt_tuned_model_are_those_of_the_batchs_own_tokens()
 
 
 @pytest.mark.parametrize("name", ["shift_labels", "score_ids"])
-def test_a_pass_with_targets_of_its_own_is_scored_on_those(name):
+def test_a_forward_pass_with_targets_of_its_own_is_scored_on_those(name):
     model, plain = new_model(), new_model()
     scorer, others = Scorer(model, chatml_tokenizer()), (BATCH["input_ids"] + 1) % 200
     log_probs = plain(BATCH["input_ids"], BATCH["attention_mask"]).logits.log_softmax(-1)
@@ -80,7 +80,7 @@ def test_an_interrupt_leaves_nothing_for_the_next_batch(architecture, where):
     with register(interrupt), pytest.raises(KeyboardInterrupt):
         scorer.score(BATCH).log_probs.sum().backward()
     assert embedding.neftune_noise_alpha == 5 and (hooks_on(model) == hooks or where == "backward")
-    ids = torch.arange(10, 110).view(2, 50)  # nothing to fold, so the hooks leave this one alone
+    ids = torch.arange(10, 110).view(2, 50)  # no padding or shared prefix, so the hooks leave this one alone
     whole = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     for batch in (whole, BATCH):
         torch.testing.assert_close(scorer.score(batch).log_probs, by_logits(plain, batch)[0])

@@ -56,6 +56,9 @@ def forms(path, data):
         "marks": chat(f"<image>{ASK}", "A ferry.") | {"images": [url]},
         "Alpaca": {"instruction": ASK, "input": "", "output": "A ferry.", "images": [path]},
         "transformers": user({"type": "image", "path": path}, TEXT),
+        "a part's value": user({"type": "image", "value": path}, {"type": "text", "value": ASK}),
+        "a part's content": user({"type": "image", "content": path}, {"type": "text", "content": ASK}),
+        "a question's parts": {"question": [{"type": "image_url", "value": url}, TEXT], "answer": "A ferry."},
         "OpenAI": user({"type": "image_url", "image_url": {"url": url, "detail": "low"}}, TEXT),
         "OpenAI's responses": {
             "input": [say("user", [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": ASK}])],
@@ -347,5 +350,5 @@ def test_a_model_that_sees_is_not_trained_blind(row, ignored, message):
 
 
 def test_captions_alone_are_told_that_a_question_is_missing():
-    with pytest.raises(DataError, match="only the column 'caption'. Each row needs a question"):
+    with pytest.raises(DataError, match="the prompt may be a fixed question"):
         load_data([{"image": "a.png", "caption": "A pier."}])

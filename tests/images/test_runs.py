@@ -17,10 +17,9 @@ from safetensors.torch import load_file, save_file
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 from vision_models import as_at_inference, asking, noise, saved, seeing
 
-from trl_ext import DataError, evaluate, load_data
+from trl_ext import DataError, Run, evaluate, load_data
 from trl_ext.cli import main
 from trl_ext.errors import DataWarning, ModelError
-from trl_ext.model import load_model
 
 COLOURS = {"red": (250, 0, 0), "blue": (0, 0, 250)}
 
@@ -81,8 +80,8 @@ def test_a_model_learns_from_its_images_and_each_command_gives_it_them(command, 
     save_file(
         {name: value * (2 if "connector" in name else 1) for name, value in weights.items()}, file, {"format": "pt"}
     )
-    with pytest.raises(ModelError, match="not the model that was trained"):
-        load_model("out-export")
+    with pytest.raises(ModelError, match="doesn't reproduce the trained model"):
+        Run("out-export").load_model()
 
 
 def test_an_adapter_is_exported_and_compared_with_its_base(command):
@@ -106,6 +105,7 @@ def test_a_run_resumes_wherever_its_images_lie_but_not_with_a_changed_one():
     (resumed := built("moved")).train("moved/out/checkpoint-1")
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
     saved(7, name="moved/1.png")
+    Path("1.png").unlink()  # else the path would name two files
     with pytest.raises(DataError, match="Can't resume.*the data changed"):
         built("moved").train("moved/out/checkpoint-1")
     with pytest.raises(DataError, match="1.png was changed or removed"):
@@ -160,3 +160,22 @@ def test_held_out_rows_keep_their_images_under_a_formatting_func_and_in_another_
     monkeypatch.chdir("out")
     result = evaluate(".", samples=0)
     assert (result.rows, result.eval_loss) == (2, pytest.approx(loss, abs=1e-4))
+
+
+def test_held_out_images_are_found_after_they_moved(command, monkeypatch):
+    Path("old").mkdir()
+    for name in ("base", "data"):
+        shutil.move(name, "old")
+    monkeypatch.chdir("old")
+    flags = "--use_peft false --eval_fraction 0.5 --max_steps 2"
+    assert command(f"train base data/rows.jsonl --output_dir out {flags}")[0] == 0
+    loss = pytest.approx(json.loads(Path("out/trainer_state.json").read_text())["best_metric"], abs=1e-4)
+    monkeypatch.chdir("..")
+    Path("old").rename("new")
+    result = evaluate("new/out", samples=0)
+    assert (result.rows, result.held_out, result.eval_loss) == (1, True, loss)
+    Path("new/data").rename("elsewhere")
+    assert evaluate("new/out", "elsewhere/rows.jsonl", samples=0).eval_loss == loss
+    Path("new/out/trl_ext_config.yaml").unlink()  # as a run of SFTTrainer has none
+    with pytest.raises(DataError, match="Name the data.*their images have moved"):
+        evaluate("new/out")

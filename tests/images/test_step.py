@@ -13,8 +13,8 @@ from vision_models import FAMILIES, asking, row_by_row, saved, seeing, sharing_i
 
 from trl_ext import load_data
 from trl_ext.errors import DataWarning, ModelError
-from trl_ext.fold import Cutting
-from trl_ext.train.memory import AtTrainBegin
+from trl_ext.fold import Splitter
+from trl_ext.training import AtTrainBegin
 
 ONE_UPDATE = SGD | {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 3, "bf16": False}
 ONE_UPDATE["use_cpu"] = not ON_GPU
@@ -31,7 +31,7 @@ def trained(processor, model, rows=None, given=None, **options):
         warnings.simplefilter("always")
         built = trainer(load_data(rows or sharing_images()), processor, model, given=given, **ONE_UPDATE | options)
         built.train()
-    return built, [str(each.message) for each in caught if each.category is DataWarning and "fold" in str(each.message)]
+    return built, [str(w.message) for w in caught if w.category is DataWarning and "sharing" in str(w.message)]
 
 
 def assert_is_the_models_own(built, reference):
@@ -72,7 +72,7 @@ def test_an_image_is_encoded_once_an_update_and_its_tokens_are_shared():
 
 
 def test_passes_that_share_an_image_add_up_its_gradients(monkeypatch):
-    monkeypatch.setattr(Cutting, "largest", lambda self, longest: longest)
+    monkeypatch.setattr(Splitter, "largest", lambda self, longest: longest)
     (processor, model), calls = seeing(), {"images": [], "tokens": []}
     built, _ = trained(processor, model, given=counting(model, calls))
     assert len(calls["tokens"]) >= 6 and len(calls["images"]) < 2 * built.data_reports["train"].images
@@ -117,8 +117,8 @@ def test_the_memory_plan_counts_the_tower():
         processor, model = seeing()
         tower = model.model.vision_model.encoder
         tower.layers = torch.nn.ModuleList(copy.deepcopy(tower.layers[0]) for _ in range(layers))
-        plan = trained(processor, model, max_steps=1)[0]._updates.plan
-        return plan.memory(plan.ladder[0]).peak(1000, 0)
+        plan = trained(processor, model, max_steps=1)[0]._step.plan
+        return plan.activations(plan.levels[0]).peak(1000, 0)
 
     # A token is 4 patches, of which each layer keeps at least 6 vectors of 16 floats.
     assert needed(12) - needed(2) > 10 * 1000 * 2 * 6 * 16 * 4

@@ -1,13 +1,17 @@
 """Held-out rows are held out."""
 
+import json
+
 import pytest
+import xxhash
 from helpers import chat, config, dataset, prepare, trainer
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from vocabularies import chatml_tokenizer
 
 from trl_ext import DataError, load_data
 from trl_ext.core.settings import Settings
+from trl_ext.load import row_digests
 from trl_ext.load.splits.holdout import hold_out
 
 FORMS = {
@@ -30,6 +34,53 @@ def test_rows_that_agree_up_to_their_last_answer_stay_on_one_side(form):
         assert {pairs[n][0] for n in training}.isdisjoint(pairs[n][0] for n in held_out)
 
     check()
+
+
+def drawn(numbers, share, form="chat", **options):
+    def row(number):
+        if form == "ids":
+            return {"input_ids": [9, 9, number, 5], "completion_mask": [0, 0, 0, 1]}
+        return FORMS[form](f"Q{number}", "A")
+
+    return set(hold_out(dataset([row(n) | {"number": n} for n in numbers]), share, Settings(**options))[1]["number"])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_hold_outs_nest_whatever_rows_are_added_removed_or_reordered(form):
+    shares = st.floats(0.05, 0.7)
+    versions = st.lists(st.integers(0, 39), min_size=10, unique=True)
+
+    @settings(max_examples=20)
+    @given(versions, shares, versions, shares, st.integers(0, 9), st.randoms(use_true_random=False))
+    def check(first, share, second, other_share, seed, random):
+        one, other = drawn(first, share, form, seed=seed), drawn(second, other_share, form, seed=seed)
+        assert len(one) == max(1, round(share * len(first)))
+        assert one == drawn(random.sample(first, len(first)), share, form, seed=seed)
+        assert one & set(second) <= other or other & set(first) <= one
+
+    check()
+
+
+def test_the_seed_and_the_prompt_choose_and_the_dialect_and_the_answer_dont():
+    def held_out(row, **options):
+        rows = dataset([row(f"Q{n}") | {"number": n} for n in range(60)])
+        return set(hold_out(rows, 0.1, Settings(**options))[1]["number"])
+
+    first = held_out(lambda prompt: chat(prompt, "A"))
+    assert first == held_out(lambda prompt: {"question": prompt, "answer": "B"})
+    assert first != held_out(lambda prompt: chat(prompt, "A"), seed=1)
+    assert drawn(range(60), 0.1, "prompt") == drawn(range(60), 0.1, "prompt", prompt_as_chat=True)
+
+
+def test_most_of_a_hold_out_stays_when_rows_are_added_and_reordered():
+    before, after = drawn(range(400), 0.1), drawn(reversed(range(440)), 0.091)
+    assert len(after) == 40 and len(before & after) == 40 - len(after - set(range(400))) > 30
+
+
+def test_tokenized_rows_keep_the_digests_that_runs_stored():
+    rows = [[1, 20, 300], [], [7]]
+    expected = [xxhash.xxh3_64_intdigest(json.dumps(ids).encode()) for ids in rows]
+    assert row_digests(dataset([{"input_ids": ids} for ids in rows]), Settings()) == expected
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -57,9 +108,8 @@ def test_the_trainer_holds_rows_out_and_evaluates_on_them():
         config(eval_fraction=1.5)
 
 
-@pytest.mark.parametrize("load", [dataset, load_data])
-def test_the_trainer_evaluates_on_the_rows_that_a_split_column_marks(load):
-    run = trainer(load([chat(f"Q{n}", "A") | {"split": "dev" if n < 2 else "train"} for n in range(7)]))
+def test_the_trainer_evaluates_on_the_loaded_rows_that_a_split_column_marks():
+    run = trainer(load_data([chat(f"Q{n}", "A") | {"split": "dev" if n < 2 else "train"} for n in range(7)]))
     assert (len(run.train_dataset), len(run.eval_dataset)) == (5, 2)
 
 

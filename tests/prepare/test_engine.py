@@ -42,10 +42,14 @@ def any_size_pays(monkeypatch):
 
 def mixed_chats(count):
     draw = random.Random(0)
-    return [
-        chat(*("".join(draw.choices(WORDS, k=draw.randint(0, 12))) for _ in range(draw.choice([2, 4]))))
-        for _ in range(count)
-    ]
+
+    def text():
+        return "".join(draw.choices(WORDS, k=draw.randint(0, 12)))
+
+    def answer():
+        return said if (said := text()).strip() else said + "A"
+
+    return [chat(*(text() if n % 2 == 0 else answer() for n in range(draw.choice([2, 4])))) for _ in range(count)]
 
 
 def both(rows, tok, **options):

@@ -1,8 +1,6 @@
 """With max_length unset, nothing is cut or dropped."""
 
-import copy
 import json
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -11,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vocabularies import chatml_tokenizer, small_tokenizer, template, tiny_model
 
-from trl_ext import DataError, MaskedDataError, SFTConfig, load_data
+from trl_ext import DataError, MaskedDataError, load_data
 from trl_ext.cli import main
 
 END = "<|im_end|>"
@@ -106,14 +104,6 @@ def test_a_length_that_is_set_truncates_and_none_sets_no_limit():
     assert [len(ids) for ids in prepare(rows, TOK, max_length=None).dataset["input_ids"]] == [3001]
 
 
-def test_the_length_stays_unset_in_a_copy_and_is_a_number_to_other_code():
-    config = SFTConfig(packing=True)
-    assert json.loads(config.to_json_string())["max_length"] == "auto" and f"{config.max_length}" == "2048"
-    for other in (copy.deepcopy(config), replace(config), SFTConfig(max_length=config.to_dict()["max_length"])):
-        assert other.to_dict()["max_length"] == "auto"
-    assert SFTConfig(max_length=2048).to_dict()["max_length"] == 2048
-
-
 @pytest.mark.parametrize("mode", ["keep_start", "keep_end"])
 def test_with_the_loss_on_every_token_a_chat_whose_answer_is_cut_off_is_fully_masked(mode):
     row = chat("x" * 200, "A") if mode == "keep_start" else chat("Q", "A", "x" * 200)
@@ -128,7 +118,7 @@ def test_with_the_loss_on_every_token_a_chat_whose_answer_is_cut_off_is_fully_ma
         prepare([chat("Anyone?")], TOK, **options)
 
 
-def test_unrolling_is_reported_and_its_cost_is_bounded():
+def test_unrolling_is_reported_with_its_cost():
     tok = small_tokenizer(template("qwen3_5_nothink"))
 
     @cache
@@ -139,4 +129,3 @@ def test_unrolling_is_reported_and_its_cost_is_bounded():
 
     assert report(40).unroll_multiple == pytest.approx(report(40).tokens / report(40, unroll_reasoning=False).tokens)
     assert "x the tokens; unroll_reasoning=False" in str(report(2)) and list(report(40).events) == ["unrolled"]
-    assert report(128).tokens == 2 * report(64).tokens and "cut_to_unroll" in report(128).events

@@ -2,6 +2,8 @@
 
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/released/freeze.py tests/released/COMMIT
 
+With `--surface` in place of the folder, it only rewrites `surface.txt`.
+
 The rows and the template are model-written, and the model is random.
 """
 
@@ -23,11 +25,22 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import trl_ext
+from trl_ext import errors
 from trl_ext.cli import main
 
+SURFACE = Path(__file__).resolve().with_name("surface.txt")
 TEMPLATE = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
 DATA = {"assistant_only_loss": True, "packing": True, "max_length": 32, "on_bad_rows": "drop"}
 RUN = {"per_device_train_batch_size": 2, "max_steps": 6, "optim": "sgd", "report_to": "none", "disable_tqdm": True}
+# The classes of `trl_ext.errors` that reach a caller.
+ERRORS = ("DataError", "DataWarning", "Interrupted", "MaskedDataError", "ModelError")
+# The manual has these words, but for other things.
+NOT_SHOWN = {
+    "member of a plan  rows",
+    "member of a tally  rows",
+    "member of a report  rows_in",
+    *(f"attribute of an evaluation  {name}" for name in ("model", "tool_calls", "trained_tokens")),
+}
 
 
 def sources(folder):
@@ -74,9 +87,9 @@ def members(value):
     return [name for name in dir(value) if not name.startswith("_") and name not in ("add", "drop", "record")]
 
 
-def surface(tokenizer, rows):
+def surface(model, rows):
     """One line for each thing that a program may rely on. What comes unchanged from TRL is TRL's to keep."""
-    groups = {"name": trl_ext.__all__}
+    tokenizer, groups = AutoTokenizer.from_pretrained(model), {"name": trl_ext.__all__}
     for name in trl_ext.__all__:
         value = getattr(trl_ext, name)
         if name not in ("SFTConfig", "SFTTrainer", "DataError"):
@@ -87,6 +100,9 @@ def surface(tokenizer, rows):
                 for base in (ValueError, trl_ext.DataError, trl.SFTConfig, trl.SFTTrainer)
                 if issubclass(value, base)
             ]
+    for name in ERRORS:
+        bases = (ValueError, KeyboardInterrupt, UserWarning, trl_ext.DataError)
+        groups[f"base of errors.{name}"] = [base.__name__ for base in bases if issubclass(getattr(errors, name), base)]
     ours = [spec for spec in dataclasses.fields(trl_ext.SFTConfig) if spec.name in trl_ext.SFTConfig.__annotations__]
     groups["config field"] = [f"{spec.name}={spec.default!r}" for spec in ours]
     groups["choice"] = [f"{spec.name}={choice}" for spec in ours for choice in spec.metadata.get("choices", ())]
@@ -96,6 +112,7 @@ def surface(tokenizer, rows):
         groups[f"flag of {command}"] = sorted(set(flags) - set(stock._option_string_actions))
     prepared = trl_ext.prepare_dataset(rows, tokenizer, trl_ext.SFTConfig(**DATA))
     report = prepared.report
+    evaluation = trl_ext.evaluate(model, rows, samples=1, max_new_tokens=1)
     results = {
         "a prepared split": prepared,
         "a report": report,
@@ -105,6 +122,7 @@ def surface(tokenizer, rows):
         "the collator": trl_ext.DataCollatorForCompletionOnlyLM(":", tokenizer=tokenizer),
     }
     groups |= {f"member of {name}": members(value) for name, value in results.items()}
+    groups["attribute of an evaluation"] = members(evaluation)
     groups["key of a saved report"] = list(report.to_dict())
     return sorted(f"{group}  {item}" for group, items in groups.items() for item in items)
 
@@ -121,9 +139,16 @@ def shown_in_the_manual(lines, checkout):
     def is_shown(line):
         group, item = line.split("  ", 1)
         name = re.search(r"[a-zA-Z]\w*", item)[0]
+        if group.startswith("base of errors"):  # the manual promises these as a whole
+            return True
         return item[0].isdigit() or name in (attributes if group.startswith("member") else words)
 
-    return list(filter(is_shown, lines))
+    return [line for line in lines if is_shown(line) and line not in NOT_SHOWN]
+
+
+def freeze_surface(model, rows):
+    lines = shown_in_the_manual(surface(model, rows), Path(trl_ext.__file__).parent.parent)
+    SURFACE.write_text("\n".join(lines) + "\n")
 
 
 def write_model(folder):
@@ -156,13 +181,15 @@ def freeze():
             shutil.copytree("run/checkpoint-2", "checkpoint-2")
             shutil.copy("run/data_report.json", ".")
     Path("runs.json").write_text(json.dumps(runs, indent=1) + "\n")
-    lines = surface(AutoTokenizer.from_pretrained("model"), sources(Path())["file"])
-    lines = shown_in_the_manual(lines, Path(trl_ext.__file__).parent.parent)
-    Path(__file__).with_name("surface.txt").write_text("\n".join(lines) + "\n")
+    freeze_surface("model", sources(Path())["file"])
     for folder in ("model", "run"):
         shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
-    os.chdir(sys.argv[1])
-    freeze()
+    if sys.argv[1] == "--surface":
+        os.chdir(SURFACE.with_name("2f2e370"))  # any stored model and rows will do
+        freeze_surface("checkpoint-2", sources(Path())["file"])
+    else:
+        os.chdir(sys.argv[1])
+        freeze()

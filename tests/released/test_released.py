@@ -58,7 +58,8 @@ def resume(source, rows=None, **options):
 
 
 def test_nothing_has_left_the_public_surface():
-    now = surface(tokenizer(), sources(Path())["file"])
+    now = surface(CHECKPOINT, sources(Path())["file"])
+    now += [line.partition("=")[0] for line in now if line.startswith("argument")]  # one may gain a default
     assert [line for line in Path(__file__).with_name("surface.txt").read_text().splitlines() if line not in now] == []
 
 

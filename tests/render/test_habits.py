@@ -153,22 +153,16 @@ def test_content_may_spell_a_placeholder(word):
             ]
 
 
-def test_only_reasoning_may_vanish_beside_a_call():
+def test_text_beside_a_call_is_not_taken_for_reasoning():
     def row(text):
         return load_data([{"messages": [say("user", "Q"), say("assistant", text, tool_calls=[call({})])]}])
 
     tok = small_tokenizer(template("llama3_1"))
     assert "reasoning_not_rendered" in prepare(row("<think>Hm.</think>"), tok, on_unrendered="omit").report.events
     for text in ("<b>Wait.</b>", "<think>Hm.</think><b>Wait.</b>", "Wait.<br>"):
-        with pytest.raises(DataError, match="drops the text of message 1"):
-            prepare(row(text), tok, on_unrendered="omit")
-
-
-def test_calls_that_a_template_cant_write_as_one_turn_stay_apart_and_are_counted():
-    row = {"messages": [say("user", "Q"), *(say("tool_call", json.dumps({"name": name})) for name in "ab")]}
-    with pytest.warns(DataWarning, match="as separate turns"):
-        [runs] = trained([row], small_tokenizer(template("llama3_1")), assistant_only_loss=True)
-    assert runs == [f'{{"name": "{name}", "parameters": {{}}}}<|eot_id|>' for name in "ab"]
+        with pytest.raises(DataError, match="never writes the row's reasoning|drops the text of message 1"):
+            prepare(row(text), tok)
+        assert "text_not_rendered" in prepare(row(text), tok, on_unrendered="omit").report.events
 
 
 WORDS = ["a", " ", "\n", "\x1c", '"', "\\", "é", "<b>", "</think>", "</tool_call>", END, "null", "{", "Query"]

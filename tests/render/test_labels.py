@@ -146,7 +146,7 @@ def test_generation_tags_are_honoured_and_weights_still_apply():
     source = "{% for m in messages %}[{{ m.role }}]{% if m.role == 'assistant' %}{% generation %}{{ m.content }}!{% endgeneration %}?{% else %}{{ m.content }}{% endif %}{% endfor %}"
     row = chat("1", "A", "2", "", "3", "C")
     row["messages"][5]["weight"] = 0
-    assert answers([row], small_tokenizer(source)) == [["A!", "!"]]
+    assert answers([row], small_tokenizer(source), on_bad_answers="keep") == [["A!", "!"]]
 
 
 def test_tags_do_not_train_the_newline_behind_the_stop_token():

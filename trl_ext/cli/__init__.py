@@ -1,15 +1,21 @@
 """The `trl-ext` command. Nothing heavy is imported until a command runs."""
 
 import argparse
+import signal
 import sys
-import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
 
-from trl_ext.cli.flags import answer_at_once
-from trl_ext.cli.status import COMMANDS, DATA_FAILURE, USAGE_ERROR, UsageError
-from trl_ext.errors import DataError, DataWarning, Interrupted, ModelError
+from trl_ext.cli.flags import COMMANDS, FAILED, USAGE_ERROR, answer_at_once
+from trl_ext.errors import (
+    DataError,
+    IncompatibleLibrary,
+    Interrupted,
+    MaskedDataError,
+    ModelError,
+    UsageError,
+    library_imports,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,31 +32,24 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         answer_at_once(command, arguments[1:])
-    except UsageError as error:
+        with library_imports():
+            run = import_module(f"trl_ext.cli.{command}").run
+    except (UsageError, IncompatibleLibrary) as error:
         print("Error:", *(ascii(line)[1:-1] for line in str(error).split("\n")), file=sys.stderr)
-        return USAGE_ERROR
+        return USAGE_ERROR if isinstance(error, UsageError) else FAILED
 
-    from trl_ext.report import printable
+    from trl_ext.report import plain_warnings, printable
+    from trl_ext.training import surviving_closed_output
 
-    with warnings.catch_warnings():
-        show_other = warnings.showwarning
-
-        def show(message: Any, category: type[Warning], *where: Any, **options: Any) -> None:
-            if issubclass(category, DataWarning):
-                print(f"Warning: {printable(str(message))}", file=sys.stderr)
-            else:
-                show_other(message, category, *where, **options)
-
-        warnings.showwarning = show
-        warnings.simplefilter("default", DataWarning)  # they are part of what the command says
+    with plain_warnings():
         try:
-            return import_module(f"trl_ext.cli.{command}").run(arguments[1:])
-        except Interrupted as stopped:
-            print(f"{printable(str(stopped))} The same command does that.", file=sys.stderr)
-            return 128 + stopped.signal
-        except (DataError, ModelError, UsageError, OSError) as error:
-            label = "Error" if isinstance(error, UsageError | OSError) else type(error).__name__
-            print(f"{label}: {printable(str(error))}", file=sys.stderr)
-            for note in getattr(error, "__notes__", ()):
-                print(printable(note), file=sys.stderr)
-            return USAGE_ERROR if isinstance(error, UsageError) else DATA_FAILURE
+            return run(arguments[1:])
+        except KeyboardInterrupt as stopped:
+            with surviving_closed_output():
+                print(printable(str(stopped) or "Stopped by SIGINT."), file=sys.stderr)
+            return 128 + (stopped.signal if isinstance(stopped, Interrupted) else signal.SIGINT)
+        except (DataError, ModelError, UsageError, IncompatibleLibrary, OSError) as error:
+            public = (kind.__name__ for kind in (MaskedDataError, DataError, ModelError) if isinstance(error, kind))
+            label = next(public, "Error")
+            print(printable("\n".join([f"{label}: {error}", *getattr(error, "__notes__", ())])), file=sys.stderr)
+            return USAGE_ERROR if isinstance(error, UsageError) else FAILED

@@ -31,7 +31,16 @@ from trl_ext.core.columns import (
     plain_name,
     without_token_columns,
 )
-from trl_ext.core.inspection import has_hooks, is_peft_model, language_model_of, local_shard, untouched, uses_tf32
+from trl_ext.core.hardware import Hardware, parallelism_in
+from trl_ext.core.inspection import (
+    has_hooks,
+    is_peft_model,
+    language_model_of,
+    local_shard,
+    transformers_class_of,
+    untouched,
+    uses_tf32,
+)
 from trl_ext.core.ragged import cut_into_pieces, join_slices, list_array, offsets_of, ranges, shared_prefixes
 from trl_ext.core.ranks import (
     acting_alone,
@@ -45,16 +54,13 @@ from trl_ext.core.ranks import (
 )
 from trl_ext.core.settings import (
     AUTO,
-    AUTO_PACK_LENGTH,
     CHOICES,
-    FIRST_DEFAULTS,
     NOT_IN_RESULT,
     PACKING_STRATEGIES,
     Identity,
     Settings,
     as_names,
     is_weight,
-    with_later_options,
 )
 from trl_ext.core.sizes import as_size, in_units
 from trl_ext.core.storage import (
@@ -83,6 +89,7 @@ from trl_ext.core.tokenizer import (
     is_template_file,
     resolved_template,
     shipped_templates,
+    stated_context_length,
     stored_context_length,
     tokenizer_of,
 )

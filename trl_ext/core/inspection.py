@@ -17,8 +17,7 @@ def untouched(model: nn.Module, device: torch.device) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     devices = [] if device.type in ("cpu", "xla") else [device]
     for module, _ in modes:
-        # Dropout is off. But on a CPU, bitsandbytes repacks a quantized layer for good once it runs in eval mode.
-        module.training = any(hasattr(weight, "quant_state") for weight in module.parameters(recurse=False))
+        module.training = False
     try:
         with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
             yield
@@ -30,6 +29,12 @@ def untouched(model: nn.Module, device: torch.device) -> Iterator[None]:
 def is_peft_model(model: nn.Module) -> bool:
     """Whether PEFT wraps the model. accelerate's function reads the packages' metadata at each call."""
     return hasattr(model, "active_peft_config")
+
+
+def transformers_class_of(model: nn.Module) -> type:
+    """Return the model's own class, from under PEFT's wrapper and the subclass that FSDP2 makes of it."""
+    inner = model.get_base_model() if is_peft_model(model) else model
+    return next(kind for kind in type(inner).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
 def language_model_of(backbone: nn.Module) -> nn.Module:

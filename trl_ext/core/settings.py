@@ -1,7 +1,7 @@
 """The validated options that decide the content of a prepared dataset, independent of TRL."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Final, Literal, NamedTuple, Self
 
 from trl_ext.errors import require_choice, require_positive
@@ -13,7 +13,7 @@ AUTO_PACK_LENGTH = 2048
 
 
 class PackingStrategy(NamedTuple):
-    isolates: bool = True  # a pack's documents can't see each other, and `seq_lengths` tells them apart
+    isolates: bool = True  # a pack's sequences can't see each other, and `seq_lengths` tells them apart
     fills_in_order: bool = False
     splits: bool = False  # an overlong row is spread over several packs
     shares: bool = False  # a prefix that a pack's rows share counts once towards its size
@@ -38,14 +38,11 @@ CHOICES = {
     "on_duplicates": ("count", "drop"),
     "tokenizer_engine": ("auto", "tokenizers"),
     "on_unrendered": ("error", "omit"),
+    "on_bad_answers": ("error", "keep"),
     "hold_out_by": ("prompt", "row"),
 }
 # These change how the work is done or checked, never its result.
 NOT_IN_RESULT = ("max_masked_fraction", "tokenizer_engine", "dataset_num_proc")
-# What unset options meant up to version 0.1.0. What that version stored keeps these values.
-FIRST_DEFAULTS = {"max_length": 1024, "assistant_only_loss": False, "on_unrendered": "omit", "hold_out_by": "row"}
-
-
 _TEXT_OPTIONS = {
     **dict.fromkeys(("response_template", "instruction_template"), "the marker's text"),
     **dict.fromkeys(("weight_column", "source_column"), "a column's name"),
@@ -66,7 +63,7 @@ class Settings:
     """The options for preparing data; each field but `context` mirrors the `SFTConfig` field of its name.
 
     Checkpoints and prepared folders store these names. Where a new field's default doesn't do what was done without it,
-    it must be None, and the old behaviour must be listed in a table such as `FIRST_DEFAULTS`.
+    it must be None, and the old behaviour must be listed in `trl_ext.legacy`.
     """
 
     max_length: int | Literal["auto"] | None = AUTO
@@ -100,16 +97,18 @@ class Settings:
     system_prompt: str | None = None
     ignore_columns: list[str] | None = None
     on_unrendered: str | None = None
+    on_bad_answers: str | None = None
     eval_fraction: float | None = None
     hold_out_by: str | None = None
+    prompt_as_chat: bool | None = None
+    read_columns_by_name: bool | None = None
+    legacy_hold_out: bool | None = None
     context: int | None = None  # the most tokens that the model takes, if that is known
 
     @classmethod
     def from_args(cls, args: object) -> Self:
         """Read our config or TRL's, where our fields take their defaults."""
         values: dict[str, Any] = {spec.name: getattr(args, spec.name, spec.default) for spec in fields(cls)}
-        if getattr(values["max_length"], "is_unset", False):
-            values["max_length"] = AUTO
         if values["packing_strategy"] == "binpack":
             values["packing_strategy"] = "bfd"
         return cls(**values)
@@ -234,21 +233,14 @@ class Settings:
         )
 
     @property
+    def prefers_text(self) -> bool:
+        """Whether a text column goes before the formats that TRL doesn't read."""
+        return bool(self.response_template) or not self.wants_answers_only
+
+    @property
     def asks_for_weights(self) -> bool:
         return bool(self.weight_column or self.prompt_loss_weight) or self.loss_reduction == "example"
 
     @property
     def asks_for_sources(self) -> bool:
         return bool(self.source_column or self.source_shares)
-
-
-def with_later_options(stored: Identity) -> Identity:
-    """Give each option that `stored` predates the value that describes what was done without it.
-
-    Rules 1 stored no `eval_fraction`, so it stays unknown. The digest of the training rows covers it.
-    """
-    if "tokenizer" not in stored:  # of data that we didn't prepare
-        return stored
-    unknown = (*NOT_IN_RESULT, "seed", "context", "eval_fraction")
-    defaults = {name: value for name, value in asdict(Settings()).items() if name not in unknown}
-    return defaults | FIRST_DEFAULTS | {"rules": 1} | stored

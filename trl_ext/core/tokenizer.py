@@ -60,15 +60,16 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return longest
 
 
-def stored_context_length(name: str, tokenizer: Tokenizer, **options: Any) -> int | None:
-    """Return a model's context length from its config, without loading the model.
+def stated_context_length(tokenizer: Tokenizer) -> int | None:
+    return tokenizer.model_max_length if tokenizer.model_max_length < 1 << 30 else None
 
-    `options` are those of its `from_pretrained`, which may override its config.
-    """
+
+def stored_context_length(tokenizer: Tokenizer) -> int | None:
+    """Return the context length of the model beside the tokenizer, without loading the model."""
     try:
-        return context_length(AutoConfig.from_pretrained(name, **options))
+        return context_length(AutoConfig.from_pretrained(tokenizer.name_or_path))
     except (OSError, ValueError):  # a tokenizer on its own
-        return tokenizer.model_max_length if tokenizer.model_max_length < 1 << 30 else None
+        return stated_context_length(tokenizer)
 
 
 def is_template_file(path: str) -> bool:

@@ -11,14 +11,23 @@ from trl_ext.dialects.columns.images import (
     with_columns_of_images,
     with_each_image,
 )
-from trl_ext.dialects.columns.marks import VAGUE_MARKS
-from trl_ext.dialects.columns.optional import OPTIONAL_COLUMNS
+from trl_ext.dialects.columns.marks import MARK_COLUMNS, MEDIA, ROW_WEIGHTS, VAGUE_MARKS, as_number
+from trl_ext.dialects.columns.optional import CONTENT_COLUMNS, OPTIONAL_COLUMNS
 from trl_ext.dialects.columns.readings import IGNORED, SPLIT, reading_of, require_not_merged
-from trl_ext.dialects.columns.unused import count_unused, further_keys, texts_in, unused_columns, worth_naming
+from trl_ext.dialects.columns.unused import count_unused, further_keys, texts_in, unused_columns, words_in, worth_naming
 from trl_ext.dialects.converters import with_message_cells
-from trl_ext.dialects.finding_images import has_images, is_filled, sign_of_unread_images
+from trl_ext.dialects.messages.image_parts import GEMINI_FILES, IMAGE_TYPES
 from trl_ext.dialects.messages.normalize import is_message, normalize_messages, shown_role
 from trl_ext.dialects.messages.turns import join_calls, untag_results
 from trl_ext.dialects.plain import convert_plain
-from trl_ext.dialects.reader import ReadRows, RowReader
-from trl_ext.dialects.shapes import EXPECTED_COLUMNS, Shape, convert, is_settings, known_shapes, matching, parse
+from trl_ext.dialects.reader import ColumnScope, ReadRows, RowReader
+from trl_ext.dialects.shapes import (
+    TEXT_COLUMNS,
+    Shape,
+    convert,
+    is_metadata,
+    known_shapes,
+    matching,
+    parse,
+    shape_of,
+)

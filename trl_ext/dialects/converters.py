@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import cast
 
 from trl_ext.core import TOKEN_COLUMNS, WEIGHTS, Json, Row, as_text, decoded, is_python_literal, take
-from trl_ext.dialects.canonical import SYSTEM_ROLES, Message
+from trl_ext.dialects.canonical import SYSTEM_ROLES, Message, Tools
 from trl_ext.dialects.columns.unused import contains
 from trl_ext.dialects.messages.image_parts import is_image_part
 from trl_ext.dialects.messages.normalize import are_messages, is_message, normalize_messages
@@ -21,7 +21,7 @@ SYSTEM_COLUMNS = ("system", "system_prompt", "systemInstruction", "system_instru
 
 def chat_options(row: Row, *, wrap_tools: bool) -> Row:
     options: Row = {}
-    tools = normalize_tools(take(row, "tools"), wrap=wrap_tools) or normalize_tools(take(row, "functions"), wrap=True)
+    tools = _tools_in(row, "tools", wrap=wrap_tools) or _tools_in(row, "functions", wrap=True)
     config = row.get("toolConfig")
     if isinstance(config, str) and config.lstrip().startswith("{"):
         config = decoded(config, "'toolConfig'")
@@ -35,6 +35,12 @@ def chat_options(row: Row, *, wrap_tools: bool) -> Row:
             raise BadRow("'chat_template_kwargs' must be an object")
         options["chat_template_kwargs"] = kwargs
     return options
+
+
+def _tools_in(row: Row, column: str, *, wrap: bool) -> Tools:
+    """A column that holds no JSON object, such as a list of drills and saws, stays data."""
+    text = str(row.get(column) or "").strip()
+    return normalize_tools(take(row, column), wrap=wrap) if "{" in text or text in ("", "[]", "null", "nan") else None
 
 
 def _with_system(messages: Json, row: Row) -> Json:
@@ -148,6 +154,12 @@ def read_prompt_completion(row: Row) -> Row:
     if not isinstance(completion, list):
         completion = read_side(completion, "assistant", "completion")
     return {"prompt": prompt, "completion": completion, **chat_options(row, wrap_tools=False)}
+
+
+def as_exchange(prompt: str, completion: str) -> Row:
+    """The one space that parts a completion from its prompt is no part of an answer."""
+    answer = {"role": "assistant", "content": re.sub("^ (?! )", "", completion)}
+    return {"prompt": [{"role": "user", "content": prompt}], "completion": [answer]}
 
 
 def with_message_cells(row: Row, columns: tuple[str, ...], *, is_table_row: bool) -> Row:

@@ -16,8 +16,9 @@ from trl_ext.dialects.columns.optional import (
 )
 from trl_ext.dialects.columns.readings import IGNORED, reading_of
 from trl_ext.dialects.columns.unused import unused_columns
+from trl_ext.dialects.converters import as_exchange
 from trl_ext.dialects.messages.message_keys import read_message_keys
-from trl_ext.dialects.messages.tools import without_flat_tools
+from trl_ext.dialects.messages.tools import nested_tool
 from trl_ext.dialects.preferences import read_pair, with_chosen
 from trl_ext.dialects.shapes import Shape, as_loaded, convert, known_shapes, matching, parse, shape_of
 from trl_ext.errors import BadRow, DataError
@@ -30,6 +31,15 @@ class ReadRows(NamedTuple):
     rows: list[Chat | Text | BadRow]
 
 
+class ColumnScope(NamedTuple):
+    """What only the whole dataset tells about its columns."""
+
+    unread: frozenset[str] = frozenset()  # optional columns and marks that are only data here
+    is_converted: bool = False  # by loading
+    finished_shape: str | None = None  # the one of TRL's that the user's own dataset has
+    is_like_a_file: bool = False  # where a public format goes before a `text` column
+
+
 class RowReader:
     """Reads the rows of one dataset, whose columns are known before its first row."""
 
@@ -37,13 +47,8 @@ class RowReader:
     columns: set[str]  # those that are read
     readings: dict[str, str]  # for the report: how each column was read in the rows so far
 
-    def __init__(
-        self, columns: Collection[str], settings: Settings, classes: Collection[str] = (), *, is_converted: bool = False
-    ) -> None:
-        """Choose the shapes and columns to read.
-
-        `classes` are columns that contain data under a mark's name. `is_converted` rows come from loading.
-        """
+    def __init__(self, columns: Collection[str], settings: Settings, scope: ColumnScope | None = None) -> None:
+        scope, self._as_chat = scope or ColumnScope(), settings.prompt_as_chat
         self._system_prompt = settings.system_prompt
         self._ignored = set(map(plain_name, settings.ignore_columns or ()))
         self._named = {settings.weight_column, settings.source_column, SOURCE_NAME}  # used by later stages
@@ -52,7 +57,8 @@ class RowReader:
             self.readings |= {name: reading} if name else {}
         columns = [name for name in columns if not self.ignores(name)]
 
-        prefer_text = bool(settings.response_template) or not settings.wants_answers_only
+        is_text_named = bool(settings.response_template) or settings.dataset_text_field != "text"
+        prefer_text = settings.prefers_text and (is_text_named or not scope.is_like_a_file)
         known, present = known_shapes(settings.dataset_text_field, prefer_text=prefer_text), set(columns)
         # A name in other case counts where no column has the name itself. Ids are read by their exact names.
         ours = {name.lower(): name for shape in known[1:] for name in shape.columns} | OPTIONAL_COLUMNS
@@ -62,13 +68,14 @@ class RowReader:
             if (new := ours.get(plain_name(name))) and new not in present and name not in self._named
         }
         shapes = matching(known, present) or matching(known, present | theirs.keys())
+        shapes = [shape for shape in shapes if scope.finished_shape in (None, shape.name)]
         self._shapes = shapes[:1] if "input_ids" in present else shapes
-        if is_converted:
+        if scope.is_converted:
             self._shapes = list(map(as_loaded, self._shapes))
 
-        not_ours = self._named | {*(ROW_WEIGHTS if settings.weight_column else ())}
+        self._unread = {name for name in OPTIONAL_COLUMNS.values() if plain_name(name) in scope.unread}
+        not_ours = self._named | self._unread | {*(ROW_WEIGHTS if settings.weight_column else ())}
         self._marks = {name for name in self._not_ignored(MARK_COLUMNS) if name not in not_ours}
-        self._marks -= set(map(plain_name, classes))
         self._was_mark: dict[str, bool] = {}  # in the first row that filled the column
         content = [name for name in CONTENT_COLUMNS if name not in not_ours]
         self.shapes = [
@@ -119,8 +126,11 @@ class RowReader:
         shape = shape_of(row, self._shapes)
         converted, left = convert(row, shape)
         left = {name: value for name, value in left.items() if name not in self._named and not is_blank(value)}
+        data = {name: left.pop(name) for name in self._unread.intersection(left)}  # another shape's, in a mixture
         images = take_images(left) if left else []
         cause = self._take_marks(left, shape, shape.name == "prompt/completion") if left else None
+        if self._as_chat and shape.name == "prompt/completion" and isinstance(converted["prompt"], str):
+            converted = as_exchange(converted["prompt"], converted["completion"])
         parsed = read_pair(left := left | converted, shape.required) if shape.is_preference else parse(converted)
         if isinstance(parsed, Text):
             parsed = text_with_optional_columns(parsed, left) if left else parsed
@@ -128,10 +138,10 @@ class RowReader:
             parsed = with_chosen(parsed, left) if left else parsed
             parsed = parsed if parsed.is_plain else read_message_keys(parsed, self._ignored)
             parsed = with_optional_columns(parsed, left) if left else parsed
-            parsed.tools = parsed.tools and without_flat_tools(parsed.tools)
+            parsed.tools = parsed.tools and list(map(nested_tool, parsed.tools))
         parsed = self._with_images(parsed, images)
         parsed.left_out = cause
-        if left:
+        if left := left | data:
             parsed.unused = unused_columns(self._as_written(left))
         if new := [name for name in row if name not in left and self._written.get(name, name) not in self.readings]:
             self._note([name for name in new if not is_blank(row[name])], shape)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from trl_ext.core import TOKEN_COLUMNS, WEIGHTS, Row
 from trl_ext.dialects.canonical import Chat, Text
+from trl_ext.dialects.columns.marks import as_number
+from trl_ext.dialects.columns.optional import CONTENT_COLUMNS
 from trl_ext.dialects.converters import (
     CHAT_OPTIONS,
     SYSTEM_COLUMNS,
@@ -19,11 +21,6 @@ from trl_ext.dialects.converters import (
 )
 from trl_ext.dialects.messages.normalize import normalize_messages
 from trl_ext.dialects.preferences import PAIRS, QUESTION_COLUMNS
-
-EXPECTED_COLUMNS = (
-    "'messages', 'conversations', 'contents', 'prompt' with 'completion', 'instruction' with 'output', "
-    "'question' with 'answer', 'query' with 'response', 'chosen' with 'rejected', 'text', or 'input_ids'"
-)
 
 
 class Shape(NamedTuple):
@@ -97,6 +94,10 @@ def known_shapes(text_field: str = "text", *, prefer_text: bool = True) -> list[
     ]
 
 
+# Each column that could get into an example's text, by its name in lower case.
+TEXT_COLUMNS = {name.lower() for shape in known_shapes() for name in (*shape.columns, *CONTENT_COLUMNS)}
+
+
 def as_loaded(shape: Shape) -> Shape:
     """Return the shape for rows that loading has converted, so that they are only taken out of their columns."""
     if shape.name not in ("messages", "prompt/completion"):
@@ -117,19 +118,19 @@ def shape_of(row: Row, shapes: list[Shape]) -> Shape:
     # Chat datasets often repeat their first question in a `prompt` column, which has no completion.
     if len(begun) > 1 and begun[0].name == "prompt/completion" and row.get("completion") is None:
         del begun[0]
-    begun = [shape for shape in begun if not is_settings(row, shape)] or begun
+    begun = [shape for shape in begun if not is_metadata(row, shape)] or begun
     # Dialects share columns. A row that lacks its answer must still not be read as plain text.
     whole = (shape for shape in begun if all(row.get(name) is not None for name in shape.required))
     return next((shape for shape in whole if shape.name != "text" or shape is begun[0]), begun[0])
 
 
-def is_settings(row: Row, shape: Shape) -> bool:
-    """Return whether the shape's one column is really the `text` or `conversation` setting of an OpenAI response."""
-    return (
-        shape.name in ("text", "conversation")
-        and isinstance(row.get("output"), list)
-        and isinstance(row.get(shape.required[0]), dict | None)
-    )
+def is_metadata(row: Row, shape: Shape) -> bool:
+    """Whether the shape's one column is really a count of messages, or a setting of an OpenAI response."""
+    value = row.get(shape.required[0])
+    if shape.name in ("messages", "ShareGPT", "conversation") and isinstance(value, int | float | str):
+        return as_number(value) is not None
+    is_response = isinstance(row.get("output"), list)
+    return shape.name in ("text", "conversation") and is_response and isinstance(value, dict | None)
 
 
 def convert(row: Row, shape: Shape) -> tuple[Row, Row]:

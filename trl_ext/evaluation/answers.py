@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from transformers import BatchFeature, GenerationConfig, PreTrainedModel
 
 from trl_ext.core import IGNORE, IMAGES, Tokenizer, is_peft_model
 from trl_ext.images import Placed, Vision, decoded_image, placed_in
+from trl_ext.memory import Batcher
 from trl_ext.model import Capacity
 from trl_ext.render import CallForm
 
@@ -92,49 +95,74 @@ def answer(
     max_new_tokens: int | None,
     longest: int = 1024,
     vision: Vision | None = None,
+    memory_limit: int | None = None,
 ) -> list[Answer]:
-    """Answer greedily. Without `max_new_tokens`, there is room for twice the batch's longest reference plus 32."""
-    answers, pad = [], min(stop_ids, default=0)
+    """Answer greedily. Without `max_new_tokens`, there is room for twice the batch's longest reference plus 32.
+
+    A batch that doesn't fit in memory is computed in parts, each with the room of the whole.
+    """
     forget_generation_config(model)
     positions = Capacity(model).positions or math.inf
-    for start in tqdm(range(0, len(questions), batch_size), "Answering", delay=1):
-        batch = questions[start : start + batch_size]
-        width = max(len(question.prompt) for question in batch)
+    batches = [questions[start : start + batch_size] for start in range(0, len(questions), batch_size)]
+    widths, rooms = [[len(question.prompt) for question in batch] for batch in batches], []
+    for batch, own in zip(batches, widths, strict=True):
         room = max_new_tokens or min(longest, 32 + 2 * max(len(question.reference) for question in batch))
-        room = int(min(room, positions - width))
-        ids = torch.tensor([[pad] * (width - len(question.prompt)) + question.prompt for question in batch])
-        mask = torch.arange(width) >= torch.tensor([[width - len(question.prompt)] for question in batch])
-        inputs = {"input_ids": ids, "attention_mask": mask.long()}
-        if vision:
-            inputs |= vision.model_inputs(ids, [[decoded_image(image.file) for image in each.images] for each in batch])
-        written = model.eval().generate(
-            **BatchFeature(inputs).to(model.device),
-            max_new_tokens=room,
-            eos_token_id=sorted(stop_ids),
-            pad_token_id=pad,
-            do_sample=False,
-            use_cache=True,
-        )
-        for question, tokens in zip(batch, written[:, width:].tolist(), strict=True):
-            end = next((at for at, token in enumerate(tokens) if token in stop_ids), None)
-            text, reference = tokenizer.decode(tokens[:end]), tokenizer.decode(question.reference[:-1])
-            expected, made = (calls.call_in(said) if calls else None for said in (reference, text))
-            are_right = bool(calls and made and calls.split(text)[1] == calls.split(reference)[1])
-            call = (expected and expected[0], made and made[0], are_right)
-            stops = end is not None
-            is_exact = stops and text.strip() == reference.strip()
-            answers.append(
-                Answer(
-                    question.row,
-                    question.turn,
-                    question.prompt_as_text(tokenizer),
-                    reference,
-                    text,
-                    stops,
-                    is_exact,
-                    *call,
-                    len(question.prompt),
-                    room,
-                )
-            )
+        rooms.append(int(min(room, positions - max(own))))
+    batcher = Batcher(model.eval(), memory_limit, has_images=bool(vision))
+    if questions:
+        batcher.require_answer(max(map(max, widths)), max(rooms))
+    answers = []
+    for batch, own, room in zip(tqdm(batches, "Answering", delay=1), widths, rooms, strict=True):
+        parts = batcher.generating(own, room, partial(_write, model, batch, stop_ids, room, vision))
+        for question, tokens in zip(batch, chain.from_iterable(parts), strict=True):
+            answers.append(_judged(question, tokens, room, tokenizer, stop_ids, calls))
     return answers
+
+
+def _write(
+    model: PreTrainedModel,
+    questions: list[Question],
+    stop_ids: Collection[int],
+    room: int,
+    vision: Vision | None,
+    span: slice,
+    prefill_chunk_size: int | None,
+) -> list[list[int]]:
+    batch, pad = questions[span], min(stop_ids, default=0)
+    width = max(len(question.prompt) for question in batch)
+    ids = torch.tensor([[pad] * (width - len(question.prompt)) + question.prompt for question in batch])
+    mask = torch.arange(width) >= torch.tensor([[width - len(question.prompt)] for question in batch])
+    inputs = {"input_ids": ids, "attention_mask": mask.long()}
+    if vision:
+        inputs |= vision.model_inputs(ids, [[decoded_image(image.file) for image in each.images] for each in batch])
+    written = model.generate(
+        **BatchFeature(inputs).to(model.device),
+        max_new_tokens=room,
+        eos_token_id=sorted(stop_ids),
+        pad_token_id=pad,
+        do_sample=False,
+        use_cache=True,
+        prefill_chunk_size=prefill_chunk_size,
+    )
+    return written[:, width:].tolist()
+
+
+def _judged(
+    question: Question,
+    tokens: list[int],
+    room: int,
+    tokenizer: Tokenizer,
+    stop_ids: Collection[int],
+    calls: CallForm | None,
+) -> Answer:
+    end = next((at for at, token in enumerate(tokens) if token in stop_ids), None)
+    text, reference = tokenizer.decode(tokens[:end]), tokenizer.decode(question.reference[:-1])
+    expected, made = (calls.call_in(said) if calls else None for said in (reference, text))
+    are_right = bool(calls and made and calls.split(text)[1] == calls.split(reference)[1])
+    call = (expected and expected[0], made and made[0], are_right)
+    stops = end is not None
+    is_exact = stops and text.strip() == reference.strip()
+    prompt = question.prompt_as_text(tokenizer)
+    return Answer(
+        question.row, question.turn, prompt, reference, text, stops, is_exact, *call, len(question.prompt), room
+    )

@@ -2,40 +2,43 @@
 
 import math
 import os
-from collections.abc import Collection
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from pathlib import Path
 
+import numpy as np
 import torch
 from datasets import Dataset, IterableDataset
 from transformers import AutoTokenizer, PreTrainedModel
 
 from trl_ext.core import AnyDataset, ProcessingClass, Row, Settings, context_length, tokenizer_of
-from trl_ext.dialects import has_images
 from trl_ext.errors import DataError, ModelError, warn
 from trl_ext.evaluation.answers import Answer, answer
 from trl_ext.evaluation.examples import held_out_questions, single_examples
 from trl_ext.evaluation.results import Evaluation, figures
 from trl_ext.evaluation.scores import score
+from trl_ext.evaluation.served import compare_with_server
+from trl_ext.evaluation.server import Server
 from trl_ext.fold import FoldOptions, Scorer
 from trl_ext.images import Vision, sees_images
-from trl_ext.load import STREAMED_ROWS, DataSpec, first_rows, join, load_data, load_splits, origin_of
-from trl_ext.model import (
-    Capacity,
-    HeldOut,
-    ModelRecord,
-    base_of,
-    is_adapter,
-    load_model,
-    load_processing_class,
-    load_processor,
-    recipe_of,
-    trained_stop_ids,
+from trl_ext.load import (
+    STREAMED_ROWS,
+    DataSpec,
+    Seen,
+    first_rows,
+    has_images,
+    join,
+    load_as_the_run_did,
+    load_splits,
+    loadings_of,
+    origin_of,
 )
+from trl_ext.model import Capacity, load_processor
 from trl_ext.prepare import Preparation
 from trl_ext.render import Renderer
-from trl_ext.train import last_complete_checkpoint, stored_options
+from trl_ext.runs import HeldOut, Run
+
+_KEY_VARIABLE = "TRL_EXT_SERVER_KEY"
 
 
 def evaluate(
@@ -47,6 +50,9 @@ def evaluate(
     max_new_tokens: int | None = None,
     batch_size: int = 8,
     trust_remote_code: bool = False,
+    server: str | None = None,
+    server_model: str | None = None,
+    server_timeout: float = 300,
 ) -> Evaluation:
     """Score a run, a checkpoint or an export, and let it answer some rows.
 
@@ -55,44 +61,61 @@ def evaluate(
         compare: True to also evaluate the base, or the name of another model.
         samples: How many answers to generate.
         max_new_tokens: Room for an answer. Unset, about twice its reference.
+        server: The URL of an OpenAI-compatible server, whose answers are compared with the run's.
     """
     if not isinstance(run, str | os.PathLike):
-        raise TypeError(f"evaluate takes a folder or a name, not a {type(run).__name__}. Call save_model() first.")
-    name = os.fspath(run)
-    settings = replace(settings_of_run(name, Settings()), eval_fraction=None)
+        raise TypeError(
+            f"evaluate takes a folder or a name, not a {type(run).__name__}. Train it, or call save_model()."
+        )
+    run = Run.of_model(run)
+    trust: Row = {"trust_remote_code": trust_remote_code}
+    evaluator = Evaluator(run, samples, max_new_tokens, compare, batch_size, trust)
+    if server is not None:
+        evaluator.connect(server, server_model, server_timeout)
+    settings = replace(settings_of_run(run, Settings()), eval_fraction=None)
     splits = {}
     if isinstance(data, str | os.PathLike):
-        splits = load_splits(DataSpec(os.fspath(data)), settings, only_eval=True)
+        splits = load_as_the_run_did(DataSpec(os.fspath(data)), settings, run.readings)
     elif data is not None:
-        splits = {"train": data if isinstance(data, AnyDataset) else load_data(data, split="all")}
-    evaluator = Evaluator(samples, max_new_tokens, batch_size, {"trust_remote_code": trust_remote_code})
-    rows, are_held_out = rows_to_evaluate(name, splits, settings)
-    owner = name if Path(name, "tokenizer_config.json").is_file() else base_of(name)
-    load = load_processor if has_images(rows, settings) else AutoTokenizer.from_pretrained
-    tokenizer = load(owner, trust_remote_code=trust_remote_code)
-    return evaluator.run(name, tokenizer, rows, settings, compare, are_held_out=are_held_out)
+        spec = DataSpec("", rows=data, train_split="all")
+        splits = (
+            {"train": data}
+            if isinstance(data, AnyDataset) and loadings_of(data)
+            else load_as_the_run_did(spec, settings, run.readings)
+        )
+    elif named := run.data_to_evaluate():
+        splits = load_splits(DataSpec.from_options(named), settings, only_eval=True)
+        splits.pop("test", None)  # the run's held-out rows are the validation rows
+
+    def load_tokenizer(rows: Dataset) -> ProcessingClass:
+        load = load_processor if has_images(rows, settings) else AutoTokenizer.from_pretrained
+        return load(run.tokenizer_source, **trust)
+
+    return evaluator.evaluate(splits, settings, load_tokenizer)
 
 
-def settings_of_run(run: str, settings: Settings, chosen: Collection[str] = ()) -> Settings:
-    """Give the data options that aren't `chosen` the values that they had in the run."""
-    if not (is_adapter(run) or Path(run, "config.json").exists()) and any(Path(run).glob("checkpoint-*")):
-        raise ModelError(f"{run} has no saved model. Name {last_complete_checkpoint(run)}, or finish and save the run.")
-    stored, names = stored_options(Path(run)), {spec.name for spec in fields(Settings)}.difference(chosen)
-    return replace(settings, **{name: value for name, value in stored.items() if name in names})
+def settings_of_run(run: Run, settings: Settings, given: Collection[str] = ()) -> Settings:
+    """Give the data options that aren't `given` the values that they had in the run."""
+    if not run.has_model and run.checkpoints:
+        raise ModelError(f"{run} has no saved model. Name {run.last_checkpoint()}, or finish and save the run.")
+    names = {spec.name for spec in fields(Settings)}.difference(given)
+    return replace(settings, **{name: value for name, value in run.data_options.items() if name in names})
 
 
-def rows_to_evaluate(run: str, splits: dict[str, AnyDataset], settings: Settings) -> tuple[Dataset, bool]:
+def _rows_to_evaluate(run: Run, splits: dict[str, AnyDataset], settings: Settings) -> tuple[Dataset, bool]:
     """Choose among the `splits` of the data that was named, and say whether those rows are held out.
 
     A draw by `eval_fraction` changes with the seed and the file, so the run's own record goes before it.
     """
-    held_out = HeldOut.read(run)
+    held_out = run.held_out
     if not splits:
         if held_out and (rows := held_out.cached_rows()) is not None:
             return rows, True
-        cause = (
-            "The rows that it held out aren't in this machine's cache" if held_out else "It records no held-out rows"
-        )
+        cause = "It records no held-out rows"
+        if held_out:
+            cause = "The rows that it held out aren't in this machine's cache, or their images have moved"
+        if not run.folder.exists():
+            cause = "It is no folder here"
         raise DataError(f"Name the data to evaluate {run} on, as `data` or --dataset_name. {cause}.")
     if any(isinstance(rows, IterableDataset) for rows in splits.values()):
         warn(f"Of a stream, the first {STREAMED_ROWS:,} rows are evaluated.")
@@ -101,6 +124,8 @@ def rows_to_evaluate(run: str, splits: dict[str, AnyDataset], settings: Settings
         whole = join(list(loaded.values())) if len(loaded) > 1 else loaded["train"]
         if (rows := held_out.found_in(whole, settings)) is not None:
             return rows, True
+    if "test" in loaded:
+        return loaded["test"], True
     if "eval" not in loaded:
         cause = "The run's held-out rows aren't in this data" if held_out else "No rows are held out"
         fix = " Name no data to evaluate on the held-out rows." if held_out else ""
@@ -108,67 +133,99 @@ def rows_to_evaluate(run: str, splits: dict[str, AnyDataset], settings: Settings
     return loaded.get("eval", loaded.get("train")), "eval" in loaded
 
 
+def _untrained(rows: Dataset, runs: list[Run], settings: Settings, are_held_out: bool) -> tuple[Dataset, bool]:
+    """Leave out the rows that any of the runs trained. If none would be left, return them all, and False."""
+    seen = list(map(HeldOut.seen_by, runs))
+    left, count = Seen(np.concatenate([each.trained for each in seen])).leave_out(rows, settings)
+    if are_held_out:  # other rows have had their warning
+        if count == len(rows):
+            names = " or ".join(each.name for each in seen if len(each.trained))
+            warn(f"{names} was trained on each of the {count:,} evaluation rows, which flatters it. Name other data.")
+        for each in seen:
+            each.warn_if_unsure(left, settings)
+    return left, count < len(rows)
+
+
 @dataclass
 class Evaluator:
+    run: Run
     samples: int
     max_new_tokens: int | None
+    compare: bool | str  # True for the base, or another model's name
     batch_size: int
-    loading: Row  # for `load_model`
+    loading: Row  # for `Run.load_model`
     mixed_precision: torch.dtype | None = None
     share_prefixes: bool = True
+    memory_limit: int | None = None
+    server: Server | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         if self.samples < 0 or (self.max_new_tokens is not None and self.max_new_tokens < 1):
             raise ValueError("samples must be at least 0, and max_new_tokens at least 1.")
 
-    def run(
-        self,
-        name: str,
-        tokenizer: ProcessingClass,
-        rows: Dataset,
-        settings: Settings,
-        compare: bool | str,
-        *,
-        are_held_out: bool,
-    ) -> Evaluation:
-        """The base is asked in the run's own template. Another model has its own tokenizer, and template if any."""
-        other = _trained_from(name) if compare is True else compare
-        own = self._figures(name, tokenizer, rows, settings, self.loading) | {"held_out": are_held_out}
-        if not math.isfinite(own["eval_loss"]):
-            raise ModelError(f"The loss of {name} is NaN. Its weights contain NaN, or overflow in this dtype.")
-        if not other:
-            return Evaluation(own)
-        loading = {key: value for key, value in self.loading.items() if key != "revision"}
-        if compare is True and (record := ModelRecord.read(name)):
-            loading = record.loading_options() | {"revision": record.revision} | loading
-        elif compare is not True:
-            trust = {"trust_remote_code": loading["trust_remote_code"]}
-            theirs = (
-                load_processor(other, **trust)
-                if sees_images(tokenizer)
-                else tokenizer_of(load_processing_class(other, **trust))
-            )
-            if "input_ids" in rows.column_names and theirs.get_vocab() != tokenizer.get_vocab():
-                raise DataError(
-                    f"The rows are tokenized already, and {other} has another vocabulary. Give it the text."
-                )
-            theirs.chat_template, tokenizer = theirs.chat_template or tokenizer.chat_template, theirs
-        return Evaluation(own, self._figures(other, tokenizer, rows, settings, loading))
+    def connect(self, url: str, model: str | None, timeout: float) -> None:
+        """Find the server to compare with. That comes first, so that one which isn't there costs no wait."""
+        if not self.samples:
+            raise ValueError("A server is checked by its answers, so --samples must be at least 1.")
+        self.server = Server(url, model, timeout, os.environ.get(_KEY_VARIABLE))
+        self.server.find_model(self.run.name)
 
-    def _figures(self, name: str, processor: ProcessingClass, rows: Dataset, settings: Settings, loading: Row) -> Row:
-        model, tokenizer = load_model(name, **loading), tokenizer_of(processor)
-        if len(tokenizer) > Capacity(model).vocabulary and not ModelRecord.read(name):
+    def evaluate(
+        self, splits: dict[str, AnyDataset], settings: Settings, load_tokenizer: Callable[[Dataset], ProcessingClass]
+    ) -> Evaluation:
+        rows, are_held_out = _rows_to_evaluate(self.run, splits, settings)
+        tokenizer = load_tokenizer(rows)
+        if self.server and sees_images(tokenizer):
+            raise ValueError("The rows have images, and a server is only asked with text. Name rows without any.")
+        other, given = self._other_model(), len(rows)
+        if are_held_out or other:
+            rows, are_untrained = _untrained(rows, [self.run, *filter(None, [other])], settings, are_held_out)
+            are_held_out &= are_untrained
+        own = self._figures(self.run, tokenizer, rows, settings, self.loading)
+        if not math.isfinite(own["eval_loss"]):
+            raise ModelError(f"The loss of {self.run} is NaN. Its weights contain NaN, or overflow in this dtype.")
+        theirs = self._figures_to_compare(other, tokenizer, rows, settings) if other else None
+        asked = (own["answers"], rows, tokenizer, settings, self.run.chat_template_kwargs)
+        served = compare_with_server(self.server, *asked) if self.server else None
+        return Evaluation(own | {"held_out": are_held_out, "trained_rows_left_out": given - len(rows)}, theirs, served)
+
+    def _other_model(self) -> Run | None:
+        if self.compare is not True:
+            return Run.of_model(self.compare) if self.compare else None
+        if not (base := self.run.trained_from):
+            raise ValueError(f"{self.run} doesn't say what it was tuned from. Name the model to compare it with.")
+        return Run(base)
+
+    def _figures_to_compare(self, other: Run, tokenizer: ProcessingClass, rows: Dataset, settings: Settings) -> Row:
+        """The base is asked in the run's own template. Another model has its own tokenizer, and template if any."""
+        loading = {key: value for key, value in self.loading.items() if key != "revision"}
+        if self.compare is True:
+            if record := self.run.record:
+                loading = record.loading_options() | {"revision": record.revision} | loading
+            return self._figures(other, tokenizer, rows, settings, loading)
+        trust = {"trust_remote_code": loading["trust_remote_code"]}
+        if sees_images(tokenizer):
+            theirs = load_processor(other.name, **trust)
+        else:
+            theirs = tokenizer_of(other.load_processing_class(**trust))
+        if "input_ids" in rows.column_names and theirs.get_vocab() != tokenizer.get_vocab():
+            raise DataError(f"The rows are tokenized already, and {other} has another vocabulary. Give it the text.")
+        theirs.chat_template = theirs.chat_template or tokenizer.chat_template
+        return self._figures(other, theirs, rows, settings, loading)
+
+    def _figures(self, run: Run, processor: ProcessingClass, rows: Dataset, settings: Settings, loading: Row) -> Row:
+        model, tokenizer = run.load_model(**loading), tokenizer_of(processor)
+        if len(tokenizer) > Capacity(model).vocabulary and not run.record:
             model.resize_token_embeddings(len(tokenizer))  # a base, under a template that adds tokens
         settings = _for_these(rows, replace(settings, context=context_length(model.config)))
         prepared = Preparation(rows, processor, settings, "eval").run()
         autocast = partial(torch.autocast, model.device.type, self.mixed_precision, bool(self.mixed_precision))
         options = FoldOptions(share_prefixes=self.share_prefixes and not prepared.vision, autocast=autocast)
-        scores = score(
-            Scorer(model, tokenizer, options), *single_examples(prepared, settings), self.batch_size, prepared.vision
-        )
-        sizes = {"count": self.samples, "batch_size": self.batch_size}
-        answers = answers_to(rows, model, processor, settings, name, **sizes, max_new_tokens=self.max_new_tokens)
-        return figures(name, scores, answers, prepared.report.sources)
+        how = (self.batch_size, prepared.vision, self.memory_limit, self.samples and (self.max_new_tokens or 1024))
+        scores = score(Scorer(model, tokenizer, options), *single_examples(prepared, settings), *how)
+        sizes: Row = {"count": self.samples, "batch_size": self.batch_size, "memory_limit": self.memory_limit}
+        answers = answers_to(rows, model, processor, settings, run, **sizes, max_new_tokens=self.max_new_tokens)
+        return figures(run.name, scores, answers, prepared.report.sources)
 
 
 def _for_these(rows: Dataset, settings: Settings) -> Settings:
@@ -182,27 +239,17 @@ def answers_to(
     model: PreTrainedModel,
     processor: ProcessingClass,
     settings: Settings,
-    run: str,
+    run: Run,
     *,
     count: int,
     batch_size: int,
     max_new_tokens: int | None = None,
     longest: int = 1024,
+    memory_limit: int | None = None,
 ) -> list[Answer]:
     """Let a model, which was saved as `run`, answer `count` of the rows' prompts."""
     tokenizer = tokenizer_of(processor)
-    stops, calls = trained_stop_ids(run, model, tokenizer), Renderer(processor, settings).call_form()
+    stops, calls = run.stop_ids(model, tokenizer), Renderer(processor, settings).call_form()
     questions = held_out_questions(rows, processor, _for_these(rows, settings), stops, count)
     vision = Vision(processor) if any(question.images for question in questions) else None
-    return answer(model, tokenizer, questions, stops, calls, batch_size, max_new_tokens, longest, vision)
-
-
-def _trained_from(name: str) -> str:
-    record = ModelRecord.read(name)
-    if is_adapter(name) and not (record and record.is_residual):
-        return base_of(name)
-    if record and record.base:
-        return record.base
-    if recipe := recipe_of(name):
-        return recipe["model_name_or_path"]
-    raise ValueError(f"{name} doesn't say what it was tuned from. Name the model to compare it with.")
+    return answer(model, tokenizer, questions, stops, calls, batch_size, max_new_tokens, longest, vision, memory_limit)

@@ -15,7 +15,7 @@ from trl_ext.prepare import Preparation, Prepared
 
 
 def single_examples(prepared: Prepared, settings: Settings) -> tuple[Dataset, list[str]]:
-    """Take packs apart, and name each example's row. Folded, that costs nothing, and it gives each row's loss."""
+    """Take packs apart, which gives each row's loss, and name each example's row."""
     if settings.joins_examples:
         return prepared.dataset, [f"pack {number}" for number in range(len(prepared.dataset))]
     tables, places = [], []

@@ -14,7 +14,7 @@ from trl_ext.evaluation.views import exchanges, page
 from trl_ext.report import Report, html_page
 
 _COLOURS = ("#4a7fc1", "#d9730d", "#1f883d", "#7b2cbf", "#b3261e", "#0b7285", "#8a6d00", "#5c6673")
-_NAMES = {"loss": "training", "eval_loss": "held-out"}
+_NAMES = {"loss": "training", "eval_loss": "evaluation"}
 _LEFT, _WIDTH, _BOTTOM, _HEIGHT = 50, 830, 224, 214
 
 Series = dict[str, list[tuple[int, float]]]

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from html import escape
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,8 +9,10 @@ import numpy as np
 from trl_ext.core import Row
 from trl_ext.evaluation.answers import Answer
 from trl_ext.evaluation.scores import Score
+from trl_ext.evaluation.served import Comparison
 from trl_ext.evaluation.views import as_page, as_text
 from trl_ext.prepare import source_id
+from trl_ext.report import in_a_frame, one_line
 
 _ROWS_SHOWN = 5
 
@@ -54,24 +55,29 @@ def figures(name: str, scores: list[Score], answers: list[Answer], sources: Iter
 
 
 class Evaluation(SimpleNamespace):
-    """A model's figures as attributes, such as `eval_loss`. `base` is the compared model's, if there is one."""
+    """A model's figures as attributes, such as `eval_loss`.
 
-    def __init__(self, figures: Row, base: Row | None = None) -> None:
-        super().__init__(**figures, base=base and Evaluation(base))
+    `base` is the compared model's evaluation, and `server` the comparison with a server, if there is one.
+    """
+
+    def __init__(self, figures: Row, base: Row | None = None, server: Comparison | None = None) -> None:
+        super().__init__(**figures, base=base and Evaluation(base), server=server)
 
     def to_dict(self) -> Row:
-        own = {name: value for name, value in vars(self).items() if name != "base"}
-        return own | {"base": self.base.to_dict()} if self.base else own
+        own = {name: value for name, value in vars(self).items() if name not in ("base", "server")}
+        return own | {name: part.to_dict() for name in ("base", "server") if (part := getattr(self, name))}
 
     def _results(self) -> list[Row]:
         return [vars(each) for each in (self, self.base) if each]
 
+    def _server_lines(self) -> list[str]:
+        return list(map(one_line, self.server.lines())) if self.server else []
+
     def __repr__(self) -> str:
-        return as_text(self._results())
+        return "\n\n".join(filter(None, [as_text(self._results()), "\n".join(self._server_lines())]))
 
     def to_html(self) -> str:
-        return as_page(self._results())
+        return as_page(self._results(), self._server_lines())
 
     def _repr_html_(self) -> str:
-        """Show the page in a frame, which keeps its styles from the notebook's."""
-        return f'<iframe srcdoc="{escape(self.to_html())}" style="width: 100%; height: 32em; border: 0"></iframe>'
+        return in_a_frame(self.to_html())

@@ -1,6 +1,6 @@
 """A model's loss on each held-out example."""
 
-from itertools import repeat
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,9 @@ from tqdm.auto import tqdm
 from trl_ext.core import SOURCES
 from trl_ext.fold import Scorer
 from trl_ext.images import Vision
+from trl_ext.memory import Batcher, row_lengths
 from trl_ext.model import Capacity
-from trl_ext.train import WithImages, WithTokenColumns, target_weights
+from trl_ext.training import WithImages, WithTokenColumns, target_weights
 
 
 class Score(NamedTuple):
@@ -26,20 +27,28 @@ class Score(NamedTuple):
 
 @torch.no_grad()
 def score(
-    scorer: Scorer, examples: Dataset, rows: list[str], batch_size: int, vision: Vision | None = None
+    scorer: Scorer,
+    examples: Dataset,
+    rows: list[str],
+    batch_size: int,
+    vision: Vision | None = None,
+    memory_limit: int | None = None,
+    answer_tokens: int = 0,
 ) -> list[Score]:
-    """Score each example, folded as in training. `rows` names them."""
+    """Score each example, with prefixes shared as in training. `rows` names them."""
     Capacity(scorer.model.eval()).require_fit("eval", [(examples.data.table, rows)])
-    scores: list[Score] = []
     collate = WithImages(pad_token_id=0, vision=vision) if vision else WithTokenColumns(pad_token_id=0)
-    for start in tqdm(range(0, len(examples), batch_size), "Scoring", delay=1):
-        chosen = examples.select(range(start, min(start + batch_size, len(examples)))).to_list()
-        tokens = scorer.score(batch := collate(chosen))
+
+    def scored(span: slice) -> list[Score]:
+        tokens = scorer.score(batch := collate(examples.select(range(span.start, span.stop)).to_list()))
         weights = target_weights(batch).to(tokens.log_probs)
         per_token = (tokens.has_label, tokens.is_top1, weights, -tokens.log_probs * weights)
         sources = map(_by_source, batch[SOURCES][:, 1:], per_token[3], weights) if SOURCES in batch else repeat({})
-        scores += map(Score, rows[start:], *(values.sum(1).tolist() for values in per_token), sources)
-    return scores
+        return list(map(Score, rows[span], *(values.sum(1).tolist() for values in per_token), sources))
+
+    batcher = Batcher(scorer.model, memory_limit, has_images=bool(vision))
+    parts = batcher.scoring(scorer, row_lengths(examples).tolist(), batch_size, scored, answer_tokens)
+    return list(tqdm(chain.from_iterable(parts), "Scoring", len(examples), delay=1))
 
 
 def _by_source(sources: Tensor, losses: Tensor, weights: Tensor) -> dict[int, tuple[float, float]]:

@@ -15,8 +15,8 @@ from trl_ext.dialects import Chat, Message, RowReader
 from trl_ext.errors import BadRow, DataError
 from trl_ext.evaluation.answers import Answer
 from trl_ext.evaluation.server import Refused, Reply, Server
-from trl_ext.load import class_columns, origin_of
-from trl_ext.model import takes_default
+from trl_ext.exporting import takes_default
+from trl_ext.load import scope_of
 from trl_ext.render import CallForm, Renderer
 
 # Two engines round differently, which now and then tips a greedy answer.
@@ -78,9 +78,14 @@ class Comparison:
 
 
 def compare_with_server(
-    server: Server, answers: list[Row], rows: Dataset, tokenizer: Tokenizer, settings: Settings
+    server: Server,
+    answers: list[Row],
+    rows: Dataset,
+    tokenizer: Tokenizer,
+    settings: Settings,
+    trained: Row | None = None,
 ) -> Comparison:
-    """`answers` are the run's own, to prompts of the `rows`."""
+    """`answers` are the run's own, to prompts of the `rows`. `trained` are the run's `chat_template_kwargs`."""
     renderer = Renderer(tokenizer, settings)
     chats, calls = dict(_chats(rows, renderer, settings)), renderer.call_form()
     asked = [(Answer(**own), chats[key]) for own in answers if (key := _key(own["prompt"])) in chats]
@@ -96,7 +101,14 @@ def compare_with_server(
             findings.append(
                 (
                     own.row,
-                    _differences(own, server.ask(_request(chat, default), own.room), chat, renderer, calls, tokenizer),
+                    _differences(
+                        own,
+                        server.ask(_request(chat, default, trained or {}), own.room),
+                        chat,
+                        renderer,
+                        calls,
+                        tokenizer,
+                    ),
                 )
             )
         except Refused as refusal:
@@ -116,7 +128,7 @@ def _chats(rows: Dataset, renderer: Renderer, settings: Settings) -> Iterator[tu
     columns = column_names(rows)
     if "input_ids" in columns:
         return
-    reader = RowReader(columns, settings, class_columns(rows), is_converted=origin_of(rows).is_converted)
+    reader = RowReader(columns, settings, scope_of(rows, settings, columns))
     for raw in numbered(read_batches(rows, [name for name in columns if name in reader.columns])):
         for chat in (row for row in reader(raw).rows if isinstance(row, Chat)):
             for index in (at for at, message in enumerate(chat.messages) if at and message["role"] == "assistant"):
@@ -126,11 +138,12 @@ def _chats(rows: Dataset, renderer: Renderer, settings: Settings) -> Iterator[tu
                         yield _key(example.text[: example.spans[0][0]]), part
 
 
-def _request(chat: Chat, default: str | None) -> Row:
-    """Return what a client would send. That lacks the system prompt which is the export's `default`."""
+def _request(chat: Chat, default: str | None, trained: Row) -> Row:
+    """Return what a client would send. That lacks the export's defaults: a system prompt, and `trained` options."""
     first, *others = messages = chat.messages[:-1]
     is_default = default and (first["role"], first.get("content")) == ("system", default)
-    further = {"tools": chat.tools, "chat_template_kwargs": chat.template_kwargs}
+    options = {name: value for name, value in (chat.template_kwargs or {}).items() if trained.get(name) != value}
+    further = {"tools": chat.tools, "chat_template_kwargs": options}
     return {"messages": _as_sent(others if is_default else messages)} | {k: v for k, v in further.items() if v}
 
 

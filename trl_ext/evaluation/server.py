@@ -10,11 +10,12 @@ from urllib.parse import urlsplit
 from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener, getproxies
 
 from trl_ext.core import Json, Row
+from trl_ext.errors import ServerError
 
 _MOST_BYTES = 16 << 20
 
 
-class Refused(OSError):
+class Refused(ServerError):
     """The server is there, and didn't take this request."""
 
     def __init__(self, message: str, status: int) -> None:
@@ -89,7 +90,7 @@ class Server:
                 (found.get("usage") or {}).get("prompt_tokens"),
             )
         except (LookupError, TypeError, AttributeError):
-            raise OSError(f"{self.url} gave no chat completion, but: {self._quoted(json.dumps(found))}") from None
+            raise ServerError(f"{self.url} gave no chat completion, but: {self._quoted(json.dumps(found))}") from None
 
     def _call(self, path: str, body: Row | None = None) -> Row:
         url = self.url + path
@@ -108,10 +109,12 @@ class Server:
             raise Refused(f"{url} answered {error.code}: {said}{fix}", error.code) from None
         except (OSError, HTTPException) as error:
             if isinstance(reason := getattr(error, "reason", error), TimeoutError):
-                raise OSError(f"{url} gave no answer in {self.timeout:g} seconds. Raise --server_timeout.") from None
-            raise OSError(f"Can't reach {url}: {self._quoted(str(reason))}. Is the server running?") from None
+                raise ServerError(
+                    f"{url} gave no answer in {self.timeout:g} seconds. Raise --server_timeout."
+                ) from None
+            raise ServerError(f"Can't reach {url}: {self._quoted(str(reason))}. Is the server running?") from None
         if not isinstance(found := _parsed(text), dict):
-            raise OSError(f"{url} is not OpenAI-compatible. It gave: {self._quoted(text)}")
+            raise ServerError(f"{url} is not OpenAI-compatible. It gave: {self._quoted(text)}")
         return found
 
     def without_key(self, text: str) -> str:

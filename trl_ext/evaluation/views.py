@@ -43,6 +43,8 @@ def _table(results: list[Row]) -> list[list[str]]:
 def _extent(result: Row) -> str:
     calls = f", {result['tool_calls']} of them tool calls" if result["tool_calls"] else ""
     scored = f"{result['rows']:,} rows, {result['trained_tokens']:,} trained tokens"
+    if left_out := result.get("trained_rows_left_out"):
+        scored += f"; {left_out:,} more rows were trained on, and are left out"
     caveat = "" if result["held_out"] else ". The rows are not held out, so they may have been trained on."
     return f"{scored}; {result['generated']} answers generated{calls}{caveat}"
 
@@ -84,10 +86,10 @@ def page(title: str, **parts: object) -> str:
     return environment.get_template("page.html").render(title=title, **parts)
 
 
-def as_page(results: list[Row]) -> str:
+def as_page(results: list[Row], remarks: list[str]) -> str:
     return page(
         "Evaluation",
-        summary=[_extent(results[0])],
+        summary=[_extent(results[0]), *remarks],
         table=_table(results),
         worst=results[0]["highest_loss"],
         exchanges=list(exchanges([result["answers"] for result in results])),

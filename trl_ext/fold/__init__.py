@@ -1,18 +1,13 @@
-"""Score a model's tokens with each shared prefix computed once. It needs no trainer."""
+"""Prefix sharing. To "fold" a batch is to lay its sequences out as a prefix tree, in one row without padding.
 
-from trl_ext.fold.hooks import documents_of
-from trl_ext.fold.memory.device import (
-    GPU_CONTEXT,
-    host_memory,
-    is_out_of_memory,
-    memory_in_use,
-    optimizer_ratio,
-    used_and_free,
-)
-from trl_ext.fold.memory.plan import MARGIN, MOST_TOKENS, Budget, Cutting, MemoryPlan
-from trl_ext.fold.memory.recompute import AS_CHOSEN, LADDER, Recompute
-from trl_ext.fold.memory.trace import PassMemory
-from trl_ext.fold.memory.twin import Sizes, faked, meta_model
-from trl_ext.fold.passes import Cut, Documents
-from trl_ext.fold.plan import FoldOptions, is_prompt_tuned
+The model then computes each shared prefix once. A "place" is an index into the flattened batch.
+"""
+
+from trl_ext.fold.checkpointing import AS_CONFIGURED, LEVELS, CheckpointLevel, layers_in
+from trl_ext.fold.head import tile_rows
+from trl_ext.fold.hooks import rope_depends_on_length, sequences_of
+from trl_ext.fold.micro_batches import Cut, MicroBatch, Sequences, Splitter
+from trl_ext.fold.recurrence import recurrent_layers
 from trl_ext.fold.scorer import Scorer, TokenScores
+from trl_ext.fold.strategy import FoldOptions, is_prompt_tuned
+from trl_ext.fold.support import other_loss, steps_after_backward, takes_our_step

@@ -1,4 +1,4 @@
-"""What PEFT's adapters compute, with fewer passes over memory. It lasts for a block, so the model stays plain PEFT."""
+"""Compute PEFT's adapters with less memory traffic. Each change lasts for a block, so the model stays plain PEFT."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,13 +9,13 @@ from peft.tuners.lora.layer import LoraLayer, LoraVariant
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
-from trl_ext.core import has_hooks
+from trl_ext.core import has_hooks, is_peft_model
 from trl_ext.fold.attention import compute_dtype
 
 
 @contextmanager
 def fast_adapters(model: nn.Module) -> Iterator[None]:
-    """Enter it under the run's autocast. Weights are read without a call of their module, so none may be sharded."""
+    """Enter this under the run's autocast. It reads weights without calling their modules, so none may be sharded."""
     with ExitStack() as stack:
         for layer in model.modules():
             if isinstance(layer, LoraLayer) and _is_plain_lora(layer):
@@ -25,7 +25,7 @@ def fast_adapters(model: nn.Module) -> Iterator[None]:
                 layer.cast_input_dtype_enabled = False
             is_embedding = isinstance(layer, TrainableTokensLayer) and isinstance(layer.base_layer, nn.Embedding)
             if is_embedding and (found := trained_rows(layer)) and found[1].requires_grad:
-                hooks = _RowsLookedUp(*found)
+                hooks = _RowLookup(*found)
                 stack.callback(layer.enable_adapters, True)  # also after an interrupt
                 stack.enter_context(layer.register_forward_pre_hook(hooks.before))
                 stack.enter_context(layer.register_forward_hook(hooks.after))
@@ -35,52 +35,55 @@ def fast_adapters(model: nn.Module) -> Iterator[None]:
 def _is_plain_lora(layer: LoraLayer) -> bool:
     if layer.lora_variant or len(layer.active_adapters) != 1 or (name := layer.active_adapters[0]) not in layer.lora_A:
         return False
-    base, down, up = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
-    if not isinstance(base, nn.Linear) or any(type(part) is not nn.Linear or has_hooks(part) for part in (down, up)):
+    base, lora_A, lora_B = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
+    if not isinstance(base, nn.Linear) or any(type(m) is not nn.Linear or has_hooks(m) for m in (lora_A, lora_B)):
         return False
-    # Without autocast, PEFT computes the adapter in its own dtype, which may be finer than the base's.
-    is_autocast = compute_dtype(down.weight) != down.weight.dtype
-    return up.bias is None and not down.weight.is_meta and (is_autocast or down.weight.dtype == base.weight.dtype)
+    if lora_B.bias is not None or lora_A.weight.is_meta:
+        return False
+    # Without autocast, PEFT computes the adapter in its own dtype, which may be more precise than the base's.
+    is_autocast = compute_dtype(lora_A.weight) != lora_A.weight.dtype
+    return is_autocast or lora_A.weight.dtype == base.weight.dtype
 
 
 class _InPlace(LoraVariant):
     @staticmethod
     def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: object) -> Tensor:
         base, scale = module.base_layer, module.scaling[active_adapter]
-        down, up = (part[active_adapter].weight.to(result.dtype) for part in (module.lora_A, module.lora_B))
+        lora_A, lora_B = (part[active_adapter].weight.to(result.dtype) for part in (module.lora_A, module.lora_B))
         dropped = module.lora_dropout[active_adapter](x)
         is_frozen = type(base) is nn.Linear and not any(weight.requires_grad for weight in base.parameters())
         if dropped is x and is_frozen and not has_hooks(base) and not base.weight.is_meta:
-            return _FrozenWithLora.apply(x.to(result.dtype), down, up, base.weight, scale, [result.detach()])
-        low = nn.functional.linear(dropped.to(result.dtype), down)
-        return torch.addmm(result.flatten(0, -2), low.flatten(0, -2), up.T, alpha=scale).view(result.shape)
+            return _FrozenWithLora.apply(x.to(result.dtype), lora_A, lora_B, base.weight, scale, [result.detach()])
+        low_rank = nn.functional.linear(dropped.to(result.dtype), lora_A)
+        return torch.addmm(result.flatten(0, -2), low_rank.flatten(0, -2), lora_B.T, alpha=scale).view(result.shape)
 
 
 class _FrozenWithLora(torch.autograd.Function):
-    """Adds LoRA's product into the frozen layer's, forward and backward, where PEFT makes a tensor for each term."""
+    """Add LoRA's term to the frozen layer's in place, forward and backward. PEFT allocates a tensor for each term."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, down: Tensor, up: Tensor, frozen: Tensor, scale: float, result: list[Tensor]
+        ctx: Any, x: Tensor, lora_A: Tensor, lora_B: Tensor, weight: Tensor, scale: float, result: list[Tensor]
     ) -> Tensor:
-        low = x.flatten(0, -2) @ down.T
-        result[0].view(len(low), -1).addmm_(low, up.T, alpha=scale)
-        ctx.save_for_backward(x, down, up, frozen, low)
+        low_rank = x.flatten(0, -2) @ lora_A.T
+        result[0].view(len(low_rank), -1).addmm_(low_rank, lora_B.T, alpha=scale)
+        ctx.save_for_backward(x, lora_A, lora_B, weight, low_rank)
         ctx.scale = scale
         return result[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, down, up, frozen, low = ctx.saved_tensors
-        gradient = gradient.flatten(0, -2)
-        of_low, of_x = (gradient @ up).mul_(ctx.scale), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, lora_A, lora_B, weight, low_rank = ctx.saved_tensors
+        grad_output = grad_output.flatten(0, -2)
+        grad_low_rank = (grad_output @ lora_B).mul_(ctx.scale)
+        grad_x = None
         if ctx.needs_input_grad[0]:
-            of_x = (gradient @ frozen.to(gradient.dtype)).addmm_(of_low, down).view(x.shape)
-        return of_x, of_low.T @ x.flatten(0, -2), (low.T @ gradient).T * ctx.scale, None, None, None
+            grad_x = (grad_output @ weight.to(grad_output.dtype)).addmm_(grad_low_rank, lora_A).view(x.shape)
+        return grad_x, grad_low_rank.T @ x.flatten(0, -2), (low_rank.T @ grad_output).T * ctx.scale, None, None, None
 
 
 def trained_rows(layer: TrainableTokensLayer) -> tuple[Tensor, Tensor] | None:
-    """Return the ids and the values of the rows that stand in for a table's own, if any do."""
+    """Return the ids and the values of the trainable tokens' rows, which replace those of the weight, if any do."""
     names = [name for name in layer.active_adapters if name in layer.trainable_tokens_delta]
     if layer.disable_adapters or layer.merged or not names:
         return None
@@ -89,8 +92,8 @@ def trained_rows(layer: TrainableTokensLayer) -> tuple[Tensor, Tensor] | None:
     return ids, rows[0] if len(rows) == 1 else torch.cat(rows)
 
 
-class _RowsLookedUp:
-    """PEFT copies the whole embedding to put its rows in, and takes a gradient as large. This looks them up."""
+class _RowLookup:
+    """These hooks look the trainable rows up. PEFT would copy the whole embedding, and take a gradient as large."""
 
     def __init__(self, ids: Tensor, rows: Tensor) -> None:
         self.ids, self.rows = ids, rows
@@ -100,10 +103,26 @@ class _RowsLookedUp:
 
     def after(self, layer: TrainableTokensLayer, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         layer.enable_adapters(True)
-        tokens, base = args[0].to(self.ids.device), layer.base_layer
-        is_own, index = (tokens[..., None] == self.ids).max(-1)
-        own = nn.functional.embedding(index, self.rows).to(output.dtype)
-        own = own * torch.as_tensor(getattr(base, "embed_scale", 1), dtype=output.dtype, device=output.device)
-        if base.padding_idx is not None:  # whose row gets no gradient
-            own = torch.where((tokens == base.padding_idx)[..., None], own.detach(), own)
-        return torch.where(is_own[..., None], own, output)
+        tokens = args[0].to(self.ids.device)
+        is_trainable, index = (tokens[..., None] == self.ids).max(-1)
+        scale = torch.as_tensor(getattr(layer.base_layer, "embed_scale", 1), dtype=output.dtype, device=output.device)
+        rows = nn.functional.embedding(index, self.rows).to(output.dtype) * scale
+        if (padding_idx := layer.base_layer.padding_idx) is not None:  # its row gets no gradient
+            rows = torch.where((tokens == padding_idx)[..., None], rows.detach(), rows)
+        return torch.where(is_trainable[..., None], rows, output)
+
+
+@contextmanager
+def nonzero_adapters(model: nn.Module) -> Iterator[None]:
+    """Randomize an adapter's zero-initialized weights for the block, or the probe would test the base model alone."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        weights = [weight for weight in model.parameters() if weight.requires_grad] if is_peft_model(model) else []
+        zeros = [weight for weight in weights if weight.numel() and not weight.is_meta and not weight.any()]
+    try:
+        for weight in zeros:
+            weight.data.copy_(0.02 * torch.randn(weight.shape, generator=generator))
+        yield
+    finally:
+        for weight in zeros:
+            weight.data.zero_()

@@ -1,6 +1,6 @@
-"""Hooks that fold a batch on its way into the model, and unfold the scores on their way out.
+"""Hooks that turn a batch into a prefix tree on its way into the model, and put the scores back in its layout.
 
-    batch -> fold -> layers -> the distinct (node, target) pairs -> output layer -> a score for each place of the batch
+    batch -> prefix tree -> layers -> the distinct (node, target) pairs -> LM head -> a score for each place
 
 So the loss, the metrics and any code of the user's see the batch and the outputs that they would have seen.
 """
@@ -8,7 +8,7 @@ So the loss, the metrics and any code of the user's see the batch and the output
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from trl_ext.core import IGNORE, is_peft_model, language_model_of
-from trl_ext.fold.attention import TreeMask, mask_of_this_pass, tree_attention
-from trl_ext.fold.recurrence import BOUNDARY_ARGUMENTS, ByDocument, Method, recurrent_layers
-from trl_ext.fold.tree import BothWays, Tree, documents_in, fold, lengths_through, side_by_side
+from trl_ext.fold.attention import TreeMask, current_mask, tree_attention
+from trl_ext.fold.recurrence import BOUNDARY_ARGUMENTS, Method, PerSequence, recurrent_layers
+from trl_ext.fold.tree import Bidirectional, Tree, fold, lengths_through, sequences_in, side_by_side
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -28,26 +28,26 @@ _PER_TOKEN_OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits",
 _LEAST_SAVING = 0.03  # below this, gathering would cost what it saves
 
 
-class Plan(NamedTuple):
-    """What the hooks do. The default is nothing."""
+class Strategy(NamedTuple):
+    """This says what the hooks do. By default they do nothing."""
 
-    selects: bool = False  # only trained positions reach the output layer
-    folds: bool = False
-    attends: bool = False  # our attention stands in for SDPA
+    selects: bool = False  # only trained positions reach the LM head
+    folds: bool = False  # the layers get the prefix tree
+    attends: bool = False  # our attention replaces SDPA
     may_use_varlen: bool = False
     recurrence: Method | None = None
-    both_ways: BothWays | None = None
+    bidirectional: Bidirectional | None = None
 
 
 class Selection(NamedTuple):
-    """The scoring of one pass."""
+    """This says which positions one forward pass scores."""
 
     shape: tuple[int, int]
     places: np.ndarray  # in the flattened batch, of each token whose successor is trained
-    nodes: np.ndarray  # to score
+    nodes: np.ndarray  # whose hidden states reach the LM head
     slots: np.ndarray  # for each place, the index of its score
     tree: Tree | None
-    further: Mapping[str, Any] = {}  # of the folded row's inputs, for its images
+    image_inputs: Mapping[str, Any] = {}  # the image features and positions that go with the tree's row
 
 
 def targets_of(labels: Tensor) -> np.ndarray:
@@ -65,70 +65,74 @@ def select(
 
 
 def unfoldable_inputs(inputs: dict[str, Any]) -> list[str]:
-    return [
-        name for name, value in inputs.items() if name not in _FOLDABLE and value is not None and value is not False
-    ]
+    given = [name for name, value in inputs.items() if value is not None and value is not False]
+    return [name for name in given if name not in _FOLDABLE]
 
 
-class Folding:
-    def __init__(self, model: nn.Module, left_unfolded: Callable[[str], None]) -> None:
-        self.model, self.left_unfolded = model, left_unfolded
+def rope_depends_on_length(model: nn.Module) -> bool:
+    rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
+    return "longrope" in rope or "dynamic" in rope
+
+
+class ModelHooks:
+    def __init__(self, model: nn.Module, warn_sharing_off: Callable[[str], None]) -> None:
+        self.model, self.warn_sharing_off = model, warn_sharing_off
         self.backbone = (model.get_base_model() if is_peft_model(model) else model).base_model
         self.decoder = language_model_of(self.backbone)
         self.recurrent_layers = recurrent_layers(self.decoder)
-        rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
-        self.rope_depends_on_length = "longrope" in rope or "dynamic" in rope
+        self.rope_depends_on_length = rope_depends_on_length(model)
         self.selection: Selection | None = None
-        self._is_given = False
+        self.is_active = self._is_given = False
         self.reverses_order = False  # for the probe
-        self.is_active, self._plan = False, Plan()
-        self._leaving, self._in_backward = ExitStack(), ExitStack()
+        self._strategy = Strategy()
+        self._forward_cleanup, self._backward_hooks = ExitStack(), ExitStack()
         self._tree: Tree | None = None
         self._model_arguments: dict[str, Any] = {}  # not all models hand the positions on to their layers
 
     @contextmanager
-    def following(self, plan: Plan) -> Iterator[None]:
+    def following(self, strategy: Strategy) -> Iterator[None]:
         """Hook the model for the block. It should span the backward pass, which runs checkpointed layers again."""
-        self._plan, self.is_active = plan, True
+        self._strategy = strategy
+        self.is_active = True
         with ExitStack() as stack:
             stack.callback(setattr, self, "is_active", False)
-            stack.callback(self._end_pass)
-            if plan.attends:
+            stack.callback(self._end_forward)
+            if strategy.attends:
                 stack.enter_context(tree_attention(self.model.config))
-            if plan != Plan():
-                stack.enter_context(self.model.register_forward_pre_hook(self._before_model, with_kwargs=True))
+            if strategy != Strategy():
+                model, backbone = self.model, self.backbone
+                stack.enter_context(model.register_forward_pre_hook(self._before_model, with_kwargs=True))
                 stack.enter_context(
-                    self.model.register_forward_hook(
-                        self._after_model, with_kwargs=True, always_call=True, prepend=True
-                    )
+                    model.register_forward_hook(self._after_model, with_kwargs=True, always_call=True, prepend=True)
                 )
-                stack.enter_context(self.backbone.register_forward_pre_hook(self._before_layers, with_kwargs=True))
-                stack.enter_context(self.backbone.register_forward_hook(self._after_layers, always_call=True))
-            for layer in self.recurrent_layers if plan.recurrence else ():
-                hooks = ByDocument(cast(Method, plan.recurrence), lambda: self._tree)
-                stack.enter_context(layer.register_forward_pre_hook(hooks.before, with_kwargs=True))
-                stack.enter_context(layer.register_forward_hook(hooks.after))
+                stack.enter_context(backbone.register_forward_pre_hook(self._before_layers, with_kwargs=True))
+                stack.enter_context(backbone.register_forward_hook(self._after_layers, always_call=True))
+            if strategy.recurrence:
+                for layer in self.recurrent_layers:
+                    hooks = PerSequence(strategy.recurrence, lambda: self._tree)
+                    stack.enter_context(layer.register_forward_pre_hook(hooks.before, with_kwargs=True))
+                    stack.enter_context(layer.register_forward_hook(hooks.after))
             stack.callback(setattr, self, "_tree", None)
             yield
 
     @contextmanager
     def given(self, selection: Selection) -> Iterator[None]:
-        """Let the block's pass follow this selection, and leave its scores in the order of the selection's nodes."""
-        self._end_pass()
+        """Make the block's forward pass use this selection, and leave its scores in the order of the nodes."""
+        self._end_forward()
         self.selection, self._is_given = selection, True
         try:
             yield
         finally:
             self._is_given = False
-            self._end_pass()
+            self._end_forward()
 
     def follow_in_backward(self, loss: Tensor) -> None:
-        """Hook the model again, as for the pass that gave `loss`, for as long as its backward pass takes."""
-        plan = self._plan
+        """Hook the model during the backward pass of `loss` as it was hooked during the forward pass."""
+        strategy = self._strategy
 
         def enter(_: Tensor) -> None:
             if not self.is_active:
-                self._in_backward.enter_context(self.following(plan))
+                self._backward_hooks.enter_context(self.following(strategy))
                 torch.autograd.Variable._execution_engine.queue_callback(self.end_backward)
 
         if loss.requires_grad:
@@ -136,29 +140,30 @@ class Folding:
 
     def end_backward(self) -> None:
         """Remove the hooks of `follow_in_backward`. torch calls this unless the backward pass is interrupted."""
-        self._in_backward.close()
+        self._backward_hooks.close()
 
-    def _end_pass(self) -> None:
+    def _end_forward(self) -> None:
         """Undo what a forward pass set. After an interrupt, torch doesn't call the hooks that would."""
-        self._leaving.close()
+        self._forward_cleanup.close()
         self.selection, self._model_arguments = None, {}
 
     def _before_model(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if self._is_given:
             return None
-        self._end_pass()
-        labels, self._model_arguments = kwargs.get("labels"), kwargs
-        if not self._plan.selects:
+        self._end_forward()
+        self._model_arguments = kwargs
+        if not self._strategy.selects:
             return None
+        labels = kwargs.get("labels")
         has_own_targets = any(kwargs.get(name) is not None for name in ("shift_labels", "support_ids", "score_ids"))
         if not kwargs.get("fused_lm_head") or labels is None or has_own_targets:
-            if self._plan.folds and torch.is_grad_enabled():
-                self.left_unfolded("the loss isn't taken token by token from TRL's output layer")
+            if self._strategy.folds and torch.is_grad_enabled():
+                self.warn_sharing_off("the loss isn't taken token by token from TRL's fused LM head")
             return None
         targets = targets_of(labels)
         if not (places := np.flatnonzero(targets != IGNORE)).size:
             places = np.zeros(1, np.int64)  # one position, which scores 0, keeps every weight in the graph
-        tree = self._folded(kwargs, places) if self._plan.folds and not args else None
+        tree = self._tree_of(kwargs, places) if self._strategy.folds and not args else None
         if tree is None and len(places) > (1 - _LEAST_SAVING) * len(targets):
             return None
         self.selection, distinct = select(tuple(labels.shape), targets, places, tree)
@@ -166,35 +171,37 @@ class Folding:
         shifted = torch.from_numpy(distinct).to(labels.device)[None]
         return args, kwargs | {"shift_labels": shifted, "num_items_in_batch": count}
 
-    def _folded(self, kwargs: dict[str, Any], places: np.ndarray) -> Tree | None:
+    def _tree_of(self, kwargs: dict[str, Any], places: np.ndarray) -> Tree | None:
         if others := unfoldable_inputs(kwargs):
-            self.left_unfolded(f"the batch has {', '.join(others)}")
+            self.warn_sharing_off(f"the batch has {', '.join(others)}")
             return None
-        ids, documents = kwargs["input_ids"], documents_of(kwargs["input_ids"], kwargs)
-        if documents is None or ((needed := lengths_through(places, documents[0])) > documents[1]).any():
-            self.left_unfolded("the batch is padded on the left, or has a mask or positions of its own")
+        ids = kwargs["input_ids"]
+        layout = sequences_of(ids, kwargs)
+        if layout is None or ((needed := lengths_through(places, layout[0])) > layout[1]).any():
+            self.warn_sharing_off("the batch is padded on the left, or has a custom attention mask or position_ids")
             return None
         keys = ids.cpu().numpy().ravel()
-        tree = fold(~keys if self.reverses_order else keys, documents[0], needed)
+        tree = fold(~keys if self.reverses_order else keys, layout[0], needed)
         is_packed = len(needed) > len(ids)
         if not is_packed and len(tree.token_at) > (1 - _LEAST_SAVING) * ids.numel():
             return None
         if self.rope_depends_on_length:  # one more token, at the batch's last position, keeps its frequencies
-            paths, shared = [*tree.paths, np.array([len(tree.token_at)])], [*tree.shared, 0]
-            return Tree(np.append(tree.token_at, 0), tree.node_at, paths, shared)
+            paths = [*tree.paths, np.array([len(tree.token_at)])]
+            return Tree(np.append(tree.token_at, 0), tree.node_at, paths, [*tree.shared, 0])
         return tree
 
     def _before_layers(self, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        ids, plan = args[0] if args else kwargs.get("input_ids"), self._plan
         tree = self.selection.tree if self.selection else None
         if self.selection and tree is not None:
-            row = self._row_of(tree, ids, kwargs.get("position_ids"))
-            args, kwargs = (), {"use_cache": False, **row, **self.selection.further}
-        elif (plan.attends or plan.recurrence) and (tree := _plain_packs(self._model_arguments or kwargs)):
-            kwargs = kwargs | {"use_cache": False}  # a cache would carry state from one document to the next
+            row = self._row_of(tree, args[0] if args else kwargs["input_ids"], kwargs.get("position_ids"))
+            args, kwargs = (), {"use_cache": False, **row, **self.selection.image_inputs}
+        elif self._strategy.attends or self._strategy.recurrence:
+            tree = _plain_packs(self._model_arguments or kwargs)
+            if tree is not None:
+                kwargs = kwargs | {"use_cache": False}  # a cache would carry state from one sequence to the next
         self._tree = tree
-        mask = TreeMask(tree, plan.may_use_varlen) if tree is not None else None
-        self._leaving.callback(mask_of_this_pass.reset, mask_of_this_pass.set(mask))
+        mask = TreeMask(tree, self._strategy.may_use_varlen) if tree is not None else None
+        self._forward_cleanup.callback(current_mask.reset, current_mask.set(mask))
         return args, kwargs
 
     def _row_of(self, tree: Tree, ids: Tensor, positions: Tensor | None) -> dict[str, Tensor]:
@@ -206,16 +213,16 @@ class Folding:
             row["position_ids"][0, -1] = ids.shape[1] - 1 if positions is None else positions.max()
         embedding = self.model.get_input_embeddings()
         if alpha := vars(embedding).get("neftune_noise_alpha"):  # its noise shrinks with the row's length
-            self._leaving.callback(setattr, embedding, "neftune_noise_alpha", alpha)
+            self._forward_cleanup.callback(setattr, embedding, "neftune_noise_alpha", alpha)
             embedding.neftune_noise_alpha = alpha * math.sqrt(len(tree.token_at) / ids.shape[1])
         return row
 
     def _after_layers(self, backbone: nn.Module, _: object, output: ModelOutput | None) -> None:
-        self._leaving.close()
-        if output is None:  # the pass failed
+        self._forward_cleanup.close()
+        if output is None:  # the forward pass failed
             return
         hidden, tree = output[0], self._tree
-        if hidden.requires_grad:  # a step may make several passes, and each is recomputed on its own tree
+        if hidden.requires_grad:  # a step may make several forward passes, and each is recomputed on its own tree
             hidden.register_hook(lambda _: setattr(self, "_tree", tree))
         if self.selection:
             nodes = torch.from_numpy(self.selection.nodes).to(hidden.device)
@@ -227,15 +234,17 @@ class Folding:
                 for name in output.keys() & _PER_TOKEN_OUTPUTS:
                     output[name] = output[name].clone()
             return
-        selection, self.selection, self._model_arguments = self.selection, None, {}
+        selection = self.selection
+        self.selection, self._model_arguments = None, {}
         if selection is None or output is None:
             return
-        (rows, width), scored = selection.shape, output["log_probs"]
+        scored = output["log_probs"]
         places, slots = (torch.from_numpy(index).to(scored.device) for index in (selection.places, selection.slots))
         for name in _PER_TOKEN_OUTPUTS:
             if (values := output.get(name)) is not None:
-                everywhere = values.new_zeros(rows * width).index_copy(0, places, values[0].index_select(0, slots))
-                output[name] = everywhere.view(rows, width)[:, :-1].clone()  # FSDP2 warns of a view
+                at_places = values[0].index_select(0, slots)
+                flat = values.new_zeros(math.prod(selection.shape)).index_copy(0, places, at_places)
+                output[name] = flat.view(selection.shape)[:, :-1].clone()  # FSDP2 warns of a view
         # The model's own loss counted each distinct target once.
         output["loss"] = output["loss"] + (scored.sum() - output["log_probs"].sum()) / kwargs["num_items_in_batch"]
 
@@ -245,16 +254,14 @@ def _plain_packs(kwargs: dict[str, Any]) -> Tree | None:
     has_past = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
     if has_past or "position_ids" not in tensors or "attention_mask" in tensors or not tensors <= _FOLDABLE:
         return None
-    tokens = next(
-        kwargs[name] for name in ("input_ids", "inputs_embeds", "position_ids") if kwargs.get(name) is not None
-    )
-    documents = documents_of(tokens, kwargs)
-    return side_by_side(documents[1]) if documents else None
+    name = next(name for name in ("input_ids", "inputs_embeds", "position_ids") if kwargs.get(name) is not None)
+    layout = sequences_of(kwargs[name], kwargs)
+    return side_by_side(layout[1]) if layout else None
 
 
-def documents_of(ids: Tensor, kwargs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray] | None:
+def sequences_of(ids: Tensor, kwargs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray] | None:
     tensors = [kwargs.get(name) for name in ("attention_mask", "position_ids")]
     if any(tensor is not None and getattr(tensor, "ndim", 0) != 2 for tensor in tensors):
         return None
     mask, positions = (None if tensor is None else tensor.long().cpu().numpy() for tensor in tensors)
-    return documents_in(tuple(ids.shape[:2]), mask, positions)
+    return sequences_in(tuple(ids.shape[:2]), mask, positions)

@@ -1,4 +1,4 @@
-"""Images in a folded pass: each is encoded once, and the model's own forward pass puts the features in place."""
+"""Images in a prefix tree: each is encoded once, and the model's own forward pass puts the features in place."""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -13,66 +13,68 @@ from transformers.utils import ModelOutput
 
 from trl_ext.core import ModelInputs, Row
 from trl_ext.fold.hooks import Selection
-from trl_ext.fold.passes import Pass
-from trl_ext.fold.tree import BothWays
+from trl_ext.fold.micro_batches import MicroBatch
+from trl_ext.fold.tree import Bidirectional
 from trl_ext.images import BatchImages, Placed
 
-_INNER_STATES = ("last_hidden_state", "hidden_states", "attentions")  # of the tower, which the layers never read
+_INNER_STATES = ("last_hidden_state", "hidden_states", "attentions")  # of the vision tower; the decoder reads none
 
 
 class _Encoded(NamedTuple):
     kind: type[ModelOutput]
-    outputs: Row  # with the tower's graph, if it is trained
-    leaves: Row  # the same without it. They collect the gradients of each pass that uses the image.
+    outputs: Row  # with the vision tower's autograd graph, if it is trained
+    leaves: Row  # detached, to accumulate the gradients of each micro-batch that uses the image
 
 
 class ImageFeatures:
-    """The features of one update's images."""
+    """This holds the image features of one optimizer step."""
 
     def __init__(self, backbone: nn.Module, decoder: nn.Module, device: torch.device) -> None:
         self.backbone, self.device = backbone, device
-        own = set(decoder.parameters())
-        self._is_trained = any(weight.requires_grad and weight not in own for weight in backbone.parameters())
+        in_decoder = set(decoder.parameters())
+        self._is_trained = any(weight.requires_grad and weight not in in_decoder for weight in backbone.parameters())
         self._encoded: dict[str, _Encoded] = {}
 
     def encode(self, inputs: ModelInputs) -> _Encoded:
         moved = tree_map_only(Tensor, lambda value: value.to(self.device), inputs)
         with torch.set_grad_enabled(self._is_trained and torch.is_grad_enabled()):
-            output = self.backbone.get_image_features(
-                **_named_by(self.backbone.get_image_features, moved), return_dict=True
-            )
+            get_features = self.backbone.get_image_features
+            output = get_features(**_accepted_by(get_features, moved), return_dict=True)
         outputs = {name: value for name, value in output.items() if name not in _INNER_STATES}
         leaves = tree_map_only(Tensor, lambda value: value.detach().requires_grad_(value.requires_grad), outputs)
         return _Encoded(type(output), outputs, leaves)
 
-    def selection_for(self, part: Pass, both_ways: BothWays | None) -> Selection:
-        """Return the pass's selection, with the features and the positions of its folded row."""
-        images, tree = part.images, part.selection.tree
+    def selection_for(self, batch: MicroBatch, bidirectional: Bidirectional | None) -> Selection:
+        """Return the micro-batch's selection, with the image features and the positions of its prefix tree."""
+        images, tree = batch.images, batch.selection.tree
         if not images or not images.placed or tree is None:
-            return part.selection
+            return batch.selection
         at_node = dict(sorted((int(tree.node_at[image.start]), image) for image in images.placed))
         for digest in dict.fromkeys(image.file.digest for image in at_node.values()):
             if digest not in self._encoded:
                 self._encoded[digest] = self.encode(images.inputs[digest])
-        encoded, ids = [self._encoded[image.file.digest] for image in at_node.values()], part.ids[tree.token_at]
+        encoded = [self._encoded[image.file.digest] for image in at_node.values()]
         fields = {name: _joined(name, [each.leaves[name] for each in encoded]) for name in encoded[0].leaves}
-        further: Row = {"mm_encoder_outputs": {"image": encoded[0].kind(**fields)}}
+        inputs: Row = {"mm_encoder_outputs": {"image": encoded[0].kind(**fields)}}
+        ids = batch.ids[tree.token_at]
         if hasattr(self.backbone, "get_rope_index"):
-            further["position_ids"] = self._positions(ids, tree.paths, at_node, images).to(self.device)
-        tree = tree.with_spans(ids == images.placeholder, both_ways) if both_ways else tree
-        return part.selection._replace(tree=tree, further=further)
+            inputs["position_ids"] = self._positions(ids, tree.paths, at_node, images).to(self.device)
+        tree = tree.with_spans(ids == images.placeholder, bidirectional) if bidirectional else tree
+        return batch.selection._replace(tree=tree, image_inputs=inputs)
 
     def _positions(
         self, ids: np.ndarray, paths: list[np.ndarray], at_node: dict[int, Placed], images: BatchImages
     ) -> Tensor:
-        """Ask the model for the positions of each document by itself."""
-        method, found = self.backbone.get_rope_index, []
+        """Ask the model for the RoPE positions of each sequence by itself."""
+        method = self.backbone.get_rope_index
+        found = []
         for path in paths:
             own = [images.inputs[at_node[node].file.digest] for node in path[np.isin(path, list(at_node))].tolist()]
-            row, positions = torch.from_numpy(ids[path])[None], torch.arange(len(path))
+            positions = torch.arange(len(path))
             if own:
-                grids = {name: torch.cat([each[name] for each in own]) for name in _named_by(method, own[0])}
-                types = _named_by(method, {"mm_token_type_ids": (row == images.placeholder).long()})
+                row = torch.from_numpy(ids[path])[None]
+                grids = {name: torch.cat([each[name] for each in own]) for name in _accepted_by(method, own[0])}
+                types = _accepted_by(method, {"mm_token_type_ids": (row == images.placeholder).long()})
                 positions = method(input_ids=row, **grids, **types)[0]
             found.append(positions)
         joined = torch.zeros(*max((each.shape[:-1] for each in found), key=len), len(ids), dtype=torch.int64)
@@ -81,16 +83,16 @@ class ImageFeatures:
             joined[..., path] = positions.to(joined)
         return joined
 
-    def finish(self, but: Collection[str] = ()) -> None:
-        """Take the gradients so far through the tower, `but` those of the images that the next pass adds to."""
-        for digest in [digest for digest in self._encoded if self._is_trained and digest not in but]:
+    def finish(self, keep: Collection[str] = ()) -> None:
+        """Backpropagate through the vision tower, except for the images to `keep` for the next micro-batch."""
+        for digest in [digest for digest in self._encoded if self._is_trained and digest not in keep]:
             _, outputs, leaves = self._encoded.pop(digest)
             pairs = zip(tree_leaves(outputs), tree_leaves(leaves), strict=True)
             if reached := [(output, leaf.grad) for output, leaf in pairs if getattr(leaf, "grad", None) is not None]:
                 torch.autograd.backward(*zip(*reached, strict=True))
 
 
-def _named_by(method: Callable[..., object], inputs: Row) -> Row:
+def _accepted_by(method: Callable[..., object], inputs: Row) -> Row:
     names = inspect.signature(method).parameters
     return {name: value for name, value in inputs.items() if name in names}
 

@@ -1,4 +1,4 @@
-"""`Scorer`: a model's per-token scores for a batch, with padding skipped and each shared prefix computed once."""
+"""`Scorer` computes a model's per-token scores for a batch, skipping padding and computing a shared prefix once."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -9,25 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from trl.kernels.chunked_logprob import TOKEN_CHUNK_SIZE
 from trl.trainer.utils import add_fused_lm_head
 
 from trl_ext.core import ModelInputs, Tokenizer, has_hooks, is_peft_model, untouched, without_token_columns
 from trl_ext.fold import head
 from trl_ext.fold.adapters import fast_adapters
-from trl_ext.fold.head import PassScores, tile_rows
+from trl_ext.fold.checkpointing import AS_CONFIGURED, CheckpointLevel, checkpointing, layers_in
+from trl_ext.fold.head import MicroBatchScores, tile_rows
+from trl_ext.fold.hooks import Strategy
 from trl_ext.fold.images import ImageFeatures
-from trl_ext.fold.memory.flops import count_flops
-from trl_ext.fold.memory.recompute import AS_CHOSEN, Recompute, layers_in, recomputing
-from trl_ext.fold.memory.stages import Stages
-from trl_ext.fold.memory.trace import PassMemory, measure, measure_encoder
-from trl_ext.fold.passes import Pass
-from trl_ext.fold.plan import FoldOptions, Planner
+from trl_ext.fold.micro_batches import MicroBatch
+from trl_ext.fold.probe import LossFunction
+from trl_ext.fold.strategy import FoldOptions, StrategyFinder
 from trl_ext.images import Vision
 
 
 class TokenScores(NamedTuple):
-    """For each position of a batch but the last, about the label that follows it. Without a label, all are 0."""
+    """These score the next label at each position of a batch but the last. Where there is no label, all are 0."""
 
     log_probs: Tensor
     is_top1: Tensor
@@ -35,23 +33,26 @@ class TokenScores(NamedTuple):
 
 
 class Scorer:
-    """Runs a model folded, as far as the probe confirms that to be exact. No hook outlasts a batch."""
+    """This runs a model with prefix sharing, as far as the probe confirms it to be exact. No hook outlasts a batch."""
 
     def __init__(self, model: nn.Module, tokenizer: Tokenizer, options: FoldOptions | None = None) -> None:
         self.model, self.options = model, options or FoldOptions()
-        _add_output_layer(model)
-        self._planner = Planner(model, tokenizer, self.options)
-        self._folding = self._planner.folding
-        self._layers = layers_in(self._folding.decoder)
-        self._tower_layers = [layer for layer in layers_in(self._folding.backbone) if layer not in self._layers]
-        self._stages = Stages(self._folding.backbone, self._layers)
+        _add_fused_lm_head(model)
+        self._finder = StrategyFinder(model, tokenizer, self.options)
+        self._hooks = self._finder.hooks
+        self.backbone = self._hooks.backbone
+        self.layers = layers_in(self._hooks.decoder)
+        self._tower_layers = [layer for layer in layers_in(self.backbone) if layer not in self.layers]
+        self.has_recurrence = bool(self._hooks.recurrent_layers)
+        self.is_weightless = False
+        self._loss_difference: str | None = None  # until it is probed
 
     @classmethod
     def without_weights(cls, model: nn.Module, tokenizer: Tokenizer, options: FoldOptions) -> Self:
-        """Return a scorer that takes for granted what the probe would check. It serves to measure memory."""
+        """Return a scorer for measuring memory on a weightless (fake-tensor) model, which can't be probed."""
         scorer = cls(model, tokenizer, options)
-        scorer._planner.assume()
-        scorer._stages.skips_repeats = True
+        scorer._finder.assume()
+        scorer.is_weightless = True
         return scorer
 
     def score(self, batch: ModelInputs) -> TokenScores:
@@ -63,169 +64,146 @@ class Scorer:
         own = slice(1 - batch["labels"].shape[1], None)  # prompt tuning puts tokens in front
         return TokenScores(output.log_probs[:, own], output.is_top1[:, own], output.label_mask[:, own])
 
-    def folds_updates(self, *, wrapper: nn.Module | None = None, vision: Vision | None = None) -> bool:
-        """Whether documents of different batches may share a pass. If the plan isn't known, all ranks must ask."""
-        self._planner.decide(self.model if wrapper is None else wrapper, packed=False, must_isolate=False)
-        folds = self._planner.plan.folds and not self._folding.rope_depends_on_length  # on its batch's, that is
-        return folds and (vision is None or self._planner.folds_images(vision, is_sharded=wrapper is not None))
+    def shares_across_batches(self, *, wrapper: nn.Module | None = None, vision: Vision | None = None) -> bool:
+        """Return whether sequences of different batches may share a micro-batch. This may probe, so all ranks ask."""
+        self._finder.decide(wrapper, packed=False, must_isolate=False)
+        folds = self.strategy.folds and not self._hooks.rope_depends_on_length  # each batch has its own length
+        if not folds or vision is None:
+            return folds
+        if self.is_weightless:
+            return wrapper is None
+        return self._finder.folds_images(vision, is_sharded=wrapper is not None)
+
+    def loss_difference(self, trls_loss: LossFunction, wrapper: nn.Module | None) -> str:
+        """Say how `trls_loss` differs from mean cross-entropy on a tiny batch, if it does. All ranks must ask."""
+        if self._loss_difference is None:
+            with self.options.autocast():
+                self._loss_difference = self._finder.new_probe(wrapper).loss_difference(trls_loss) or ""
+        return self._loss_difference
 
     def image_features(self) -> ImageFeatures:
-        """Return a store for the passes of one update to share."""
-        return ImageFeatures(self._folding.backbone, self._folding.decoder, self.device)
+        """Return a cache of image features for the micro-batches of one optimizer step."""
+        return ImageFeatures(self.backbone, self._hooks.decoder, self.device)
 
     @contextmanager
-    def scoring_pass(
+    def scoring_micro_batch(
         self,
-        part: Pass,
+        batch: MicroBatch,
         weights: np.ndarray,
-        how: Recompute = AS_CHOSEN,
+        level: CheckpointLevel = AS_CONFIGURED,
         wrapper: nn.Module | None = None,
         around_forward: Callable[[], AbstractContextManager[object]] = nullcontext,
         features: ImageFeatures | None = None,
-    ) -> Iterator[PassScores]:
-        """Score a pass, with a weight for each of its targets. Its backward pass belongs in the block."""
-        with self._set_for_a_pass(how, as_stock=wrapper is not None) as uses_own_head:
+    ) -> Iterator[MicroBatchScores]:
+        """Score a micro-batch, with a loss weight for each target. Its backward pass belongs in the block."""
+        tile = tile_rows(self.device.type) if self.uses_own_head(as_stock=wrapper is not None) else None
+        with self._set_up(level, as_stock=wrapper is not None):
             with around_forward():
                 if features:
-                    with self.options.autocast(), _casts_not_kept():
-                        part = part._replace(selection=features.selection_for(part, self._planner.plan.both_ways))
-                scores = self._scores(part, weights, wrapper, tile_rows(self.device.type) if uses_own_head else None)
+                    with self._uncached_autocast():
+                        batch = batch._replace(selection=features.selection_for(batch, self.strategy.bidirectional))
+                scores = self._scores(batch, weights, wrapper, tile)
             yield scores
 
     @contextmanager
-    def _set_for_a_pass(self, how: Recompute, *, as_stock: bool) -> Iterator[bool]:
-        """Yield whether our output layer is used. `as_stock` keeps TRL's and PEFT's own, as sharded weights need."""
-        self._folding.end_backward()
+    def _set_up(self, level: CheckpointLevel, *, as_stock: bool) -> Iterator[None]:
+        """Hook the model for one micro-batch. `as_stock` keeps PEFT's own layers, as sharded weights need."""
+        self._hooks.end_backward()
         with ExitStack() as stack:
-            stack.enter_context(recomputing(self._layers, how))
-            stack.enter_context(recomputing(self._tower_layers, how._replace(is_tiled=False)))
+            stack.enter_context(checkpointing(self.layers, level))
+            stack.enter_context(checkpointing(self._tower_layers, level._replace(is_tiled=False)))
             if not as_stock:
                 with self.options.autocast():
                     stack.enter_context(fast_adapters(self.model))
-            # It takes the place of the model's `forward`, whose hooks would then not be called.
-            uses_own_head = self._planner.has_plain_head and not as_stock and not has_hooks(self.model)
-            stack.enter_context(self._folding.following(self._planner.plan))
-            yield uses_own_head
+            stack.enter_context(self._hooks.following(self.strategy))
+            yield
 
-    def _scores(self, part: Pass, weights: np.ndarray, wrapper: nn.Module | None, tile: int | None) -> PassScores:
-        """With a `tile`, our output layer scores the pass, so many rows at a time."""
-        ids, targets, shares = (
-            torch.from_numpy(array).to(self.device) for array in (part.ids, part.targets, weights.astype(np.float32))
-        )
-        with self.options.autocast(), _casts_not_kept(), self._folding.given(part.selection):
+    @contextmanager
+    def _uncached_autocast(self) -> Iterator[None]:
+        """Autocast's cache would keep a copy of each trained weight, even for the layers that are checkpointed."""
+        with self.options.autocast(), ExitStack() as stack:
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            yield
+
+    def _scores(
+        self, batch: MicroBatch, weights: np.ndarray, wrapper: nn.Module | None, tile: int | None
+    ) -> MicroBatchScores:
+        """With a `tile`, our LM head scores the targets, that many at a time. Otherwise TRL's does."""
+        arrays = (batch.ids, batch.targets, weights.astype(np.float32))
+        ids, targets, loss_weights = (torch.from_numpy(array).to(self.device) for array in arrays)
+        with self._uncached_autocast(), self._hooks.given(batch.selection):
             if tile:
-                hidden = self._folding.backbone(input_ids=ids[None], use_cache=False)[0][0]
-                return head.score(self.model.get_output_embeddings(), hidden, targets, shares, tile)
+                hidden = self.backbone(input_ids=ids[None], use_cache=False)[0][0]
+                return head.score(self.model.get_output_embeddings(), hidden, targets, loss_weights, tile)
             runnable = self.model if wrapper is None else wrapper
             output = runnable(input_ids=ids[None], shift_labels=targets[None], use_cache=False, fused_lm_head=True)
         log_probs = output.log_probs
         values = [log_probs, torch.zeros_like(log_probs) if output.entropy is None else output.entropy, output.is_top1]
-        return PassScores(
-            -(log_probs * shares.to(log_probs.device)).sum(), torch.cat([v.detach().float() for v in values])
-        )
-
-    def pass_memory(self, how: Recompute, device_type: str | None = None, *, as_stock: bool = False) -> PassMemory:
-        """Measure what a training pass takes, if need be for another kind of device. The model mustn't be sharded."""
-        plan, config = self._planner.plan, self.model.config.get_text_config()
-        # Recurrent layers pad a document to whole chunks.
-        chunks = [n for name, n in vars(config).items() if name.endswith("chunk_size") and isinstance(n, int)]
-        unit = max(64, *(n for n in [0, *chunks] if n <= 1024)) if self.has_recurrence else 32
-        documents = 2 if plan.folds and not plan.recurrence else 1  # two share a token, so that attention gathers
-
-        with self._on_trial(how, as_stock=as_stock) as uses_own_head:
-
-            def run(tokens: int) -> None:
-                part = Pass.made_up(tokens, documents)
-                self._scores(part, np.zeros(len(part.targets)), None, tokens if uses_own_head else None).loss.backward()
-
-            tile = tile_rows(device_type or self.device.type) if uses_own_head else TOKEN_CHUNK_SIZE
-            sizes = (unit, 2 * unit, 3 * unit) if config._attn_implementation == "eager" else (unit, 2 * unit)
-            return measure(run, sizes, self.model, self._stages, tile)
-
-    def image_memory(self, how: Recompute, vision: Vision, largest: int) -> tuple[float, float]:
-        """Return what the vision tower keeps for the backward pass, and what more it takes for a while, per token."""
-        trials = sorted(vision.trial_images(), key=lambda trial: len(trial[1]))
-        image, ids = next((trial for trial in reversed(trials) if len(trial[1]) <= largest), trials[0])
-        inputs = vision.pixel_inputs(ids, [[image]])
-
-        def encode() -> list[Tensor]:
-            with self.options.autocast(), _casts_not_kept():
-                return tree_leaves(self.image_features().encode(inputs).outputs)
-
-        with self._on_trial(how, as_stock=False):
-            kept, peak = measure_encoder(encode, self.model)
-        return kept / len(ids), (peak - kept) / len(ids)
-
-    def pass_flops(self, how: Recompute, tokens: int, trained_share: float) -> int:
-        """Count the FLOPs of a training pass over one document. It leaves gradients, so it is for a twin."""
-        part = Pass.made_up(tokens, trained_share=trained_share)
-        with self._on_trial(how, as_stock=False) as uses_own_head:
-            tile = tokens if uses_own_head else None
-            weights = np.zeros(len(part.targets))
-            return count_flops(lambda: self._scores(part, weights, None, tile).loss.backward(), self._stages)
+        loss = -(log_probs * loss_weights.to(log_probs.device)).sum()
+        return MicroBatchScores(loss, torch.cat([value.detach().float() for value in values]))
 
     @contextmanager
-    def _on_trial(self, how: Recompute, *, as_stock: bool) -> Iterator[bool]:
-        with (
-            untouched(self.model, self.device),
-            torch.enable_grad(),
-            self._set_for_a_pass(how, as_stock=as_stock) as own,
-        ):
+    def training_trial(self, level: CheckpointLevel, *, as_stock: bool) -> Iterator[None]:
+        """Set the model up as for a training micro-batch, and leave its mode and the random state as they were."""
+        with untouched(self.model, self.device), torch.enable_grad(), self._set_up(level, as_stock=as_stock):
             self.model.train()
-            yield own
+            yield
+
+    def run_trial(self, batch: MicroBatch, tile: int | None) -> None:
+        """Run forward and backward inside `training_trial`. With a `tile`, our LM head scores the targets."""
+        self._scores(batch, np.zeros(len(batch.targets)), None, tile).loss.backward()
+
+    def encode_image(self, inputs: ModelInputs) -> list[Tensor]:
+        """Run the vision tower as a training micro-batch does."""
+        with self._uncached_autocast():
+            return tree_leaves(self.image_features().encode(inputs).outputs)
+
+    def uses_own_head(self, *, as_stock: bool) -> bool:
+        """Our LM head bypasses the model's `forward`, so it isn't used if the user has put hooks on that."""
+        return self._finder.has_plain_head and not as_stock and not has_hooks(self.model)
+
+    @property
+    def strategy(self) -> Strategy:
+        return self._finder.strategy
 
     @property
     def device(self) -> torch.device:
         return self.options.device or self.model.device
 
     @property
-    def has_recurrence(self) -> bool:
-        return bool(self._folding.recurrent_layers)
+    def is_folding(self) -> bool:
+        return self._hooks.is_active
 
     def probe(self, *, packed: bool, must_isolate: bool = True) -> None:
-        """Decide now what the first batch would. With `must_isolate`, raise if a pack's documents would meet."""
-        self._planner.decide(self.model, packed=packed, must_isolate=must_isolate)
+        """Probe now, not at the first batch. With `must_isolate`, raise if a pack's sequences would see each other."""
+        self._finder.decide(None, packed=packed, must_isolate=must_isolate)
 
     @contextmanager
     def folding(
         self, batch: ModelInputs, *, wrapper: nn.Module | None = None, must_isolate: bool = True
     ) -> Iterator[None]:
-        """Fold each pass that the model makes in the block, for code that calls it itself. Blocks may nest.
+        """Share prefixes in each forward pass of the block, for code that calls the model itself. Blocks may nest.
 
         `wrapper` is what to call for the probe, if the model is sharded and can't run without it.
         """
-        self._folding.end_backward()
-        if self._folding.is_active:
+        self._hooks.end_backward()
+        if self._hooks.is_active:
             yield
             return
         packed = "position_ids" in batch and "attention_mask" not in batch
-        self._planner.decide(self.model if wrapper is None else wrapper, packed=packed, must_isolate=must_isolate)
-        self._planner.warn_if_unfolded()
-        with self._folding.following(self._planner.plan):
+        self._finder.decide(wrapper, packed=packed, must_isolate=must_isolate)
+        self._finder.warn_sharing_off(self._finder.obstacle)
+        with self._hooks.following(self.strategy):
             yield
-
-    @property
-    def is_folding(self) -> bool:
-        return self._folding.is_active
 
     def fold_backward_too(self, result: Tensor) -> None:
         """Let the backward pass of `result` come after the block of `folding` that computed it has ended."""
-        self._folding.follow_in_backward(result)
+        self._hooks.follow_in_backward(result)
 
 
-@contextmanager
-def _casts_not_kept() -> Iterator[None]:
-    """Autocast would keep its copy of each trained weight through the pass, also of the layers that are recomputed."""
-    before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(before)
-
-
-def _add_output_layer(model: nn.Module) -> None:
-    """Give the model TRL's output layer, which scores tokens without building all logits, unless it has it."""
+def _add_fused_lm_head(model: nn.Module) -> None:
+    """Give the model TRL's fused LM head, which scores tokens without building all logits, unless it has it."""
 
     def is_fused(forward: Callable[..., object]) -> bool:
         return "fused_lm_head" in inspect.signature(forward, follow_wrapped=False).parameters

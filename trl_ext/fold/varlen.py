@@ -1,7 +1,7 @@
-"""Attention along a tree's paths on CUDA, by torch's flash kernel for sequences of any lengths.
+"""Attention over a prefix tree on CUDA, by torch's variable-length flash kernel.
 
-A run's queries meet the keys of its whole document. The kernel aligns its causal mask and its window to the last key,
-so no mask is built.
+A segment's queries attend to the keys of its whole sequence. The kernel aligns its causal mask and its window to the
+last key, so no mask is built.
 """
 
 from itertools import pairwise
@@ -14,7 +14,7 @@ from torch import Tensor
 from trl_ext.core import offsets_of
 from trl_ext.fold.tree import Tree
 
-# Bounds the copies of shared keys that exist at one time.
+# This bounds the copies of shared keys that exist at one time.
 KEYS_PER_CALL = 1 << 16
 
 
@@ -38,18 +38,18 @@ class _Call(NamedTuple):
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float | None, window: int | None) -> Tensor:
-    if torch.__version__ < (2, 13):  # it takes grouped heads from then on
+    if torch.__version__ < (2, 13):  # the kernel supports grouped-query attention from then on
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-    sizes, calls = tree.once(_calls, query.device)
-    reach = window - 1 if window else -1
-    outputs = [
-        _forward(part, key, value, *call, scale, reach)[0] for part, call in zip(query.split(sizes), calls, strict=True)
-    ]
+    sizes, calls = tree.cached(_calls, query.device)
+    left = window - 1 if window else -1
+    parts = zip(query.split(sizes), calls, strict=True)
+    outputs = [_forward(part, key, value, *call, scale, left)[0] for part, call in parts]
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
 def _calls(tree: Tree, device: torch.device) -> tuple[list[int], list[_Call]]:
-    queries, keys, shares = np.array(tree.run_lengths), np.array([len(path) for path in tree.paths]), any(tree.shared)
+    queries, keys = np.array(tree.segment_lengths), np.array([len(path) for path in tree.paths])
+    shares = any(tree.shared)
     cuts = (np.flatnonzero(np.diff(offsets_of(keys)[:-1] // KEYS_PER_CALL)) + 1).tolist() if shares else []
     sizes, calls = [], []
     for a, b in pairwise([0, *cuts, len(keys)]):
@@ -64,7 +64,7 @@ def _gathered(key: Tensor, value: Tensor, nodes: Tensor | None) -> tuple[Tensor,
     return (key, value) if nodes is None else (key.index_select(0, nodes), value.index_select(0, nodes))
 
 
-# An operator of its own keeps no gathered key for the backward pass. And TRL's selective checkpointing saves the
+# A custom operator keeps no gathered key for the backward pass. And TRL's selective checkpointing saves the
 # output of operators with "flash_attn" in their name, where it would recompute torch's.
 @torch.library.custom_op("trl_ext::flash_attn_on_paths", mutates_args=())
 def _forward(
@@ -77,15 +77,15 @@ def _forward(
     longest_query: int,
     longest_key: int,
     scale: float | None,
-    reach: int,
+    left: int,
 ) -> tuple[Tensor, Tensor]:
     # Not torch's `varlen_attn`, which may pick cuDNN, whose causal mask is aligned to the first key.
     arguments = (query, *_gathered(key, value, key_nodes), query_edges, key_edges, longest_query, longest_key)
-    return torch.ops.aten._flash_attention_forward(*arguments, 0.0, reach < 0, False, **_options(scale, reach))[:2]
+    return torch.ops.aten._flash_attention_forward(*arguments, 0.0, left < 0, False, **_options(scale, left))[:2]
 
 
-def _options(scale: float | None, reach: int) -> dict[str, float | None]:
-    return {"scale": scale, "window_size_left": reach, "window_size_right": 0}
+def _options(scale: float | None, left: int) -> dict[str, float | None]:
+    return {"scale": scale, "window_size_left": left, "window_size_right": 0}
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -93,21 +93,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.numbers = inputs[6:]
 
 
-def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    query, key, value, nodes, query_edges, key_edges, output, log_sum = ctx.saved_tensors
-    longest_query, longest_key, scale, reach = ctx.numbers
-    states = (gradient.contiguous(), query, *_gathered(key, value, nodes), output, log_sum)
+def _backward(ctx: Any, grad_output: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    query, key, value, nodes, query_edges, key_edges, output, logsumexp = ctx.saved_tensors
+    longest_query, longest_key, scale, left = ctx.numbers
+    states = (grad_output.contiguous(), query, *_gathered(key, value, nodes), output, logsumexp)
     no_dropout = torch.zeros(2, dtype=torch.uint64, device=query.device)
     layout = (query_edges, key_edges, longest_query, longest_key)
-    of_query, *of_keys = torch.ops.aten._flash_attention_backward(
-        *states, *layout, 0.0, reach < 0, no_dropout, query.new_empty(0), **_options(scale, reach)
+    grad_query, *grad_kv = torch.ops.aten._flash_attention_backward(
+        *states, *layout, 0.0, left < 0, no_dropout, query.new_empty(0), **_options(scale, left)
     )
     if nodes is not None:  # summed in fp32, as a shared key may have thousands of copies
-        of_keys = [
+        grad_kv = [
             key.new_zeros(key.shape, dtype=torch.float32).index_add_(0, nodes, part.float()).to(key.dtype)
-            for part in of_keys
+            for part in grad_kv
         ]
-    return of_query, *of_keys, *[None] * 7
+    return grad_query, *grad_kv, *[None] * 7
 
 
 _forward.register_autograd(_backward, setup_context=_save)

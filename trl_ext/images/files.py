@@ -1,12 +1,13 @@
 """Turn an image, in whatever form a row has it, into a file with a digest and a size. Nothing is fetched."""
 
 import base64
+import filecmp
 import io
 import os
 import re
 import stat
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -38,16 +39,24 @@ class ImageFile(NamedTuple):
     size: tuple[int, int]  # the width and the height, once it is upright
 
 
-def portable(source: Json, folder: Path) -> Json:
+def portable(source: Json, roots: Sequence[Path]) -> Json:
     """Return an image as text that holds anywhere: a path from the root, or a data URL.
 
-    What is no image is returned as it is, for `inspect_image` to refuse.
+    A relative path may start at any root. What is no image is returned as it is, for `inspect_image` to refuse.
     """
     with suppress(BadRow):
         if isinstance(found := _path_or_bytes(source), bytes):
             return f"data:image/*;base64,{base64.b64encode(found).decode()}"
-        path, from_windows = (folder / name for name in (found, found.replace("\\", "/")))
-        return str((from_windows if not os.path.exists(path) and os.path.exists(from_windows) else path).absolute())
+        places = dict.fromkeys((root / name).absolute() for name in (found, found.replace("\\", "/")) for root in roots)
+        first, *others = [place for place in places if os.path.isfile(place)] or [next(iter(places))]
+        if other := next(
+            (other for other in others if not (first.samefile(other) or filecmp.cmp(first, other, False))), None
+        ):
+            raise DataError(
+                f"The image {found!r} may be {first} or {other}, which differ. Write its whole path in the data, or "
+                "move the file that isn't meant."
+            )
+        return str(first)
     return source
 
 
@@ -97,6 +106,7 @@ def _path_or_bytes(source: Json) -> str | bytes:
     if isinstance(source, Image.Image):
         with _reading("an image"):
             _require_few_pixels(source)
+            _require_wide_range(source)
             _as_rgb(source).save(buffer := io.BytesIO(), "PNG", compress_level=1)
         return buffer.getvalue()
     if not isinstance(source, str | os.PathLike) or not (text := str(source).strip()):
@@ -132,6 +142,21 @@ def _require_few_pixels(image: Image.Image) -> None:
         raise Image.DecompressionBombError
 
 
+def _require_wide_range(image: Image.Image) -> None:
+    """Scanners store 12 bits or fewer in a 16-bit file, which doesn't say how many. Only such files are decoded."""
+    if image.mode.startswith("I;16"):
+        is_narrow = 0 < np.asarray(image).max() < 1 << 12
+    elif any(re.search(";16[BLN]", str(tile[3])) for tile in getattr(image, "tile", ())):
+        is_narrow = np.asarray(image.convert("RGB")).max() < 1 << 4  # of colour, Pillow keeps the upper 8 bits
+    else:
+        return
+    if is_narrow:
+        raise ValueError(
+            "its 16-bit values all stay below 4,096, so it would be trained nearly black; scale them to the full "
+            "range, or save it with 8 bits"
+        )
+
+
 def _upright_size(file: str | io.BytesIO) -> tuple[int, int]:
     with (
         warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
@@ -140,7 +165,9 @@ def _upright_size(file: str | io.BytesIO) -> tuple[int, int]:
         _require_few_pixels(image)
         # A PNG's own `getexif` decodes it. A TIFF's size is upright already.
         is_turned = image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return image.size[::-1] if is_turned else image.size
+        size = image.size[::-1] if is_turned else image.size
+        _require_wide_range(image)
+        return size
 
 
 @lru_cache(_REMEMBERED)

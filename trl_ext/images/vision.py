@@ -65,7 +65,7 @@ class Vision:
         self.placeholder = int(np.bincount(first.ids).argmax())
         counts = [self._counted(size) for size in _TRIAL_SIZES]
         self._can_count = counts == [layout.ids.count(self.placeholder) for layout in layouts]
-        self._is_bare = all(layout == self._bare(len(layout.ids)) for layout in layouts)
+        self._is_bare = all(layout == _bare(self.placeholder, len(layout.ids)) for layout in layouts)
 
         text = "So:\n{}And {}\nWell?"
         output = self._process([text.format(self.mark, self.mark)], [list(map(_blank, _TRIAL_SIZES[:2]))])
@@ -99,7 +99,7 @@ class Vision:
         known, ratio = self._known[kind], size[0] / size[1]
         at = bisect_left(known, ratio, key=lambda pair: pair[0])
         if count and self._is_bare:
-            layout = self._bare(count)
+            layout = _bare(self.placeholder, count)
         elif at < len(known) and (known[at][0] == ratio or (at and known[at - 1][1] == known[at][1])):
             layout = known[at][1]
         else:
@@ -123,9 +123,6 @@ class Vision:
 
     def _kind(self, size: Size) -> tuple[int | None, bool]:
         return self._counted(size) if self._can_count else None, size[0] >= size[1]
-
-    def _bare(self, count: int) -> Layout:
-        return _repeated(self.placeholder, count)
 
     def _counted(self, size: Size) -> int | None:
         with suppress(Exception):  # not every processor offers it, and `_measured` names what is wrong with a size
@@ -176,7 +173,7 @@ class Vision:
 
 
 @lru_cache(4096)
-def _repeated(placeholder: int, count: int) -> Layout:
+def _bare(placeholder: int, count: int) -> Layout:
     return Layout("", (placeholder,) * count, "")
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset
+from datasets import Dataset, Features
 
 from trl_ext.core import MAX_ROW_CHARACTERS, TOO_LARGE, Json, Row, as_text, plain_name, without_full_collections
 from trl_ext.dialects import (
@@ -21,7 +21,7 @@ from trl_ext.dialects import (
     convert,
     convert_plain,
     images_of,
-    is_settings,
+    is_metadata,
     messages_with,
     normalize_messages,
     parse,
@@ -31,20 +31,23 @@ from trl_ext.dialects import (
     worth_naming,
 )
 from trl_ext.errors import DROP_HINT, BadRow, DataError, from_data, warn
-from trl_ext.images import portable
+from trl_ext.images import grounding_placeholder, portable
 from trl_ext.load.files.json_lines import LineBlock
 from trl_ext.load.files.paths import some_of
 from trl_ext.load.files.readers import Input
 from trl_ext.load.files.records import Record
 from trl_ext.load.files.tables import TableRow
 from trl_ext.load.files.typed_rows import dataset_records
-from trl_ext.load.names import ColumnNames, listed, unknown_columns
+from trl_ext.load.loaded import Loading, loadings_of, marked
+from trl_ext.load.names import AbsentColumns, ColumnNames, listed, unknown_columns
 from trl_ext.load.origin import Origin, origin_of, with_origin
 from trl_ext.load.spool import Spool
+from trl_ext.load.templates import TEMPLATES, Templates
 from trl_ext.report import Tally, add_unused, unused_name
 
 # Each column costs memory in every row, also in those that lack it.
 MAX_LATE_COLUMNS = 200
+_MOST_BAD_ROWS = 1000  # that are read in search of a good one
 # An unused column must not make the row look like another shape later.
 _SHADOWING = frozenset(("input_ids", "messages", "conversations", "completion", "text"))
 
@@ -59,30 +62,35 @@ class _Form(NamedTuple):
 class Intake:
     """Builds one dataset from records. `only_columns` are those that an entry of a mixture chose."""
 
-    def __init__(self, names: ColumnNames, on_bad_rows: str, only_columns: list[str] | None) -> None:
+    def __init__(
+        self, names: ColumnNames, on_bad_rows: str, only_columns: list[str] | None, image_folder: Path | None
+    ) -> None:
+        self.image_folder = image_folder
         self.names, self.on_bad_rows, self.only_columns = names, on_bad_rows, only_columns
         self.origin, self._absent_columns = Origin(is_converted=True), set(only_columns or ())
         self._kept_columns: set[str] = set()
         self._room = MAX_LATE_COLUMNS
         self._unused: Counter[str] = Counter()
         self._further_columns: dict[str, dict[str, None]] = defaultdict(dict)  # by the name of the shape
+        self._columns_of: dict[str, dict[str, None]] = defaultdict(dict)  # by the same
         self._places: dict[str, list[str]] = defaultdict(list)
         # Of the input being read.
         self._shape: Shape | None = None
         self._unknown: DataError | None = None
         self._forms: dict[tuple[str, ...], _Form] = {}
-        self.folder = Path()  # at which the paths of its images start
+        self._fields_found: set[str] = set()
+        self._columns_seen: dict[str, None] = {}
+        self.folder = Path()  # at which the paths of its images may start
+        self.features = Features()  # if it has any, for the names of its classes
 
     def dataset(self, inputs: Iterable[Input]) -> Dataset:
-        origin, lines, counts = self.origin, array("q"), []
+        origin, lines = self.origin, []
         with closing(Spool()) as spool, without_full_collections():
             for prefix, records in inputs:
-                before = len(lines)
-                self._spool_input(prefix, records, spool, lines)
+                lines.append(self._spool_input(prefix, records, spool))
                 origin.files.append(prefix)
-                counts.append(len(lines) - before)
             skipped = origin.skipped
-            if not lines:
+            if not any(lines):
                 cause = (
                     f"every row is malformed, the first at {skipped.problem}" if skipped.count else "no file was given"
                 )
@@ -92,10 +100,14 @@ class Intake:
                 raise DataError(f"{place}: no row has {sorted(self._absent_columns)}. Correct the entry's `columns`.")
             if skipped.count:
                 warn(f"Skipped {skipped.count:,} malformed rows, the first at {skipped.problem}.")
-            origin.file_of_row = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-            origin.line_of_row, origin.unused = np.array(lines), add_unused({}, self._unused)
+            origin.file_of_row = np.repeat(np.arange(len(lines), dtype=np.int32), list(map(len, lines)))
+            origin.line_of_row, origin.unused = np.concatenate(lines), add_unused({}, +self._unused)
             origin.notes += self._notes()
-            return with_origin(spool.dataset(), origin)
+            options = self.names.options | ({"image_folder": str(self.image_folder)} if self.image_folder else {})
+            return with_origin(
+                marked(spool.dataset(), (Loading(name, options, [*self._columns_of[name]]) for name in self._places)),
+                origin,
+            )
 
     def _notes(self) -> Iterator[str]:
         for shape, columns in self._further_columns.items():
@@ -106,12 +118,11 @@ class Intake:
             warn(note := f"Of the columns that the first row lacks, only the first {MAX_LATE_COLUMNS} are kept.")
             yield note
 
-    def _spool_input(
-        self, prefix: str, records: Iterable[Record | LineBlock], spool: Spool, lines: "array[int]"
-    ) -> None:
-        """Convert and spool each record, and append the line of each kept row to `lines`."""
+    def _spool_input(self, prefix: str, records: Iterable[Record | LineBlock], spool: Spool) -> "array[int]":
+        """Convert and spool each record, and return the line of each kept row."""
         self._shape, self._unknown, self._forms = None, None, {}
-        before, blocks_not_plain = len(lines) + self.origin.skipped.count, 0
+        self._fields_found, self._columns_seen, first_problem, bad_rows = set(), {}, None, 0
+        lines, skipped_before, blocks_not_plain = array("q"), self.origin.skipped.count, 0
         for item in records:
             if isinstance(item, LineBlock) and self._shape and item.size > 10 and blocks_not_plain < 3:
                 if columns := self._plain_columns(item, self._shape):
@@ -126,10 +137,32 @@ class Intake:
                     lines.append(line)
                 except BadRow as problem:
                     self._skip(f"{prefix}{line}", problem)
+                    first_problem, bad_rows = first_problem or f"{prefix}{line}: {problem}.", bad_rows + 1
+                if first_problem and self.on_bad_rows == "error" and (lines or bad_rows >= _MOST_BAD_ROWS):
+                    self._refuse(first_problem, prefix, has_good_rows=bool(lines))
+        if first_problem and self.on_bad_rows == "error":
+            self._refuse(first_problem, prefix, has_good_rows=bool(lines))
+        self._require_fields(prefix)
         if self._shape is None and self._unknown:
             raise self._unknown
-        if before == len(lines) + self.origin.skipped.count:
+        if not lines and self.origin.skipped.count == skipped_before:
             raise DataError(f"{_whole(prefix)} is empty: it has no row of data.")
+        return lines
+
+    def _refuse(self, problem: str, prefix: str, *, has_good_rows: bool) -> NoReturn:
+        """Dropping bad rows is only advised if that would leave one."""
+        if not has_good_rows:
+            self._require_fields(prefix)
+        raise DataError(f"{problem} {DROP_HINT}" if has_good_rows else problem)
+
+    def _require_fields(self, prefix: str) -> None:
+        fields = self.names.templates.fields if self.names.templates and self._columns_seen else []
+        if absent := [field for field in fields if field not in self._fields_found]:
+            raise AbsentColumns(
+                f"{_whole(prefix)} has no {{{absent[0]}}}, only the columns {listed(self._columns_seen)}. Correct the "
+                "field, or write {{ and }} for braces that are text.",
+                not self._fields_found,
+            )
 
     def _row(self, raw: Row | BadRow, size: int, prefix: str, line: int) -> Row:
         """Convert one row. The first row of an input decides the shape of all."""
@@ -141,8 +174,11 @@ class Intake:
         if self.only_columns is not None:
             self._absent_columns.difference_update(raw)
             raw = {name: raw[name] for name in self.only_columns if name in raw}
+        self.origin.first_row = self.origin.first_row or dict(raw)
+        if templates := self.names.templates:
+            return self._exchange(raw, templates, prefix)
         if (shape := self._shape) is None:
-            if (shape := self._shape_of_first(self.names.of_row(raw))) is None:
+            if (shape := self._shape_of_first(raw)) is None:
                 self._unknown = self._unknown or DataError(f"{prefix}{line}: {unknown_columns(raw)}")
                 columns = from_data(listed(raw))
                 raise self._unknown if self.on_bad_rows == "error" else BadRow(f"it has only the columns {columns}")
@@ -156,9 +192,29 @@ class Intake:
             self._require_shape(row, shape)
         return self._converted(with_message_cells(row, shape.required, is_table_row=is_table_row), shape)
 
-    def _shape_of_first(self, row: Row) -> Shape | None:
+    def _exchange(self, raw: Row, templates: Templates, prefix: str) -> Row:
+        mapping, names = self.names.mapping, [name for name in raw if plain_name(name) not in self.names.ignored]
+        names.sort(key=lambda name: plain_name(name) in mapping)  # a renamed column replaces one that has its name
+        row = {mapping.get(plain_name(name), name): raw[name] for name in names}
+        if not self._columns_seen:
+            self._places[TEMPLATES].append(_whole(prefix))
+        if not row.keys() <= self._columns_seen.keys() and len(self._columns_seen) < MAX_LATE_COLUMNS:
+            self.names.old_names(tuple(raw))  # which checks the mapping
+            self._columns_seen |= dict.fromkeys(row)
+            self._columns_of[TEMPLATES] |= self._columns_seen
+            self.origin.columns |= templates.readings(row)
+        if len(self._fields_found) < len(templates.fields):
+            self._fields_found |= templates.found_in(row)
+        applied = templates.applied(row, self.features)
+        for name in row.keys() - applied.keys() - self.origin.columns.keys():
+            self._unused[unused_name("column", name)] += worth_naming(name, row[name])
+        is_kept = (name for name in applied if name in self._columns_seen or name == "messages")
+        return with_columns_of_images({name: applied[name] for name in is_kept}, self._portable)
+
+    def _shape_of_first(self, raw: Row) -> Shape | None:
+        row = {new: raw[old] for new, old in self.names.old_names(tuple(raw)).items()}
         shape = self.names.best_shape(row)
-        if shape and is_settings(row, shape):
+        if shape and is_metadata(row, shape):
             return self.names.best_shape(row.keys() - shape.required) or shape
         return shape
 
@@ -195,6 +251,7 @@ class Intake:
                     self._room -= 1
                 if is_first or self._room >= 0:
                     self._kept_columns.add(name)
+        self._columns_of[shape.name] |= {name: None for name in renames if name in self._kept_columns}
         is_renamed = list(renames) != list(raw) or list(renames.values()) != list(raw)
         return _Form(renames if is_renamed else None, self.names.best_shape(renames) is not shape)
 
@@ -202,11 +259,14 @@ class Intake:
         best = self.names.best_shape(
             {name for name, value in row.items() if value is not None or name in shape.required}
         )
-        if best and best is not shape and not is_settings(row, best):
+        if best and best is not shape and not is_metadata(row, best):
             raise BadRow(f"it has the columns of {best.name} data, and the first row those of {shape.name} data")
 
     def _converted(self, row: Row, shape: Shape) -> Row:
         converted, left = convert(row, shape)
+        has_boxes = isinstance(objects := left.get("objects"), dict) and objects.get("bbox")
+        if has_boxes and (mark := grounding_placeholder(str(converted), is_answer=True)):  # in a question too
+            raise BadRow(f"it has the placeholder {mark}; write the names and boxes of 'objects' into the text")
         if shape.name in ("messages", "prompt/completion"):  # as written, so they are validated here
             has_images = bool(images_of(parse(converted)))
             for name in shape.required:
@@ -227,7 +287,7 @@ class Intake:
         return converted
 
     def _portable(self, image: Json) -> Json:
-        return portable(image, self.folder)
+        return portable(image, [self.folder, Path(), *filter(None, [self.image_folder])])
 
     def _placed(self, value: Json) -> Json:
         """If a value is messages with images, make those portable. Any other value stays as it was written."""
@@ -240,8 +300,6 @@ class Intake:
         return value
 
     def _skip(self, place: str, problem: BadRow) -> None:
-        if self.on_bad_rows == "error":
-            raise DataError(f"{place}: {problem}. {DROP_HINT}") from None
         self.origin.skipped += Tally(1, [], [place], f"{place}: {problem.redacted()}", f"{place}: {problem}")
 
 
@@ -271,8 +329,8 @@ def join(parts: list[Dataset]) -> Dataset:
             for number, row, size in dataset_records(part):
                 if isinstance(row, BadRow):
                     raise DataError(f"{origin_of(part).place(number) or f'row {number}'}: {row}.")
-                spool.add(with_columns_of_images(row, partial(portable, folder=Path())), size)
-        dataset = spool.dataset()
+                spool.add(with_columns_of_images(row, partial(portable, roots=[Path()])), size)
+        dataset = marked(spool.dataset(), (loading for part in parts for loading in loadings_of(part)))
     if not all(origin.files for origin in origins):
         return with_origin(dataset, Origin())
     joined = Origin(line_of_row=np.concatenate([origin.line_of_row for origin in origins]))
@@ -281,6 +339,7 @@ def join(parts: list[Dataset]) -> Dataset:
         joined.file_of_row = np.append(joined.file_of_row, origin.file_of_row + len(joined.files))
         joined.files += origin.files
         joined.notes += origin.notes
+        joined.first_row = joined.first_row or origin.first_row
         joined.columns |= origin.columns
         joined.skipped += origin.skipped
         joined.unused = add_unused(joined.unused, origin.unused)

@@ -3,31 +3,32 @@
 import codecs
 import re
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from mimetypes import guess_type
 from pathlib import Path
 
 import numpy as np
-from datasets import Dataset
+import pyarrow as pa
+import pyarrow.parquet as pq
+from datasets import Dataset, Features, IterableDataset
 
-from trl_ext.core import CHOICES
+from trl_ext.core import CHOICES, AnyDataset, Row
 from trl_ext.dialects import known_shapes
-from trl_ext.errors import DataError, require_choice, warn
-from trl_ext.load.files.paths import Found, Location, find_files, format_of, not_read, some_of
+from trl_ext.errors import BadRow, DataError, require_choice, warn
+from trl_ext.load.files.paths import Location, format_of, some_of
 from trl_ext.load.files.readers import Input, Readers
-from trl_ext.load.files.records import Record, Tell
-from trl_ext.load.files.split_names import NamedSplit, splits_of_keys
+from trl_ext.load.files.records import Record
 from trl_ext.load.files.typed_rows import dataset_records
 from trl_ext.load.intake import Intake
-from trl_ext.load.names import ColumnNames, listed
+from trl_ext.load.loaded import Loading, loadings_of, marked
+from trl_ext.load.names import AbsentColumns, ColumnNames, listed
 from trl_ext.load.origin import origin_of, with_origin
-from trl_ext.load.saved import read_saved
 from trl_ext.load.splits.chooser import Splits
 from trl_ext.load.splits.parts import Part, PartKey, parts_found
+from trl_ext.load.templates import TEMPLATES, Templates
 
 
 def _all_rows(new_loader: "partial[Loader]", locations: Sequence[Location]) -> Dataset:
@@ -44,7 +45,12 @@ class Loader:
         encoding: str | None,
         text_field: str = "text",
         ignored: Sequence[str] = (),
+        templates: Templates | None = None,
+        image_folder: Location | None = None,
     ) -> None:
+        self.templates, self.image_folder = templates, Path(image_folder).expanduser() if image_folder else None
+        if self.image_folder and not self.image_folder.is_dir():
+            raise ValueError(f"image_folder: {image_folder} is no folder. The working directory is {Path.cwd()}.")
         require_choice("on_bad_rows", on_bad_rows, CHOICES["on_bad_rows"])
         try:
             codecs.lookup(encoding or "utf-8")
@@ -52,60 +58,74 @@ class Loader:
             raise ValueError(f"{encoding!r} is not an encoding that Python knows. Try 'utf-8' or 'cp1251'.") from None
         self.on_bad_rows, self.ignored = on_bad_rows, ignored
         self.names = ColumnNames(columns, known_shapes(text_field, prefer_text=text_field != "text"), ignored)
+        self.names.use(templates)
         self.readers = Readers(self.names, encoding, text_field)
         self.only_columns: list[str] | None = None  # an entry of a mixture can choose
         self.evaluated: set[PartKey] = set()  # what must not be read for training
         # For `all_rows`, which is pickled with its dataset.
-        self._another = partial(Loader, columns, on_bad_rows, encoding, text_field, ignored)
-        self._saved: dict[Path, dict[str, Dataset]] = {}
-
-    def build(self, inputs: Iterable[Input]) -> Dataset:
-        return self._intake().dataset(inputs)
+        self._another = partial(Loader, columns, on_bad_rows, encoding, text_field, ignored, templates, image_folder)
 
     def _intake(self) -> Intake:
-        return Intake(self.names, self.on_bad_rows, self.only_columns)
+        return Intake(self.names, self.on_bad_rows, self.only_columns, self.image_folder)
 
-    def in_memory(self, place: str, records: Iterator[Record]) -> Splits:
-        return Splits.of_datasets(place, {"train": self.build([(f"{place} row ", records)])}, self.ignored)
+    def build(self, prefix: str, records: Iterator[Record], features: Features | None = None) -> Dataset:
+        intake = self._intake()
+        intake.features = features or Features()
+        return intake.dataset([(prefix, records)])
+
+    def in_memory(self, place: str, records: Iterator[Record], features: Features | None = None) -> Splits:
+        return Splits.of_datasets(place, {"train": self.build(f"{place} row ", records, features)}, self.ignored)
+
+    @property
+    def rewrites_rows(self) -> bool:
+        return bool(self.names.templates or self.image_folder)
+
+    def adopt(self, dataset: AnyDataset, place: str) -> AnyDataset:
+        """Read what `datasets` has opened as a file is read. Its rows are only copied if an option changes them."""
+        if origin_of(dataset).prepared:
+            return self.names.of_dataset(dataset)
+        if self.rewrites_rows and isinstance(dataset, Dataset):
+            return self.build(f"{place} row ", dataset_records(dataset), dataset.features)
+        if self.image_folder:
+            raise ValueError("image_folder doesn't apply to a stream. Turn streaming off, or give whole paths.")
+        renamed = self.names.of_dataset(dataset) if self.names.mapping else dataset
+        if templates := self.names.templates:
+            return marked(self._with_templates(renamed, templates, place), [Loading(TEMPLATES, self.names.options)])
+        return marked(renamed, loadings_of(dataset) or [Loading(None, self.names.options)])
+
+    def _with_templates(self, stream: IterableDataset, templates: Templates, place: str) -> IterableDataset:
+        """A row that the templates leave blank becomes a bad row of the stream."""
+        features, first = stream.features or {}, next(iter(stream), Row())
+        if absent := [field for field in templates.fields if field not in templates.found_in(first)]:
+            message = f"{place} has no {{{absent[0]}}}, only the columns {listed(first)}. Correct the field."
+            raise AbsentColumns(message, absent == templates.fields)
+
+        def exchange(row: Row) -> Row:
+            with suppress(BadRow):
+                return {"messages": templates.applied(row, features)["messages"]}
+            return {"messages": None}
+
+        return stream.map(exchange, remove_columns=[name for name in first if templates.consumes(name, first)])
 
     def open(self, locations: Sequence[Location], *, keeps_saved: bool = True) -> Splits:
         """Find the splits, without reading a row. With `keeps_saved`, a lone `save_to_disk` folder stays as it is."""
         parts: list[Part] = []
         notes: list[str] = []
         for number, location in enumerate(locations):
-            found, left_out = self._find(location)
+            found, left_out = self.readers.find(location)
             for whole in parts_found(found, location, number):
-                parts += whole.divided(self._members(whole.file))
+                parts += whole.divided(self.readers.members(whole.file))
             notes += left_out
 
         def read(chosen: Sequence[Part]) -> Dataset:
             if keeps_saved and len(chosen) == 1 and chosen[0].file.is_dir():
-                return self.names.of_dataset(self._saved[chosen[0].file][str(chosen[0].member)])
+                saved = self.readers.saved[chosen[0].file][str(chosen[0].member)]
+                is_renamed_later = self.names.mapping or self.rewrites_rows
+                return self.adopt(saved if is_renamed_later else self.names.of_dataset(saved), str(chosen[0].file))
             return self._read(chosen, locations, notes)
 
         all_rows = partial(_all_rows, self._another, locations)
         return Splits(some_of(locations), parts, read, self.ignored, all_rows, set(self.evaluated))
-
-    def _find(self, location: Location) -> tuple[Found, list[str]]:
-        """Return the data files there, and a note for each kind of file that is left out."""
-        found, notes = find_files(location, self.readers.formats), []
-        if found.in_other_formats:
-            self.readers.require_readable(found)
-        # The rows may name the images beside them.
-        if others := [
-            file for file in found.in_other_formats if not str(guess_type(file.name)[0]).startswith("image/")
-        ]:
-            notes.append(not_read(others, f"their names don't end in {', '.join(self.readers.formats)}"))
-        if found.is_search and (strays := self.readers.strays(found.files)):
-            notes.append(f"{not_read(strays, 'they do not seem to be data files')} Name a file to have it read.")
-            found = found._replace(files=sorted(set(found.files).difference(strays)))
-        return found, notes
-
-    def _members(self, file: Path) -> dict[str, NamedSplit]:
-        if not file.is_dir():
-            return self.readers.members(file)
-        self._saved[file] = read_saved(file)
-        return {name: NamedSplit(split) for name, split in splits_of_keys(list(self._saved[file])).items()}
 
     def _read(self, parts: Sequence[Part], locations: Sequence[Location], left_out: list[str]) -> Dataset:
         guesses: dict[str, list[tuple[Path, str]]] = defaultdict(list)
@@ -119,7 +139,9 @@ class Loader:
                     guesses[re.sub(r"(?<= )[\d,]+|\[.*\]", "", what)].append((file, what))  # one note for all alike
 
                 of_file, intake.folder = list(group), file.parent
-                for found in self._inputs(file, [part.member for part in of_file if part.member is not None], tell):
+                intake.features = self._features_of(of_file[0]) if self.names.templates else Features()
+                members = [part.member for part in of_file if part.member is not None]
+                for found in self.readers.inputs(file, members, tell):
                     owners.append(of_file[0])
                     yield found
 
@@ -138,10 +160,12 @@ class Loader:
         sizes = np.bincount(location_of_row, minlength=len(locations)).tolist()
         return with_origin(dataset, origin.with_sources(list(map(str, locations)), sizes))
 
-    def _inputs(self, file: Path, members: list[str], tell: Tell) -> Iterator[Input]:
-        if file.is_dir():
-            return ((f"{file} row ", dataset_records(self._saved[file][name])) for name in members)
-        return self.readers.inputs(file, members, tell)
+    def _features_of(self, part: Part) -> Features:
+        if part.file.is_dir():
+            return self.readers.saved[part.file][str(part.member)].features
+        with suppress(pa.ArrowException, OSError):  # no Parquet file, or one whose reader will say what is wrong
+            return Features.from_arrow_schema(pq.read_schema(part.file))
+        return Features()
 
     def _unread_keys(self, parts: Sequence[Part]) -> list[str]:
         files = {

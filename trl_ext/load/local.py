@@ -8,8 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trl_ext.dialects import IMAGE_COLUMNS, is_filled
+from trl_ext.dialects import IMAGE_COLUMNS
 from trl_ext.load.files.paths import files_under, format_of, is_saved_dataset
+from trl_ext.load.finding_images import is_filled
 
 OTHER_FORMAT = re.compile(r"\.(arrow|bz2|lz4|tar|xz|zip|zst)\b")  # those that `datasets` reads
 

@@ -1,23 +1,17 @@
 """Map the user's column names to the standard ones."""
 
-import json
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
 
 from trl_ext.core import AnyDataset, Json, Row, column_names, plain_name
-from trl_ext.dialects import EXPECTED_COLUMNS, IMAGE_COLUMNS, Shape, is_message, matching
+from trl_ext.dialects import IMAGE_COLUMNS, Shape, is_message, matching
 from trl_ext.errors import BadRow, DataError, from_data
 from trl_ext.load.origin import origin_of
+from trl_ext.load.templates import Templates
 
 _NAMES_LISTED = 50
-# For the hint at unknown columns: what a name that stands for each may look like, and names that stand for neither.
-_LOOKS_LIKE = {
-    "question": re.compile(r"^q$|quer|question|prompt|instruction|input|ask|problem", re.IGNORECASE),
-    "answer": re.compile(r"^a$|answer|respons|repl|output|completion|solution|target|chosen", re.IGNORECASE),
-}
-_NEITHER = re.compile(r"(.*[_ ])?id|context|title|system|rejected|split|label", re.IGNORECASE)
+_SAMPLE_CHARACTERS = 60
 
 
 class ColumnNames:
@@ -26,10 +20,15 @@ class ColumnNames:
     def __init__(self, mapping: Mapping[str, str] | None, shapes: list[Shape], ignored: Collection[str] = ()) -> None:
         if not isinstance(mapping, Mapping | None):
             raise ValueError(f'The column mapping must be a dict such as {{"Query": "question"}}, not {mapping!r}.')
-        self.shapes, self.ignored = shapes, set(map(plain_name, ignored))
+        self._formats, self.ignored = shapes, set(map(plain_name, ignored))
         self.mapping = {plain_name(str(old)): new for old, new in (mapping or {}).items()}
-        self._known = {name.lower(): name for shape in shapes for name in shape.columns}
         self._seen: dict[str, str] = {}
+        self.use(None)
+
+    def use(self, templates: Templates | None) -> None:
+        """Look for the columns that the templates name, or without any for those of the known formats."""
+        self.templates, self.shapes = templates, templates.shapes() if templates else self._formats
+        self._known = {name.lower(): name for shape in self.shapes for name in shape.columns}
         self.old_names = lru_cache(256)(self._find_old_names)
 
     def _find_old_names(self, columns: tuple[str, ...]) -> dict[str, str]:
@@ -55,9 +54,6 @@ class ColumnNames:
 
     def _new_name(self, name: str) -> str:
         return self.mapping.get(plain_name(name)) or self._known.get(plain_name(name), name.strip())
-
-    def of_row(self, row: Row) -> Row:
-        return {new: row[old] for new, old in self.old_names(tuple(row)).items()}
 
     def of_dataset(self, dataset: AnyDataset) -> AnyDataset:
         if origin_of(dataset).prepared:
@@ -96,6 +92,12 @@ class ColumnNames:
         mapped = set(self.mapping.values())
         return min(matching(self.shapes, columns), key=lambda shape: mapped.isdisjoint(shape.required), default=None)
 
+    @property
+    def options(self) -> Row:
+        """Return the options of a command that say this."""
+        mapping = {"dataset_columns": self.mapping} if self.mapping else {}
+        return mapping | (self.templates.texts if self.templates else {})
+
     def required_in(self, names: Sequence[str]) -> list[str]:
         return self._of_best_shape(names, lambda shape: shape.required)
 
@@ -119,9 +121,10 @@ class ColumnNames:
         With a misspelt name, another column could be trained in its place.
         """
         if absent := [name for name in self.mapping if name not in self._seen]:
-            raise DataError(
+            raise AbsentColumns(
                 f"The column mapping names {absent}, and the data has only {listed(self._seen.values())}. Correct "
-                "`dataset_columns` (`columns` in load_data)."
+                "`dataset_columns` (`columns` in load_data).",
+                len(absent) == len(self.mapping),
             )
 
 
@@ -131,26 +134,27 @@ def listed(names: Collection[str]) -> str:
 
 
 def unknown_columns(row: Row) -> str:
-    texts = [name for name in row if plain_name(name) not in IMAGE_COLUMNS]
-    if len(texts) == 1 < len(row):
-        return (
-            f"beside the images there is only the column {texts[0]!r}. Each row needs a question too, such as "
-            "'Describe it.': add a column 'question', and name this one 'answer'."
-        )
-    return (
-        f"unknown columns {listed(row)}. Expected {EXPECTED_COLUMNS}. Map yours with `dataset_columns` (`columns` in "
-        f"load_data), as in {json.dumps(_likely_mapping(texts), ensure_ascii=False)}."
-    )
+    return f"unknown columns {listed(row)}. {how_to_name(row)}"
 
 
-def _likely_mapping(names: Collection[str]) -> dict[str, str]:
-    """Guess a column mapping, for the error's hint.
+def how_to_name(row: Row) -> str:
+    """List each column with a value, and say how the user tells us what they mean."""
+    lines = ["A row has:"]
+    for name, value in islice(row.items(), _NAMES_LISTED):
+        text = str(value) if isinstance(value, list | dict) else repr(value)
+        lines.append(f"  {name[:200]!r}: {text[:_SAMPLE_CHARACTERS]}{'…' if len(text) > _SAMPLE_CHARACTERS else ''}")
+    lines.append('Say which make the prompt and the answer: --prompt "{COLUMN}\\n\\n{COLUMN}" --answer "{COLUMN}"')
+    lines.append("In Python, load_data, plan and train take `prompt` and `answer`.")
+    if any(isinstance(value, dict) for value in row.values()):
+        lines.append("A field may be a path into a column: {answers.text.0} is the first text of the answers.")
+    if not IMAGE_COLUMNS.isdisjoint(map(plain_name, row)):
+        lines.append('Beside images, the prompt may be a fixed question, such as "Describe it."')
+    return "\n".join(lines)
 
-    >>> _likely_mapping(["id", "Frage", "Antwort"])
-    {'Frage': 'question', 'Antwort': 'answer'}
-    """
-    free = [name for name in names if not _NEITHER.fullmatch(name.strip())]
-    alike = {new: [name for name in free if looks.search(name)] for new, looks in _LOOKS_LIKE.items()}
-    others = iter([name for name in free if not any(name in found for found in alike.values())])
-    lacking = [new for new in alike if new not in map(plain_name, names)]
-    return {alike[new][0] if alike[new] else next(others, f"your {new}"): new for new in lacking or alike}
+
+class AbsentColumns(DataError):
+    """An option names columns that the data lacks. It `has_none` of them if it may just be in another format."""
+
+    def __init__(self, message: str, has_none: bool = False) -> None:
+        super().__init__(message)
+        self.has_none = has_none

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import dill
 import numpy as np
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
-from trl_ext.core import SOURCE_NAME, AnyDataset, Json
+from trl_ext.core import SOURCE_NAME, AnyDataset, Json, Row
+from trl_ext.load.loaded import loadings_of, marked
 from trl_ext.report import Counts, Report, Tally
 
 
@@ -33,6 +34,7 @@ class Origin:
     unused: dict[str, int] = field(default_factory=dict)  # the columns that loading left out
     columns: dict[str, str] = field(default_factory=dict)  # how loading read each of those that it converted
     notes: list[str] = field(default_factory=list)
+    first_row: Row | None = field(default=None, repr=False)  # as the user wrote it, for a question on its columns
     is_converted: bool = False  # each row is in one of TRL's shapes, exactly as loading left it
     prepared: PreparedEntry | None = None
     is_split: bool = False  # the `split` column has been applied, or overruled
@@ -72,6 +74,9 @@ class LoadedDataset(Dataset):
     rows_loaded: int
     columns_loaded: list[str]
     fingerprint_loaded: str
+
+    def to_iterable_dataset(self, *arguments: Any, **options: Any) -> IterableDataset:
+        return marked(super().to_iterable_dataset(*arguments, **options), loadings_of(self))
 
     def map(self, *arguments: Any, **options: Any) -> Dataset:
         """Map the rows, keeping the choice of split but not the line numbers, which may no longer apply."""
@@ -149,6 +154,6 @@ def as_stream(dataset: AnyDataset) -> AnyDataset:
     origin = origin_of(dataset)
     if origin.sources:
         dataset = dataset.add_column(SOURCE_NAME, np.array(origin.sources, object)[origin.source_of_row])
-    stream = dataset.to_iterable_dataset()
+    stream = marked(dataset.to_iterable_dataset(), loadings_of(dataset))
     stream.origin = origin
     return stream

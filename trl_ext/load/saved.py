@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 from datasets import Dataset, load_from_disk
 
-from trl_ext.core import changed_files, stored_json, with_later_options
+from trl_ext.core import changed_files, stored_json
 from trl_ext.errors import DataError
+from trl_ext.legacy import with_later_options
 from trl_ext.load.origin import Origin, PreparedEntry, with_origin
 from trl_ext.report import REPORT_FILE, REPORT_VERSION, Report
 

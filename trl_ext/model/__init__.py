@@ -1,7 +1,8 @@
-"""Load, check, save and export a model."""
+"""Load and check a model, fit an adapter to it, and record what was trained."""
 
+from trl_ext.model.adapters import adapter_rate, adopt_tower, fit_adapter, hidden_size_of
 from trl_ext.model.base import (
-    BASE_FOLDER,
+    PUSHING_FIX,
     init_changes_base,
     point_adapter_at,
     require_adapter_loads,
@@ -10,27 +11,13 @@ from trl_ext.model.base import (
     why_base_differs,
 )
 from trl_ext.model.capacity import Capacity
-from trl_ext.model.checks import NAN_FIX, require_finite, require_targets_matched, require_trainable
-from trl_ext.model.export_folder import takes_default
-from trl_ext.model.exporting import export
-from trl_ext.model.fingerprint import Fingerprint, Logits, Trial
-from trl_ext.model.gguf import export_gguf
-from trl_ext.model.held_out import HeldOut
-from trl_ext.model.loading import base_of, context_of, is_adapter, load_model, load_processing_class
-from trl_ext.model.precision import half_precision_weights, upcast
+from trl_ext.model.checks import NAN_FIX, require_finite, require_trainable
+from trl_ext.model.fingerprint import Fingerprint, Logits, Trial, dtype_name, trial_ids
+from trl_ext.model.loading import ADAPTER_FILE, load_adapter, stored_adapter
+from trl_ext.model.precision import half_precision_weights, keep_4bit_weights_trainable, upcast
 from trl_ext.model.processor import load_processor
-from trl_ext.model.record import ModelRecord
-from trl_ext.model.restoring import restore_weights
-from trl_ext.model.run_files import (
-    ADAPTER_FILE,
-    RECIPE_FILE,
-    STATE_FILE,
-    STATE_VERSION,
-    TRAINER_STATE_FILE,
-    recipe_of,
-    stored_adapter,
-    stored_run,
-)
+from trl_ext.model.record import RECORD_FILE, ModelRecord, commit_of
+from trl_ext.model.restoring import restore_weights, stored_tensors
 from trl_ext.model.saving import (
     name_the_models_in_card,
     obstacle_to_saving,
@@ -38,5 +25,5 @@ from trl_ext.model.saving import (
     repair_generation_config,
     writing_weights,
 )
-from trl_ext.model.stopping import add_stops, require_whole_stops, stop_ids_of, trained_stop_ids
+from trl_ext.model.stopping import add_stops, all_stop_ids, require_whole_stops, stop_ids_of
 from trl_ext.model.token_rows import adopt_rows, can_take_rows, expose_output_bias, teach_unlearned_tokens

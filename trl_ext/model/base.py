@@ -15,12 +15,13 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from trl_ext.core import is_peft_model, new_folder, write_json
 from trl_ext.errors import ModelError
+from trl_ext.model.loading import ADAPTER_FILE, stored_adapter
+from trl_ext.model.record import folder_of
 from trl_ext.model.restoring import stored_tensors
-from trl_ext.model.run_files import ADAPTER_FILE, folder_of, stored_adapter
 from trl_ext.model.saving import repair_config
 
-BASE_FOLDER = "trl_ext_base"
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+PUSHING_FIX = "To publish the whole model, run `trl-ext export` on the saved run, and upload that folder."
 
 
 def require_trained_weights_saved(model: nn.Module) -> None:

@@ -32,7 +32,7 @@ class Capacity:
         self.positions = longest if any(0 <= size - longest <= 2 for size in sizes) else None
 
     def excess(self, ids: np.ndarray, offsets: np.ndarray) -> tuple[int, str] | None:
-        """Return the first document that doesn't fit, and what is wrong with it."""
+        """Return the first sequence that doesn't fit, and what is wrong with it."""
         if len(ids) and ids.max() >= self.vocabulary:
             place = int((ids >= self.vocabulary).argmax())
             return int(np.searchsorted(offsets, place, side="right")) - 1, (
@@ -64,14 +64,14 @@ class Capacity:
     def require_fit(self, split: str, tables: NamedExamples) -> None:
         for table, names in tables:
             rows = offsets_of(pc.list_value_length(table["input_ids"]).to_numpy())
-            documents = (
+            sequences = (
                 offsets_of(pc.list_flatten(table["seq_lengths"]).to_numpy())
                 if "seq_lengths" in table.column_names
                 else rows
             )
             for column in {"input_ids", "labels"}.intersection(table.column_names):
-                if found := self.excess(pc.list_flatten(table[column]).to_numpy(), documents):
-                    row = int(np.searchsorted(rows, documents[found[0]], side="right")) - 1
+                if found := self.excess(pc.list_flatten(table[column]).to_numpy(), sequences):
+                    row = int(np.searchsorted(rows, sequences[found[0]], side="right")) - 1
                     raise ModelError(f"{split} {names[row]} {found[1]}.")
 
     def require_batch_fits(self, batch: ModelInputs, step: int) -> None:

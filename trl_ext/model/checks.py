@@ -1,10 +1,6 @@
 """Checks on a model's weights: that they can be trained, and that they are finite."""
 
-import difflib
-from collections.abc import Collection
-
 import torch
-from peft import PeftModel
 from torch import nn
 
 from trl_ext.core import failing_together, is_peft_model, local_shard
@@ -40,16 +36,3 @@ def require_finite(model: nn.Module, when: str) -> None:
                 raise ModelError(
                     f"{when}, {name} ({weight.dtype}) holds NaN or infinity. Nothing of it was saved. {NAN_FIX}"
                 )
-
-
-def require_targets_matched(model: PeftModel, asked: Collection[str]) -> None:
-    """Raise if one of the `asked` targets of the adapter matches nothing. PEFT objects only if none matches."""
-    names, config = [name for name, _ in model.named_modules()], model.active_peft_config
-    for option, separator in (("target_modules", "."), ("modules_to_save", "")):  # as PEFT matches each
-        targets = getattr(config, option, None)
-        for target in () if isinstance(targets, str) else sorted(set(targets or ()).intersection(asked)):
-            if not any(name.endswith(separator + target) for name in names):
-                known = {name.rpartition(".")[2] for name in names}
-                close = difflib.get_close_matches(target, known, 1)
-                hint = f"Did you mean {close[0]!r}?" if close else "Remove it, or use target_modules='all-linear'."
-                raise ModelError(f"{option} names {target!r}, which matches nothing in the model. {hint}")

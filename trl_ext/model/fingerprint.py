@@ -49,6 +49,11 @@ class _InFloat32(TorchDispatchMode):
                 return value.float() if value.dtype in _HALVES else value
             return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
 
+        # A whole embedding or LM head in float32 could take more memory than a training step does.
+        if function is torch.ops.aten.embedding.default:
+            return widened(function(*args, **kwargs or {}))
+        if function is torch.ops.aten.mm.default and args[1].dtype in _HALVES:
+            return torch.cat([args[0].float() @ part.float() for part in args[1].split(4096, 1)], 1)
         if not function.is_view:
             args, kwargs = tree_map(widened, (args, kwargs))
         return function(*args, **kwargs or {})
@@ -134,8 +139,8 @@ class Fingerprint:
         is_untrained = self.untrained and error > _NOISE["float32"] / 10 and self.untrained.distance(found) < error / 2
         if error <= limit and not is_untrained:
             return None
-        beside = f", where training moved them by {effect:.2g}" if self.untrained else ""
-        return f"its logits differ from the trained model's by {error:.2g} of their spread{beside}"
+        beside = f", where training changed the logits by {effect:.2g}" if self.untrained else ""
+        return f"its relative logit error is {error:.2g}{beside}"
 
 
 def coarser(first: str, second: str) -> str:

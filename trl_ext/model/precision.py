@@ -1,4 +1,4 @@
-"""Keep small updates: in half precision, most of an optimizer's step rounds away."""
+"""Keep the weights in a form that trains. In half precision, most of an optimizer step rounds away."""
 
 import torch
 from torch import nn
@@ -25,3 +25,15 @@ def upcast(model: nn.Module, *, is_autocast: bool) -> str | None:
         f"In {dtype}, small updates would round away, so {size:,} weights are kept and saved in float32. "
         "upcast_trainable_weights=False leaves them, at half the memory."
     )
+
+
+def keep_4bit_weights_trainable(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking its weights for inference, after which their backward pass is wrong.
+
+    It does that for good at the first forward pass in eval mode, on a CPU with AVX-512 BF16.
+    """
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
+            if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
+                module.state_dict()  # which restores the layout of a model that the user has run already

@@ -3,21 +3,24 @@
 import json
 import os
 import re
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig
 
-from trl_ext.core import ModelInputs, Row, is_peft_model, stored_json, write_json
+from trl_ext.core import ModelInputs, Row, is_peft_model, stored_json, transformers_class_of, write_json
 from trl_ext.errors import ModelError
 from trl_ext.images import Vision
 from trl_ext.model.fingerprint import Fingerprint, Logits, Trial, coarser, dtype_name
 from trl_ext.model.processor import load_processor
-from trl_ext.model.run_files import folder_of
+from trl_ext.prepare import revealed
 
 RECORD_FILE, RECORD_VERSION = "trl_ext_model.json", 1
 # Loading sets these itself, or they don't change what the weights compute.
@@ -38,15 +41,15 @@ class ModelRecord:
     revision: str | None
     fingerprint: Fingerprint | None  # None for a model that couldn't run outside a training step
     is_residual: bool = False  # `own_base` is what the adapter's init left of the base, and no model by itself
+    is_base_local: bool | None = None  # None in an older record
+    started_in: Sequence[str] = ()  # where the run's relative paths start: in full, and from the folder of this record
 
     @classmethod
     def of(cls, model: nn.Module, fingerprint: Fingerprint | None, revision: str | None = None) -> "ModelRecord":
         inner = model.get_base_model() if is_peft_model(model) else model
-        kind = next(kind for kind in type(inner).__mro__ if not kind.__name__.startswith("FSDP"))
+        kind = transformers_class_of(model)
         known = (each for each in kind.__mro__ if each.__module__.startswith("transformers.models."))
         config, quantization = inner.config, getattr(inner.config, "quantization_config", None)
-        name = config.name_or_path
-        cached = folder_of(name, revision) if name and not Path(name).is_dir() else None
         return cls(
             None
             if kind.__module__.startswith("transformers_modules")
@@ -55,11 +58,18 @@ class ModelRecord:
             dtype_name(inner),
             quantization.to_dict() if isinstance(quantization, BitsAndBytesConfig) else None,
             "eager" if config.get_text_config()._attn_implementation == "eager" else None,
-            name or None,
+            config.name_or_path or None,
             None,
-            cached.name if cached else revision,  # a snapshot is named by its commit
+            revision,
             fingerprint,
         )
+
+    @property
+    def has_local_base(self) -> bool:
+        """In an older record, any name counts as a path unless it is known to be a repository's."""
+        if self.is_base_local is None and self.base:
+            return not (re.fullmatch("[0-9a-f]{40}", self.revision or "") or commit_of(self.base, self.revision))
+        return bool(self.is_base_local)
 
     def with_own_base(self, base: Path, folder: Path, *, is_residual: bool) -> "ModelRecord":
         return replace(self, own_base=Path(os.path.relpath(base, folder)).as_posix(), is_residual=is_residual)
@@ -88,7 +98,9 @@ class ModelRecord:
                 image = partial(_after_an_image, folder, found["ids"]) if found.get("with_image") else None
                 trial = Trial(found["ids"], found["columns"], image)
                 document["fingerprint"] = Fingerprint(trial, Logits.from_dict(found["trained"]), untrained)
-            return cls(**{spec.name: document[spec.name] for spec in fields(cls)})
+            document["base"] = document["base"] and revealed(document["base"])
+            names = [spec.name for spec in fields(cls) if spec.name in document or spec.default is MISSING]
+            return cls(**{name: document[name] for name in names})
 
     def loading_options(self) -> Row:
         """Return the arguments of TRL's `create_model_from_path` that give the recorded class and precision."""
@@ -120,7 +132,7 @@ class ModelRecord:
                     f"check that its base {self.own_base or self.base!r} and that base's options are as they were"
                 )
             raise ModelError(
-                f"What {folder} loads as is not the model that was trained: {mismatch}. To mend that, "
+                f"{folder} doesn't reproduce the trained model: {mismatch}. To fix that, "
                 f"{'; '.join([*fixes, 'copy the folder again if its files were changed'])}."
             )
 
@@ -147,3 +159,20 @@ def _changed(now: Row, before: Row, owner: PreTrainedConfig) -> Row:
     for name in changed.keys() & owner.sub_configs.keys():
         changed[name] = _changed(now[name], before[name], getattr(owner, name))
     return changed
+
+
+def folder_of(name: str, revision: str | None = None, cache_dir: str | None = None) -> Path | None:
+    """Return the folder that a model was loaded from, which for a Hub name is in the cache."""
+    if Path(name).is_dir():
+        return Path(name)
+    with suppress(ValueError):  # not a repository's name
+        # The snapshot is seldom whole, as loading a model fetches only some of its repository's files.
+        if isinstance(config := try_to_load_from_cache(name, "config.json", cache_dir, revision), str):
+            return Path(config).parent
+    return None
+
+
+def commit_of(name: str, revision: str | None, cache_dir: str | None = None) -> str | None:
+    """Return the commit that a model from the Hub was last loaded at, which names its folder in the cache."""
+    folder = None if Path(name).is_dir() else folder_of(name, revision, cache_dir)
+    return folder.name if folder else None

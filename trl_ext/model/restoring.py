@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from trl_ext.core import is_peft_model
 from trl_ext.errors import ModelError
-from trl_ext.model.loading import key_problem, misplaced_weights, reading_weights
+from trl_ext.model.loading import key_problem, misplaced_weights
 
 
 def stored_tensors(folder: Path) -> dict[str, Path]:
@@ -35,13 +35,13 @@ def restore_weights(model: nn.Module, checkpoint: Path, load_as_stock: Callable[
     transformers renames and splits weights as it saves them, and its trainer doesn't undo that. Where the names are the
     model's own, `load_as_stock` does the work.
     """
-    with reading_weights(checkpoint):
-        if is_peft_model(model):
-            problem = _restore_adapter(model, checkpoint, load_as_stock)
-        elif (stored := stored_tensors(checkpoint)) and not _has_own_names(model, stored):
-            problem = _restore_renamed(model, checkpoint)
-        else:
-            problem = load_as_stock()  # type: ignore[func-returns-value]
+    problem = None
+    if is_peft_model(model):
+        problem = _restore_adapter(model, checkpoint, load_as_stock)
+    elif (stored := stored_tensors(checkpoint)) and not _has_own_names(model, stored):
+        problem = _restore_renamed(model, checkpoint)
+    else:
+        load_as_stock()
     if problem:
         raise ModelError(
             f"{checkpoint} doesn't fit the model: {problem} Build the model as that run did, with the same class and "

@@ -1,9 +1,9 @@
 """Find out before step 1 what would spoil the save."""
 
+import copy
 import json
-import re
-import shutil
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,10 +11,12 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import CONFIG_MAPPING, PreTrainedModel, TrainingArguments
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedModel, TrainingArguments
 
 from trl_ext.core import ProcessingClass, is_peft_model, write_text
 from trl_ext.errors import ModelError, warn
+
+_GENERATION_SWITCHES = ("do_sample", "num_beams", "use_cache", "return_dict_in_generate")  # others depend on these
 
 
 def repair_generation_config(model: PreTrainedModel) -> None:
@@ -22,13 +24,28 @@ def repair_generation_config(model: PreTrainedModel) -> None:
     config = getattr(model, "generation_config", None)
     if config is None or is_peft_model(model):
         return
+    if _is_valid(config):
+        return
+    options = {name: value for name, value in config.to_diff_dict().items() if hasattr(config, name)}
+    trial = copy.copy(config)
+    vars(trial).update(dict.fromkeys(options))
+    idle = []
+    for name in sorted(options, key=lambda name: name not in _GENERATION_SWITCHES):
+        setattr(trial, name, getattr(config, name))
+        if not _is_valid(trial):
+            setattr(trial, name, None)
+            idle.append(name)
+    values = ", ".join(f"{name}={getattr(config, name)!r}" for name in idle)
+    warn(f"Unset {values} in the generation config, as that has no effect without do_sample or beams.")
+    vars(config).update(dict.fromkeys(idle))
+
+
+def _is_valid(config: GenerationConfig) -> bool:
     try:
         config.validate(strict=True)
-    except ValueError as error:
-        if idle := [name for name in re.findall(r"^- `(\w+)`", str(error), re.MULTILINE) if hasattr(config, name)]:
-            values = ", ".join(f"{name}={getattr(config, name)!r}" for name in idle)
-            warn(f"Unset {values} in the generation config, as that has no effect without do_sample or beams.")
-            vars(config).update(dict.fromkeys(idle))
+    except ValueError:
+        return False
+    return True
 
 
 def repair_config(model: PreTrainedModel) -> None:
@@ -56,11 +73,6 @@ def obstacle_to_saving(
             torch.save(args, Path(trial, "args"))
     except Exception as error:
         return f"The result could not be saved in {folder}: {type(error).__name__}: {error} Fix that before training."
-    needed = sum(
-        w.numel() * w.element_size() for w in model.parameters() if w.requires_grad or not is_peft_model(model)
-    )
-    if needed > (free := shutil.disk_usage(folder).free) > 0:  # some network file systems report 0
-        return f"The weights need {needed / 2**30:.1f} GiB, and {folder} has {free / 2**30:.1f} free. Make room first."
     return None
 
 
@@ -79,6 +91,7 @@ def writing_weights(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("file write failed|unexpected pos|iostream", str(error)):
+        raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+        if isinstance(error, RuntimeError) and raised_in != torch.serialization.__file__:
             raise
         raise ModelError(f"Can't write {folder}: {error}. Make room on its disk, or choose another folder.") from error

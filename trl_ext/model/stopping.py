@@ -2,16 +2,12 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 from transformers import GenerationConfig, PreTrainedModel
 
-from trl_ext.core import Settings, Tokenizer, is_peft_model, stored_json
+from trl_ext.core import Tokenizer, is_peft_model
 from trl_ext.errors import ModelError
-from trl_ext.model.run_files import stored_run
-from trl_ext.render import Renderer
-from trl_ext.report import REPORT_FILE, REPORT_VERSION
 
 
 def stop_ids(generation_config: GenerationConfig | None) -> set[int]:
@@ -32,7 +28,7 @@ def require_whole_stops(tokenizer: Tokenizer, stops: Collection[str]) -> None:
                 f"The chat template ends a turn with {stop!r}, which this tokenizer spells as {pieces}, so the served "
                 "model would not stop. Set chat_template_path to a model that has this template and token, which adds "
                 "the token, or to a template that ends its turns with the tokenizer's own."
-            )
+            ).blaming_the_template()
 
 
 def add_stops(
@@ -58,14 +54,9 @@ def add_stops(
             )
 
 
-def trained_stop_ids(run: str, model: PreTrainedModel, tokenizer: Tokenizer) -> list[int]:
-    """Return the tokens that ended the run's trained turns, then those on which the model stopped already."""
-    stops = stored_run(Path(run)).get("stop_tokens")
-    for folder in [Path(run), Path(run).parent] if Path(run).name.startswith("checkpoint-") else [Path(run)]:
-        if stops is None and (folder / REPORT_FILE).exists():
-            with stored_json(folder / REPORT_FILE, REPORT_VERSION) as document:
-                stops = list(document["splits"]["train"]["stop_tokens"])
-    stops = stops or (Renderer(tokenizer, Settings()).stops if stops is not None or Path(run).is_dir() else [])
-    trained = [ids[0] for stop in stops if len(ids := tokenizer.encode(stop, add_special_tokens=False)) == 1]
-    found = [*trained, tokenizer.eos_token_id, *sorted(stop_ids(model.generation_config))]
+def all_stop_ids(trained: Collection[str], model: PreTrainedModel, tokenizer: Tokenizer) -> list[int]:
+    """Return the ids of the `trained` stop tokens, then those on which the model stopped already."""
+    spelled = [tokenizer.encode(stop, add_special_tokens=False) for stop in trained]
+    found = [ids[0] for ids in spelled if len(ids) == 1]
+    found += [tokenizer.eos_token_id, *sorted(stop_ids(model.generation_config))]
     return [id_ for id_ in dict.fromkeys(found) if id_ is not None]

@@ -50,8 +50,9 @@ def _unlearned(model: PeftModel, candidates: Collection[int]) -> list[int]:
     ids = sorted(id_ for id_ in candidates if id_ < len(table))
     if not ids or table.requires_grad or table.is_meta:
         return []
-    rows, mean = table[ids].float(), table.mean(0, dtype=torch.float32)
-    distances = torch.cat([torch.cdist(rows, part.float()) for part in table.split(1 << 14)], 1)
+    parts = table.split(4096)  # as a CPU would copy the whole table to float32
+    rows, mean = table[ids].float(), torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(table)
+    distances = torch.cat([torch.cdist(rows, part.float()) for part in parts], 1)
     distances[range(len(ids)), ids] = math.inf
     nearest = torch.stack([distances.amin(1), (rows - mean).norm(dim=1), rows.norm(dim=1)]).amin(0)
     typical = (table[:: len(table) // 4096 + 1].float() - mean).norm(dim=1).median()
@@ -102,6 +103,6 @@ def _wrap(model: PeftModel, rows: list[int] | dict[str, list[int]] | None, whole
 
 
 def expose_output_bias(model: nn.Module) -> None:
-    """Let TRL's output layer read `bias`, which PEFT's wrapper of the trained rows doesn't pass on."""
+    """Let TRL's LM head read `bias`, which PEFT's wrapper of the trained rows doesn't pass on."""
     if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
         vars(head)["bias"] = head.original_module.bias  # not as a parameter, which would be saved twice

@@ -29,6 +29,7 @@ from trl_ext.report import Counts, Report
 
 FORMAT_VERSION = 1
 _ENTRY_FILE = "entry.json"
+_ARRAY_FILES = ("row_numbers.npy", "digests.npy", "goes_on.npy")  # in the order of `PipelineOutput`
 
 # Where the finished tables go.
 Sink = Callable[[Iterable[pa.Table], pa.Schema], datasets.Dataset]
@@ -82,21 +83,15 @@ def _write(folder: Path, build: Callable[[Sink], PipelineOutput]) -> None:
             write_arrow(partial / "data.arrow", tables, schema)
             return open_arrow(partial / "data.arrow")
 
-        dataset, report, row_numbers, digests, goes_on = build(sink)
+        dataset, report, *arrays = build(sink)
         del dataset  # Windows can't rename a folder with a mapped file in it
-        np.save(partial / "row_numbers.npy", row_numbers)
-        np.save(partial / "digests.npy", digests)
-        np.save(partial / "goes_on.npy", goes_on)
+        for name, array in zip(_ARRAY_FILES, arrays, strict=True):
+            np.save(partial / name, array)
         write_with_checksums(partial / _ENTRY_FILE, {"format_version": FORMAT_VERSION, "report": report.to_dict()})
 
 
 def _read(folder: Path, *notes: str) -> PipelineOutput:
     with stored_json(folder / _ENTRY_FILE, FORMAT_VERSION) as entry:
         report = Report.from_dict(entry["report"]) + Counts(notes=list(notes))
-    return PipelineOutput(
-        open_arrow(folder / "data.arrow", folder.name),
-        report,
-        np.load(folder / "row_numbers.npy"),
-        np.load(folder / "digests.npy"),
-        np.load(folder / "goes_on.npy"),
-    )
+    arrays = [np.load(folder / name) for name in _ARRAY_FILES]
+    return PipelineOutput(open_arrow(folder / "data.arrow", folder.name), report, *arrays)

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
-from itertools import combinations, repeat
+from itertools import repeat
 from operator import attrgetter
 
 import numpy as np
@@ -31,10 +31,11 @@ from trl_ext.core import (
 from trl_ext.dialects import ReadRows, images_of, with_each_image
 from trl_ext.errors import BadRow
 from trl_ext.images import Vision
+from trl_ext.prepare.aliases import alias_of
 from trl_ext.prepare.tokens.weights import column_values
 
 # Increment when the same rows and options give different examples. An identity stored without it has 1.
-RULES = 2
+RULES = 3
 
 _DIGESTS = {
     "data": "the data",
@@ -45,7 +46,14 @@ _DIGESTS = {
 }
 _CONTENT = ("messages", "text", "images", "tools", "template_kwargs", "prompt_length", "documents")
 # What these unset options do, wherever the value that says so is allowed.
-_WHEN_UNSET = {"assistant_only_loss": True, "on_unrendered": "error", "hold_out_by": "prompt"}
+_WHEN_UNSET = {
+    "assistant_only_loss": True,
+    "on_unrendered": "error",
+    "on_bad_answers": "error",
+    "hold_out_by": "prompt",
+    "prompt_as_chat": False,
+}
+_SHOWN_BY_THE_DATA = ("rules", "read_columns_by_name")  # where they make a difference
 # TRL adds these when it clones a template, to match the model's embedding size. No text contains them.
 _FILLER_TOKEN = re.compile(r"<extra_id_\d+>")
 
@@ -87,12 +95,14 @@ def differences(before: Identity, now: Identity) -> list[str]:
     """
 
     def meaning(key: str, value: Json) -> Json:
+        if key == "source_shares" and value:  # a pushed checkpoint has only the sources' aliases
+            return {alias_of(name): share for name, share in value.items()}
         return _WHEN_UNSET.get(key) if value is None else value
 
     return [
         f"{_DIGESTS[key]} changed" if key in _DIGESTS else f"{key} was {before[key]!r} and is now {now[key]!r}"
         for key in before
-        if key in now and key != "rules" and meaning(key, before[key]) != meaning(key, now[key])
+        if key in now and key not in _SHOWN_BY_THE_DATA and meaning(key, before[key]) != meaning(key, now[key])
     ]
 
 
@@ -133,11 +143,9 @@ class DataDigest:
         chosen = (self._columns[name] for name in (self._columns if columns is None else columns))
         return digest({path: leaf.hexdigest() for leaves in chosen for path, leaf in leaves.items()})
 
-    def includes(self, stored: str) -> bool:
-        """Return whether some of the columns have this digest. Earlier rules read fewer of them."""
-        names = list(self._columns)
-        subsets = (subset for size in range(len(names), 0, -1) for subset in combinations(names, size))
-        return any(self.hexdigest(subset) == stored for subset in subsets)
+    @property
+    def columns(self) -> list[str]:
+        return list(self._columns)
 
 
 def _add(leaves: _Leaves, path: str, array: pa.Array) -> None:

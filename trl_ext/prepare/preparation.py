@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import cast
@@ -41,10 +41,18 @@ from trl_ext.core import (
     stored_context_length,
     tokenizer_of,
 )
-from trl_ext.dialects import IMAGE_COLUMNS, has_images
+from trl_ext.dialects import IMAGE_COLUMNS, ColumnScope
 from trl_ext.errors import DataError, warn
 from trl_ext.images import Vision, sees_images
-from trl_ext.load import LoadedDataset, PreparedEntry, class_columns, origin_of, training_and_held_out
+from trl_ext.load import (
+    LoadedDataset,
+    PreparedEntry,
+    has_images,
+    origin_of,
+    require_columns_settled,
+    scope_of,
+    training_and_held_out,
+)
 from trl_ext.prepare.cache import PipelineOutput, Sink, cached
 from trl_ext.prepare.identity import DataDigest, differences, identity_of
 from trl_ext.prepare.packing.tables import documents_of
@@ -54,6 +62,7 @@ from trl_ext.prepare.streams import Stream
 from trl_ext.prepare.tokens.duplicates import Digests, DuplicateTracker, digests_of
 from trl_ext.prepare.tokens.examples import Examples
 from trl_ext.prepare.whole_dataset import run_on_dataset, settle_weights
+from trl_ext.render import ChatTemplate
 from trl_ext.report import Counts, Report, Sample, enforce, warn_of_losses
 
 _MANY_IMAGE_TOKENS = 512
@@ -67,11 +76,12 @@ class Prepared:
     # The examples before packing, each with the name of its row. A stream gives those of its first batch.
     examples: Callable[[], Iterator[tuple[pa.Table, list[str]]]] = field(repr=False)
     digests: Callable[[], Digests] = field(repr=False)  # of its rows; a stream's as far as they were read
-    # Whether earlier rules, which read other columns and rows of the same data, would have given this digest.
-    had_digest: Callable[[str], bool] = field(repr=False, default=lambda stored: False)
+    # Of the rows as they were given, and then of those with the other splits' rows.
+    raw_digests: Callable[[], Iterable[DataDigest]] = field(repr=False, default=tuple)
     # If any chat is unrolled and not packed, the number of each example's chat. A batch takes whole chats.
     chats: np.ndarray | None = field(repr=False, default=None)
     vision: Vision | None = field(repr=False, default=None)  # if the rows have images
+    unread: frozenset[str] = field(repr=False, default=frozenset())  # columns that only have a name that we read
 
 
 def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: TrainingArguments) -> Prepared:
@@ -79,7 +89,7 @@ def prepare_dataset(dataset: AnyDataset, tokenizer: ProcessingClass, args: Train
 
     Raises `MaskedDataError` or `DataError` where the trainer would.
     """
-    context = stored_context_length(tokenizer_of(tokenizer).name_or_path, tokenizer_of(tokenizer))
+    context = stored_context_length(tokenizer_of(tokenizer))
     settings = replace(Settings.from_args(args), context=context)
     training, _ = training_and_held_out(dataset, settings)
     prepared = Preparation(training, configured_tokenizer(tokenizer, args), settings, "train").run()
@@ -114,6 +124,12 @@ class Preparation:
     show_rows: Sequence[int] | None = None
     training: Prepared | None = None  # for an evaluation split, which is searched for its rows
     decodes: bool = True  # each image once, to be sure of it. Otherwise only its header is read.
+
+    def key(self) -> Hashable:
+        """Return what is equal for two preparations of the same rows that give the same result."""
+        tokenizer = identity_of(self.processing_class, self.settings, None)
+        flags = (self.keeps_columns, self.decodes, sees_images(self.processing_class))
+        return id(self.original), self.split, self.formatting_func, repr(self.settings), digest(tokenizer), flags
 
     def run_on_every_rank(self) -> Prepared:
         prepared = main_first(self.run)
@@ -157,13 +173,19 @@ class Preparation:
         ):
             self.vision = (self.training and self.training.vision) or Vision(self.processing_class)
             extras = [name for name in extras if name not in IMAGE_COLUMNS]
+        if self.split == "train" and not self.formatting_func:
+            require_columns_settled(self.rows, self.settings, self._reads_documents)
         if self.formatting_func and "input_ids" in self.columns:
             warn(f"The {self.split} dataset has 'input_ids' already, so formatting_func is not applied to it.")
         elif self.formatting_func:
             self._format(self.formatting_func)
-            self.origin = replace(self.origin, is_converted=False)
-        self.classes = class_columns(self.rows)
+        self.scope = scope_of(self.rows, self.settings, self.columns, sees_images=bool(self.vision))
+        if self.training and "label" in self.training.unread:  # a few rows don't show that it is a class
+            self.scope = self.scope._replace(unread=self.scope.unread | {"label"})
         return self._run_table(extras) if isinstance(self.rows, Dataset) else self._run_stream(extras)
+
+    def _reads_documents(self) -> bool:
+        return ChatTemplate(self.processing_class, False, {}).reads_documents
 
     def _format(self, formatting_func: Callable[[Row], str]) -> None:
         name, workers = self.settings.dataset_text_field, self.settings.dataset_num_proc
@@ -194,7 +216,7 @@ class Preparation:
             self.split,
             self.origin,
             expected_characters,
-            self.classes,
+            self.scope,
             self.vision,
             decodes=self.decodes,
         )
@@ -235,7 +257,8 @@ class Preparation:
         others = [name for name in self.columns if name not in pipeline.columns]  # no part of the cache's key
         for batch in read_batches(rows, others) if others else ():
             report += Counts(unused=pipeline.unread(batch, extras))
-        report = self._checked(self.origin.added_to(report), rows, shown_by, report, row_numbers)
+        samples = self._samples(rows.with_format("arrow"), shown_by, report, row_numbers)
+        report = self._checked(self.origin.added_to(report), samples)
         if extras:
             kept = self.original.with_format(None).select_columns(extras).select(row_numbers).flatten_indices()
             dataset = datasets.concatenate_datasets([dataset, kept], axis=1)
@@ -254,14 +277,10 @@ class Preparation:
                 read_batches(rows, reference.columns), weighted=WEIGHTS in dataset.column_names
             ),
             lambda: Digests(digests),
-            lambda stored: any(
-                DataDigest(
-                    read_batches(whole, [name for name in pipeline.columns if name in whole.column_names])
-                ).includes(stored)
-                for whole in self._before_splitting()
-            ),
+            lambda: self._raw_digests(pipeline.columns),
             chats,
             self.vision,
+            self.scope.unread,
         )
 
     def _identity(self, content: DataDigest) -> Identity:
@@ -270,10 +289,11 @@ class Preparation:
         sizes = {"image_sizes": content.hexdigest(["image_sizes"])}
         return identity_of(self.processing_class, self.settings, content.hexdigest(["data"])) | sizes
 
-    def _before_splitting(self) -> Iterator[Dataset]:
-        yield self.rows
+    def _raw_digests(self, columns: list[str]) -> Iterator[DataDigest]:
+        yield DataDigest(read_batches(self.rows, columns))
         if self.origin.all_rows:
-            yield self.origin.all_rows()
+            whole = self.origin.all_rows()
+            yield DataDigest(read_batches(whole, [name for name in columns if name in whole.column_names]))
 
     def _run_stream(self, extras: list[str]) -> Prepared:
         if self.settings.shuffle_dataset:  # a row's number no longer tells its line
@@ -297,8 +317,9 @@ class Preparation:
             identity,
             lambda: stream.pipeline.named_examples([head], weighted=stream.is_weighted),
             lambda: stream.digests,
-            lambda stored: DataDigest([head]).includes(stored),
+            lambda: [DataDigest([head])],
             vision=self.vision,
+            unread=self.scope.unread,
         )
 
     def _kept_in(self, head: Batch, stream: Stream) -> np.ndarray | None:
@@ -318,10 +339,10 @@ class Preparation:
             )
         taken = [f"{key}={stored[key]!r}" for key, value in options.items() if stored.get(key, value) != value]
         report = entry.report + Counts(notes=[f"Taken from {entry.folder}: {', '.join(taken)}."] if taken else [])
-        self.columns, self.classes = self.original.column_names, []
+        self.columns, self.scope = self.original.column_names, ColumnScope()
         # The report numbers the rows of the original file, so it can't say which of these to show.
-        pipeline = self._pipeline(Settings(max_length=None))
-        report = self._checked(report, self.original, pipeline, Counts())
+        samples = self._samples(self.original.with_format("arrow"), self._pipeline(Settings(max_length=None)), Counts())
+        report = self._checked(report, samples)
         return Prepared(
             self.original,
             report,
@@ -335,22 +356,15 @@ class Preparation:
         self, rows: Dataset | Batch, pipeline: Pipeline, problems: Counts, kept_rows: np.ndarray | None = None
     ) -> list[Sample]:
         numbers = rows_to_show(problems, len(rows)) if self.show_rows is None else self.show_rows
+        samples = []
+        for number in numbers:
+            if number < len(rows):
+                row = rows[number : number + 1]  # a format that picks the columns takes time quadratic in their number
+                raw = RawRows(row if isinstance(row, list) else row.select(pipeline.columns), number)
+                samples += samples_of(raw, pipeline, is_left_out=kept_rows is not None and number not in kept_rows)
+        return samples
 
-        def alone(number: int) -> RawRows:
-            row = rows[number : number + 1]  # a format that picks the columns takes time quadratic in their number
-            return RawRows(row if isinstance(row, list) else row.select(pipeline.columns), number)
-
-        shown = [alone(number) for number in numbers if number < len(rows)]
-        return [
-            sample
-            for row in shown
-            for sample in samples_of(row, pipeline, is_left_out=kept_rows is not None and row.first not in kept_rows)
-        ]
-
-    def _checked(
-        self, report: Report, rows: Dataset, pipeline: Pipeline, problems: Counts, kept_rows: np.ndarray | None = None
-    ) -> Report:
-        samples = self._samples(rows.with_format("arrow"), pipeline, problems, kept_rows)
+    def _checked(self, report: Report, samples: list[Sample]) -> Report:
         report = replace(report, split=self.split, samples=samples)
         if self.vision and report.largest_image > _MANY_IMAGE_TOKENS:
             size = json.dumps({"size": json.loads(self.vision.settings).get("size")})

@@ -29,8 +29,8 @@ from trl_ext.core import (
     tokenizer_of,
 )
 from trl_ext.dialects import (
-    EXPECTED_COLUMNS,
-    SPLIT,
+    IMAGE_COLUMNS,
+    ColumnScope,
     ReadRows,
     RowReader,
     count_unused,
@@ -40,7 +40,7 @@ from trl_ext.dialects import (
 )
 from trl_ext.errors import DROP_HINT, BadRow, DataError
 from trl_ext.images import Vision, sees_images
-from trl_ext.load import Origin, listed
+from trl_ext.load import Origin, listed, sign_of_a_lost_image
 from trl_ext.prepare.identity import by_content
 from trl_ext.prepare.packing.tables import packed_schema
 from trl_ext.prepare.tokens.duplicates import DuplicateTracker
@@ -54,13 +54,14 @@ from trl_ext.prepare.tokens.sources import count_sources
 from trl_ext.prepare.tokens.token_bytes import TokenBytes
 from trl_ext.prepare.tokens.weights import read_row_weights, weigh, with_weights
 from trl_ext.render import Renderer, Texts
-from trl_ext.report import Counts, Report, template_hint
+from trl_ext.report import Counts, Report
 
 T = TypeVar("T")
 
 
 class Pipeline:
     bad_row_hint = DROP_HINT
+    _has_good_rows = False  # without one, dropping the others is no fix
 
     def __init__(
         self,
@@ -70,7 +71,7 @@ class Pipeline:
         split: str,
         origin: Origin,
         expected_characters: int = 0,
-        classes: Collection[str] = (),
+        scope: ColumnScope | None = None,
         vision: Vision | None = None,
         *,
         decodes: bool = False,
@@ -81,14 +82,15 @@ class Pipeline:
         if vision and settings.joins_examples:
             raise DataError("packing_strategy='wrapped' cuts rows anywhere, and these have images. Use 'bfd'.")
         require_not_merged(settings.ignore_columns or (), origin.columns, available_columns)
-        self._reader = reader = RowReader(available_columns, settings, classes, is_converted=origin.is_converted)
+        self._reader = reader = RowReader(available_columns, settings, scope)
+        self._late_scope = scope and scope._replace(finished_shape=None)  # a later row may have another
         self._last_late: tuple[list[str], RowReader] | None = None
         self.shapes = reader.shapes
         available_columns = [name for name in available_columns if not reader.ignores(name)]
         if not self.shapes:
             raise DataError(
-                f"The dataset has the unknown columns {listed(available_columns)}. Expected {EXPECTED_COLUMNS}. "
-                "Rename yours, or set dataset_text_field, or pass a formatting_func."
+                f"The {split} dataset has the unknown columns {listed(available_columns)}. Give it those of the "
+                "training data, or load it with `prompt` and `answer`."
             )
         self.is_tokenized = "input_ids" in available_columns
         self.source_column = settings.source_column or (SOURCE_NAME if SOURCE_NAME in available_columns else None)
@@ -143,6 +145,7 @@ class Pipeline:
         read = self._reader(raw)
         if self.vision:
             return with_image_files(read, self.vision, decodes=decodes)
+        could_miss_images = self._sees and not any(map(self._reader.ignores, IMAGE_COLUMNS))
         for number, row in enumerate(read.rows, raw.first):
             if not isinstance(row, BadRow) and images_of(row):
                 cause = (
@@ -154,6 +157,8 @@ class Pipeline:
                     f"{self.split} {self.name_of(number)} has an image, and {cause}. To train on the text alone, set "
                     "ignore_columns=['image', 'images']."
                 )
+            if could_miss_images and (sign := sign_of_a_lost_image(row)):
+                raise DataError(f"{self.split} {self.name_of(number)} {sign}")
         return read
 
     def identified(self, batch: Batch) -> Batch:
@@ -192,9 +197,11 @@ class Pipeline:
             fitted = counted(weigh(fitted, settings))
         if self.has_sources:
             fitted = counted(count_sources(fitted, self.source_column, self.origin))
+        self._has_good_rows |= total.rows_kept > 0
         if settings.on_bad_rows == "error" and (bad := total.dropped.get("bad_row")):
-            hint = template_hint(bad) or self.bad_row_hint
-            raise DataError(f"{self.split} {self.name_of(bad.rows[0])}: {bad.problem}. {hint}")
+            hint = bad.template_fix or (self.bad_row_hint if self._has_good_rows else "Fix the rows.")
+            error = DataError(f"{self.split} {self.name_of(bad.rows[0])}: {bad.problem}. {hint}")
+            raise error.blaming_the_template(bad.rows[:1]) if bad.template_fix else error
         return fitted, total
 
     def _readings(self) -> dict[str, str]:
@@ -238,8 +245,7 @@ class Pipeline:
 
     def unread(self, batch: Batch, passed_on: Collection[str]) -> Counter[str]:
         """Count the columns of a batch that no stage reads, for the report."""
-        splitting = [name for name, reading in self.origin.columns.items() if reading.startswith(SPLIT)]
-        read = {*self.columns, *passed_on, *splitting, SOURCE_NAME}
+        read = {*self.columns, *passed_on, *self.origin.columns, SOURCE_NAME}
 
         def others(names: Iterable[str]) -> list[str]:
             return [name for name in names if name not in read and not self._reader.ignores(name)]
@@ -253,7 +259,7 @@ class Pipeline:
         if late := [name for name, value in row.items() if name not in self.columns and value is not None]:
             names = self.columns + late
             if self._last_late is None or self._last_late[0] != names:  # most rows have the keys of the row before
-                self._last_late = names, RowReader(names, self.settings)
+                self._last_late = names, RowReader(names, self.settings, self._late_scope)
             reader = self._last_late[1]
             is_whole = all(row.get(name) is not None for name in self.shapes[0].required)
             deciding = reader.deciding({name: row[name] for name in late})

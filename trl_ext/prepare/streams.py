@@ -16,6 +16,7 @@ from datasets import Features, IterableDataset
 
 from trl_ext.core import IGNORE, WEIGHTS, Batch, Row, numbered, read_batches, stream_of, table_rows
 from trl_ext.errors import DataError, warn
+from trl_ext.legacy import has_digest
 from trl_ext.prepare.identity import DataDigest
 from trl_ext.prepare.packing.stream import pack_stream
 from trl_ext.prepare.shares import MixableRows, all_shares, as_mixed, missed_shares, mix_stream, named_shares
@@ -198,7 +199,7 @@ class Stream:
     def _verify_position(self, digest: DataDigest) -> None:
         if self.position_to_verify and self.position[0] >= self.position_to_verify[0]:
             expected, self.position_to_verify = self.position_to_verify, None
-            if self.position[0] != expected[0] or not digest.includes(expected[1]):
+            if self.position[0] != expected[0] or not has_digest(digest, expected[1]):
                 raise DataError(
                     f"Can't resume: the data changed within the first {expected[0]:,} rows of the stream. Restore it, "
                     "or set ignore_data_skip=True to go on regardless."

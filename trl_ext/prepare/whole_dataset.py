@@ -46,8 +46,7 @@ _worker_pipeline: Pipeline
 @without_full_collections()
 def run_on_dataset(rows: Dataset, pipeline: Pipeline, sink: Sink, training: Digests | None) -> PipelineOutput:
     total, settings, duplicates = Counts(), pipeline.settings, DuplicateTracker(pipeline.settings, training)
-    row_parts, trained_parts = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-    chat_parts = [np.zeros(0, bool)]
+    per_example: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # of each batch
 
     def example_tables() -> Iterator[pa.Table]:
         nonlocal total
@@ -56,22 +55,22 @@ def run_on_dataset(rows: Dataset, pipeline: Pipeline, sink: Sink, training: Dige
             for raw, rendered in _rendered_ahead(rows, pipeline):
                 fitted, counts = pipeline.run(raw, duplicates, rendered)
                 total += counts
-                row_parts.append(fitted.rows)
-                trained_parts.append(fitted.trained)
-                chat_parts.append(fitted.goes_on)
+                per_example.append((fitted.rows, fitted.trained, fitted.goes_on))
                 bar.update(counts.rows_in)
                 yield fitted.table()
 
     # A message's weight may turn up in any batch, so the column is there from the start, and null until then.
     schema = pipeline.schema(weighted=True)
     tables = (_with_null_weights(table, schema) for table in example_tables())
-    if pipeline.packs or settings.source_shares:
-        unsettled = collect(tables, schema)
-        examples, row_numbers = settle_weights(unsettled), np.concatenate(row_parts)
+    reorders = pipeline.packs or settings.source_shares
+    dataset = collect(tables, schema) if reorders else sink(tables, schema)
+    row_numbers, trained, goes_on = map(np.concatenate, zip(*per_example, strict=True))
+    if reorders:
+        unsettled, examples = dataset, settle_weights(dataset)
         order = np.arange(len(examples))
         if settings.source_shares and len(examples):
             enforce(pipeline.origin.added_to(pipeline.report(total)), settings)  # a masked source can have no share
-            mixable = MixableRows.of(examples.data.table, row_numbers, np.concatenate(trained_parts))
+            mixable = MixableRows.of(examples.data.table, row_numbers, trained)
             order, total = _mixed(mixable, row_numbers, total, settings)
         final = (
             _packs(examples.data.table, order, settings)
@@ -79,11 +78,8 @@ def run_on_dataset(rows: Dataset, pipeline: Pipeline, sink: Sink, training: Dige
             else read_batches(examples.select(order, keep_in_memory=True), examples.column_names)
         )
         dataset = sink(final, pipeline.final_schema(weighted=WEIGHTS in examples.column_names))
-        row_numbers, goes_on = row_numbers[order], np.concatenate(chat_parts)[order] & (not pipeline.packs)
+        row_numbers, goes_on = row_numbers[order], goes_on[order] & (not pipeline.packs)
         discard(unsettled)
-    else:
-        dataset, row_numbers = sink(tables, schema), np.concatenate(row_parts)
-        goes_on = np.concatenate(chat_parts)
     report = pipeline.report(total + count_packs(dataset.data.table, settings))
     if pipeline.packs or pipeline.is_packed_already:
         report.packing, report.packs = report.packing or "in the input", len(dataset)

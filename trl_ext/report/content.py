@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from trl_ext.report.counts import CAUSES, EVENTS
-from trl_ext.report.report import Report, Sample
+from trl_ext.report.facts import Sample, SplitFacts
 
 BRACKETS = {"trained": ("⟦", "⟧"), "cut": ("⟪", "⟫"), "masked": ("", ""), "weight": ("", ""), "image": ("", "")}
 _RUN_CHARACTERS = 600
@@ -75,7 +75,7 @@ def sample_title(sample: Sample) -> str:
     return one_line(f"{title}: {sample.remark}" if sample.remark else title)
 
 
-def headline(report: Report) -> str:
+def headline(report: SplitFacts) -> str:
     scope = {"stream": " (on the rows read so far)", "sample": " (on a sample)"}.get(report.scope, "")
     return printable(f"{report.split}: {'FAILS' if report.failure else 'passes'}{scope}")
 
@@ -84,7 +84,7 @@ def listed_unused(unused: Mapping[str, int]) -> str:
     return ", ".join(f"{name} ({count:,} {'rows' if count > 1 else 'row'})" for name, count in unused.items())
 
 
-def facts(report: Report) -> list[tuple[str, str]]:
+def fact_lines(report: SplitFacts) -> list[tuple[str, str]]:
     lines = [("Rows", f"{report.rows_in:,} in = {report.rows_kept:,} kept + {report.rows_dropped:,} dropped")]
     for label, tallies, words in (("  dropped", report.dropped, CAUSES), ("  noted", report.events, EVENTS)):
         for key, tally in tallies.items():
@@ -142,7 +142,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
     return [(label, one_line(value)) for label, value in lines + [("Note", note) for note in report.notes]]
 
 
-def length_bars(report: Report) -> list[Bar]:
+def length_bars(report: SplitFacts) -> list[Bar]:
     """Return a histogram with an edge at `max_length`. A last, wider bar takes the longest 1% if they lie far out."""
     if not report.lengths:
         return []

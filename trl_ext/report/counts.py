@@ -17,10 +17,10 @@ MASKED_CAUSES = {
     "no_assistant_turn": "there is no assistant turn",
     "zero_weights": "the row, or each turn to train, has weight 0",
     "labels_masked": "the labels are masked in the input",
-    "empty": "there is no text to train on",
     "masked_in_batch": "the collated batch has no label for it",
 }
 CAUSES = MASKED_CAUSES | {
+    "empty": "there is no text to train on",  # nothing is lost, and a corpus of lines has many blank ones
     "bad_row": "the row is malformed",
     "undesirable": "it is marked as an undesirable answer",
     "switched_off": "one of its columns says not to train on it",
@@ -44,6 +44,7 @@ EVENTS = {
     "prompt_differs": "trained on an answer that doesn't follow the prompt that it has at inference",
     "tools_not_rendered": "missing their tools, which the chat template does not render",
     "system_not_rendered": "trained wholly or in part without their system prompt, which the template leaves out",
+    "text_not_rendered": "missing the text beside a tool call, which the chat template can't write in the call's turn",
     "calls_in_own_turns": "trained with adjacent calls as separate turns, as the chat template can't write them as one",
     "quotes_control_token": "quoting a control token in their content",
     "answer_without_marker": "kept with an answer untrained, as no response marker comes before it",
@@ -65,6 +66,7 @@ class Tally:
     places: list[str] = field(default_factory=list)  # "file:line", where the rows came from a file
     detail: str = ""  # where the first bad row is and what is wrong with it, without its text
     problem: str = field(default="", compare=False, repr=False)  # the same with its text, so never saved
+    template_fix: str = field(default="", compare=False, repr=False)  # if the template may be at fault for that row
 
     def __add__(self, other: "Tally") -> "Tally":
         # Rows that a file's reader skipped have no number, and come first.
@@ -121,6 +123,12 @@ def add_unused(earlier: Mapping[str, int], later: Mapping[str, int]) -> dict[str
     return total
 
 
+def in_common(earlier: dict[str, Any] | None, later: dict[str, Any] | None) -> dict[str, Any] | None:
+    if earlier is None or later is None:
+        return later if earlier is None else earlier
+    return {name: value for name, value in earlier.items() if value is not None and later.get(name) == value}
+
+
 @dataclass
 class Counts:
     """What happened to the rows and tokens of a batch or a split.
@@ -149,6 +157,8 @@ class Counts:
     largest_image: int = field(default=0, metadata={"add": max})  # in tokens
     examples_with_images: int = 0
     stop_tokens: dict[str, int] = field(default_factory=dict)
+    # Those that all chats were rendered with, or None before the first chat.
+    chat_template_kwargs: dict[str, Any] | None = field(default=None, metadata={"add": in_common})
     lengths: dict[int, int] = field(default_factory=dict)  # before fitting to max_length
     length_to_reach_answers: int = field(default=0, metadata={"add": max})
     length_to_keep_answers: int = field(default=0, metadata={"add": max})
@@ -188,5 +198,6 @@ def bad_rows(problems: Mapping[int, BadRow]) -> dict[str, Tally]:
     if not problems:
         return {}
     rows = sorted(problems)
-    detail = f"row {rows[0]}: {problems[rows[0]].redacted()}"
-    return {"bad_row": Tally(len(rows), rows[:ROWS_LISTED], detail=detail, problem=str(problems[rows[0]]))}
+    first = problems[rows[0]]
+    detail = f"row {rows[0]}: {first.redacted()}"
+    return {"bad_row": Tally(len(rows), rows[:ROWS_LISTED], [], detail, str(first), first.template_fix)}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from trl_ext.core import Settings
 from trl_ext.errors import DataError, MaskedDataError, warn
 from trl_ext.report.content import listed_unused
-from trl_ext.report.counts import CAUSES, EVENTS, FURTHER_UNUSED, MASKED_CAUSES, Tally
+from trl_ext.report.counts import CAUSES, EVENTS, FURTHER_UNUSED, MASKED_CAUSES
 from trl_ext.report.report import Report
 
 # Asked for or lossless, so they are counted without a warning.
@@ -26,27 +26,14 @@ _EVENT_ADVICE = {
     "cut_to_unroll": "Each part starts without the earlier exchanges. max_length=None keeps them, at quadratic cost.",
     "prompt_differs": "With unroll_reasoning on, each such answer gets an example of its own.",
 }
-
-
-_TEMPLATE_HINT = (
-    "If the row is right, the template doesn't support it: set chat_template_path to one that does. "
-    'on_bad_rows="drop" would lose every such row.'
-)
 _MANY_BAD_ROWS = 0.1
-
-
-def template_hint(bad: Tally) -> str | None:
-    """Return what to do about a bad row that may be the template's fault."""
-    if "the chat template never writes" in bad.detail:
-        return 'Set chat_template_path to a template that does, or on_unrendered="omit" to train without.'
-    return _TEMPLATE_HINT if re.search("the chat template (drops|fails on)", bad.detail) else None
 
 
 def _many_bad_rows(report: Report) -> str | None:
     """Return a warning if so many rows are dropped as bad that they probably have one cause."""
     if (bad := report.dropped.get("bad_row")) is None or bad.count <= max(1, _MANY_BAD_ROWS * report.rows_in):
         return None
-    fix = "Set chat_template_path to a template that renders them." if template_hint(bad) else "Look at the first."
+    fix = "Set chat_template_path to a template that renders them." if bad.template_fix else "Look at the first."
     share = f"{bad.count:,} of {report.rows_in:,} {report.split} rows ({_percent(bad.count, report.rows_in)})"
     return f"{share} are DROPPED as bad, which points to a common cause. {fix}"
 
@@ -99,7 +86,8 @@ def enforce(report: Report, settings: Settings, *, more_to_come: bool = False) -
     lines = [headline, *_dropped_lines(report, settings)]
     if rows := [tally.rows[0] for cause, tally in report.dropped.items() if cause in MASKED_CAUSES and tally.rows]:
         lines.append(f"To see the tokens: trl-ext check <your options> --rows {min(rows)}")
-    raise refusal(report, "\n".join(lines))
+    error, bad = refusal(report, "\n".join(lines)), report.dropped.get("bad_row")
+    raise error.blaming_the_template(bad.rows) if bad and bad.template_fix else error
 
 
 def _masked_source(report: Report, settings: Settings, more_to_come: bool) -> str | None:
@@ -177,9 +165,9 @@ def _fix(cause: str, report: Report, settings: Settings) -> str:
         "no_assistant_turn": "Give each conversation an answer with the role 'assistant', or remove it.",
         "zero_weights": "Give it a weight above 0, or remove the row. If that is meant, raise max_masked_fraction.",
         "labels_masked": "Every label after position 0 is -100. Check the code that made the labels or masks.",
-        "empty": "Fill or remove the row. min_tokens=2 filters such rows out.",
+        "empty": "Blank lines of a corpus do no harm. If these rows should have text, check what made them.",
         "masked_in_batch": "Check how the collator makes its labels, and that max_length leaves room for the answer.",
-        "bad_row": f"The first: {report.dropped[cause].detail}. {template_hint(report.dropped[cause]) or ''}".rstrip(),
+        "bad_row": f"The first: {report.dropped[cause].detail}. {report.dropped[cause].template_fix}".rstrip(),
         "undesirable": "If that column means something else, name it in ignore_columns.",
         "switched_off": "If its weight or loss flag means something else, name that column in ignore_columns.",
         "below_min_tokens": f"min_tokens is {settings.min_tokens}.",

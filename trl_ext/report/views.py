@@ -1,18 +1,24 @@
 """Show the report as text, or as HTML with no script and nothing to fetch. Brackets repeat what the colours show."""
 
+import sys
+import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from html import escape
 from itertools import groupby
+from typing import Any
 
 import jinja2
 from rich.console import Console
 from rich.text import Text
 
+from trl_ext.errors import DataWarning
 from trl_ext.images import thumbnail
 from trl_ext.report import content
 from trl_ext.report.content import (
     BRACKETS,
-    facts,
+    fact_lines,
     headline,
     length_bars,
     printable,
@@ -20,16 +26,16 @@ from trl_ext.report.content import (
     shortened,
     visible_runs,
 )
-from trl_ext.report.report import Report
+from trl_ext.report.facts import SplitFacts
 
 _STYLES = {"trained": "black on green", "cut": "red", "masked": "dim", "weight": "bold magenta", "image": "bold blue"}
 _BAR_WIDTH = 40
 
 
-def _styled(report: Report, whole: bool, histogram: bool = True) -> Text:
+def _styled(report: SplitFacts, whole: bool, histogram: bool = True) -> Text:
     # `Text.append` takes its argument literally, so no markup in the data takes effect.
     text = Text().append(headline(report) + "\n", "bold red" if report.failure else "bold green")
-    lines = facts(report)
+    lines = fact_lines(report)
     width = max(len(label) for label, _ in lines)
     for label, value in lines:
         text.append(f"  {label:<{width}}  ", "bold").append(value + "\n")
@@ -51,14 +57,14 @@ def _styled(report: Report, whole: bool, histogram: bool = True) -> Text:
     return text
 
 
-def print_report(report: Report, console: Console, *, whole: bool = False, max_lines: int | None = None) -> None:
+def print_report(report: SplitFacts, console: Console, *, whole: bool = False, max_lines: int | None = None) -> None:
     for text in _ever_shorter(report, whole):
         if max_lines is None or text.plain.count("\n") < max_lines:
             break
     console.print(text, soft_wrap=True)
 
 
-def _ever_shorter(report: Report, whole: bool) -> Iterator[Text]:
+def _ever_shorter(report: SplitFacts, whole: bool) -> Iterator[Text]:
     yield _styled(report, whole)
     samples = [shortened(next(parts)) for _, parts in groupby(report.samples, lambda sample: sample.row)]
     notes = (
@@ -69,12 +75,34 @@ def _ever_shorter(report: Report, whole: bool) -> Iterator[Text]:
             yield _styled(replace(report, samples=samples[:count], notes=notes), whole, histogram)
 
 
-def plain_text(report: Report) -> str:
+def plain_text(report: SplitFacts) -> str:
     return _styled(report, whole=False).plain + (f"\n{printable(report.failure)}\n" if report.failure else "")
 
 
-def html_page(reports: Iterable[Report], *, whole: bool = False, standalone: bool = True) -> str:
+def html_page(reports: Iterable[SplitFacts], *, whole: bool = False, standalone: bool = True) -> str:
     loader = jinja2.PackageLoader("trl_ext", "report")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page = environment.get_template("report.html", globals={"content": content, "thumbnail": thumbnail})
     return page.render(reports=reports, whole=whole, standalone=standalone)
+
+
+def in_a_frame(page: str) -> str:
+    """Show a whole page in a notebook. The frame keeps its styles from the notebook's."""
+    return f'<iframe srcdoc="{escape(page)}" style="width: 100%; height: 32em; border: 0"></iframe>'
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Print each of our warnings in the block as a line of output, without a place in the source."""
+    with warnings.catch_warnings():
+        show_other = warnings.showwarning
+
+        def show(message: Any, category: type[Warning], *where: Any, **options: Any) -> None:
+            if issubclass(category, DataWarning):
+                print(f"Warning: {printable(str(message))}", file=sys.stderr)
+            else:
+                show_other(message, category, *where, **options)
+
+        warnings.showwarning = show
+        warnings.simplefilter("default", DataWarning)
+        yield

@@ -8,6 +8,7 @@ from trl_ext.core import Json, Row, decoded, plain_name
 from trl_ext.dialects.canonical import IMAGE_MARK, Chat, Message, Text
 from trl_ext.dialects.columns.flags import is_blank
 from trl_ext.errors import BadRow
+from trl_ext.images import grounding_placeholder
 
 IMAGE_COLUMNS = frozenset({"image", "images"})
 TYPED_MARK = "<image>"
@@ -64,6 +65,9 @@ def with_images(row: Chat | Text, given: list[Json]) -> Chat | Text:
         raise BadRow("its list of images has a null")
     if any(message.get("images") and message["role"] not in ("user", "tool") for message in messages):
         raise BadRow("it has an image outside the user's messages and the tools' results")
+    for message in messages:
+        if mark := grounding_placeholder(str(message.get("content")), is_answer=message["role"] == "assistant"):
+            raise BadRow(f"it has the placeholder {mark}; write the names and boxes of 'objects' into the text")
     waiting = iter(given)
     filled = messages_with(messages, lambda image: next(waiting) if image is None else image)
     return replace(row, messages=filled, is_plain=False)

@@ -39,7 +39,7 @@ def cause_to_leave_out(name: str, written: str, value: Json, *, is_prompt_comple
             f"text stands alone, {ignore}."
         )
     if name in ROW_WEIGHTS:
-        if (weight := _as_number(value)) not in (0, 1):
+        if (weight := as_number(value)) not in (0, 1):
             raise DataError(
                 f"The column {written!r} isn't 0 or 1 throughout. To weigh each row's loss by it, set "
                 f"weight_column={written!r}. If it means something else, {ignore}."
@@ -62,7 +62,7 @@ def cause_to_leave_out(name: str, written: str, value: Json, *, is_prompt_comple
     return "switched_off" if flag == MASK_FLAGS.get(name, False) else None
 
 
-def _as_number(value: Json) -> float | None:
+def as_number(value: Json) -> float | None:
     with suppress(ValueError, TypeError, OverflowError):
         return float(value)
     return as_boolean(value)

@@ -50,8 +50,7 @@ def text_with_optional_columns(text: Text, row: Row) -> Text:
         if not contains(text.text, reasoning):
             raise DataError(
                 f"The column {name!r} has no place in a prompt and completion that are plain text. To have the chat "
-                "template write it, rename the two to 'question' and 'answer' (`dataset_columns`, or `columns` in "
-                f"load_data). To train without it, set ignore_columns={[name]}."
+                f"template write it, set prompt_as_chat. To train without it, set ignore_columns={[name]}."
             )
     prompt, prefix = text.text[: text.prompt_length], ""
     for name in (*SYSTEM_COLUMNS, "instructions", "input", "context"):

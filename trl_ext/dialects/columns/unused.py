@@ -20,7 +20,7 @@ _READ = BOOKKEEPING | Message.__annotations__.keys()
 # Metadata that an API adds to an answer.
 _ABOUT_AN_ANSWER = re.compile(r"(part\.|call\.)?(phase|annotations|logprobs|citations|caller)")
 # A number, a word of a script that has spaces, or any other character.
-_WORD = re.compile(r"\d+(?:[.,]\d+)+|[^\W\u0e00-\u109f\u1780-\u17ff\u2e80-\U0010ffff]+|\S")
+words_in = re.compile(r"\d+(?:[.,]\d+)+|[^\W\u0e00-\u109f\u1780-\u17ff\u2e80-\U0010ffff]+|\S").findall
 
 
 def texts_in(value: Json) -> Iterator[str]:
@@ -40,7 +40,7 @@ def contains(text: Json, part: str) -> bool:
     """
     if not isinstance(text, str) or "".join(part.split()) not in "".join(text.split()):
         return False
-    return not part.strip() or f" {' '.join(_WORD.findall(part))} " in f" {' '.join(_WORD.findall(text))} "
+    return not part.strip() or f" {' '.join(words_in(part))} " in f" {' '.join(words_in(text))} "
 
 
 def worth_naming(name: str, value: Json) -> bool:

@@ -12,6 +12,7 @@ CALL_ID_KEYS = ("id", "call_id", "toolUseId")
 _ARGUMENT_KEYS = ("arguments", "input", "parameters", "args")
 # Gemini's SDK dumps these keywords of JSON Schema under their names in Python.
 _SNAKE_CASE_KEYWORD = re.compile("(any|additional|min|max|property)_(of|properties|items|length|ordering)")
+_cached_decoded = lru_cache(64)(decoded)  # rows tend to share their tools
 
 
 def listed_calls(calls: Json, name: str) -> list[Json]:
@@ -90,8 +91,8 @@ def normalize_tools(value: Json, *, wrap: bool) -> Tools:
 
     Templates expect OpenAI's wrapper around a function. Without `wrap`, a bare one of OpenAI's is left to them.
     """
-    tools = _decoded_tools(value) if type(value) is str and len(value) < 100_000 else decoded(value, "'tools'")
-    if not tools:
+    decode = _cached_decoded if type(value) is str and len(value) < 100_000 else decoded
+    if not (tools := decode(value, "'tools'")):
         return None
     schemas = [decoded(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(schema, dict) for schema in schemas):
@@ -99,23 +100,13 @@ def normalize_tools(value: Json, *, wrap: bool) -> Tools:
     return [tool for schema in schemas for tool in _declared(schema, wrap)] or None
 
 
-def without_flat_tools(tools: list[Row]) -> list[Row]:
-    """Nest each tool's keys under `function`, where templates look. OpenAI's Responses API has them beside `type`."""
-    return [_nested(tool) for tool in tools]
-
-
-def _nested(tool: Row) -> Row:
+def nested_tool(tool: Row) -> Row:
+    """Nest a tool's keys under `function`, where templates look. OpenAI's Responses API has them beside `type`."""
     function = tool.get("function") or tool
     if not isinstance(function, dict) or function.get("type") != "function":
         return tool
     declared = {key: value for key, value in function.items() if key != "type" and value is not None}
     return {"type": "function", "function": declared}
-
-
-@lru_cache(64)
-def _decoded_tools(text: str) -> Json:
-    """Parse tools with a cache, since rows tend to share them."""
-    return decoded(text, "'tools'")
 
 
 def _declared(tool: Row, wrap: bool) -> list[Row]:

@@ -113,14 +113,16 @@ class _Rows:
         self.is_padded = f"{separator} " in header and f" {separator}" not in header
         self._lines: list[str] = []  # of the row being read
         self._size = 0
+        self._has_ended = False
 
     def _fed_lines(self) -> Iterator[str]:
         for line in islice(self.file.lines(), self.start, None):
             self._lines.append(line)
             self._size += len(line)
             if self._size > MAX_ROW_CHARACTERS and len(self._lines) > 1:
-                raise csv.Error("field limit")
+                raise csv.Error
             yield line
+        self._has_ended = True
 
     def __iter__(self) -> Iterator[tuple[int, Cells | BadRow]]:
         file, separator = self.file, self.separator
@@ -139,20 +141,22 @@ class _Rows:
                 cells = next(reader)
             except StopIteration:
                 break
-            except csv.Error as error:
-                if len(self._lines) > 1 or "field limit" in str(error):  # the rows that it swallowed can't be counted
-                    raise DataError(f"{file.path}:{line}: {_describe(error)}. Fix the row.") from None
-                yield line, BadRow(_describe(error))
+            except csv.Error:
+                # The rows that it swallowed can't be counted.
+                if len(self._lines) > 1 or self._size > MAX_ROW_CHARACTERS:
+                    raise DataError(f"{file.path}:{line}: {self._parse_failure()}. Fix the row.") from None
+                yield line, BadRow(self._parse_failure())
                 continue
             text = "".join(self._lines)
             if len(self._lines) > 1:
-                if self._is_more_like_rows(text):
+                cells = [cell.replace(self.ending, "\n") for cell in cells]
+                is_one_row = len(cells) == self.width and any(map(self._has_line_break_at_an_end, cells))
+                if not is_one_row and self._is_more_like_rows(text):
                     raise self._ambiguous_quote_error(line)
-                if self._may_be_rows(text):
+                if not is_one_row and self._may_be_rows(text):
                     doubt = doubt or self._ambiguous_quote_error(line)
                 else:
                     has_cells_of_several_lines = True
-                cells = [cell.replace(self.ending, "\n") for cell in cells]
             is_short = len(cells) < self.width and any(map(str.strip, cells))
             if is_short and not has_short_rows and not text.endswith(("\n", "\r")):
                 yield line, BadRow(cut_off(len(cells), self.width))
@@ -163,13 +167,21 @@ class _Rows:
         if doubt and (separator == "\t" or not has_cells_of_several_lines):
             raise doubt
 
+    def _has_line_break_at_an_end(self, cell: str) -> bool:
+        """Return whether one of a cell's quotes would be a cell by itself, if its lines were rows.
+
+        No stray quote is. Ditto marks are, but then both of the quotes would be.
+        """
+        stands_alone = (cell.startswith(("\n", self.separator)), cell.endswith(("\n", self.separator)))
+        return cell != cell.strip("\n") and not all(stands_alone)
+
     def _is_more_like_rows(self, text: str) -> bool:
         """Return whether most lines inside a quote look like whole rows, ignoring separators that are punctuation."""
         lines = [line for line in self._lines if line.strip()]
         if text.count('"') != 2 or not all(self.separator in line for line in lines):
             return False
         counts = [(line if self.is_padded else _PUNCTUATION.sub("", line)).count(self.separator) for line in lines]
-        return max(counts) < self.width and 2 * counts[1:].count(self.width - 1) > len(counts[1:])
+        return counts[0] > 0 and max(counts) < self.width and 2 * counts[1:].count(self.width - 1) > len(counts[1:])
 
     def _may_be_rows(self, text: str) -> bool:
         """Return whether the lines inside a quote could be separate rows.
@@ -188,10 +200,9 @@ class _Rows:
             'its own as "". If they are one row, put all its cells in quotes (in pandas, quoting=csv.QUOTE_ALL).'
         )
 
-
-def _describe(error: csv.Error) -> str:
-    if "field limit" in str(error):
-        return TOO_LARGE
-    if "end of data" in str(error):
-        return "a quote opens here and never closes, so the row is cut off"
-    return 'text follows a closing quote; put the whole cell in quotes and write each quote in it as ""'
+    def _parse_failure(self) -> str:
+        if self._size > MAX_ROW_CHARACTERS:
+            return TOO_LARGE
+        if self._has_ended:
+            return "a quote opens here and never closes, so the row is cut off"
+        return 'text follows a closing quote; put the whole cell in quotes and write each quote in it as ""'

@@ -1,7 +1,5 @@
 """Read a JSON text of any size, by walking its outer levels and leaving each value in them to `json`.
 
-It walks the outer levels, and leaves each value in them to `json`.
-
 The streaming parsers refuse the NaN that pandas writes, and can't tell a row's line or continue after a bad one.
 """
 

@@ -1,4 +1,4 @@
-"""Read JSON Lines and JSON files, told apart by their content rather than their name."""
+"""Read the rows of a JSON file that doesn't have one on each line."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,27 +7,24 @@ from trl_ext.core import MAX_ROW_CHARACTERS, TOO_LARGE, Json, Row
 from trl_ext.errors import BadRow, DataError
 from trl_ext.load.files.json_cursor import JsonCursor
 from trl_ext.load.files.json_layouts import WRAPPER_KEYS, Kind, Layout
-from trl_ext.load.files.json_lines import LineBlock, read_lines
 from trl_ext.load.files.records import KnownNames, Record, as_row, distinct_names
-from trl_ext.load.files.split_names import splits_of_keys
+from trl_ext.load.files.split_names import NamedSplit, splits_of_keys, with_doubts
 from trl_ext.load.files.text_files import TextFile
 
 MAX_COLUMNS_BYTES = 512 << 20
 _BYTES_PER_CELL = 100
 
 
-def read_json(file: TextFile, known: KnownNames, layout: Layout, members: list[str]) -> Iterator[Record | LineBlock]:
-    return read_lines(file, known) if layout.kind is Kind.LINES else _read_document(file, known, layout, members)
-
-
-def json_splits(layout: Layout) -> dict[str, str]:
+def json_splits(layout: Layout) -> dict[str, NamedSplit]:
     """Return the split of each key that contains rows. A key such as "data" is the training data, unless another is."""
-    splits = splits_of_keys(layout.members)
+    splits = {key: NamedSplit(split) for key, split in splits_of_keys(layout.members).items()}
+    if NamedSplit("train") in splits.values():
+        return with_doubts(splits)
     usual = next((key for key in WRAPPER_KEYS if key in splits), None)
-    return splits | {usual: "train"} if usual and "train" not in splits.values() else splits
+    return splits | {usual: NamedSplit("train")} if usual else splits
 
 
-def _read_document(file: TextFile, known: KnownNames, layout: Layout, members: list[str]) -> Iterator[Record]:
+def read_json(file: TextFile, known: KnownNames, layout: Layout, members: list[str]) -> Iterator[Record]:
     cursor = JsonCursor(file, progress=True)
     ahead = JsonCursor(file, progress=False)  # a key for all rows may come after them
     header = layout.header and distinct_names(layout.header, known, str(file.path))
@@ -84,13 +81,10 @@ def _read_members(
 
 def _read_row(cursor: JsonCursor, known: KnownNames, header: list[str] | None = None) -> Record:
     line = cursor.line
-    return _record(line, *cursor.value(), known, header)
-
-
-def _record(line: int, value: Json, size: int, known: KnownNames, header: list[str] | None = None) -> Record:
+    value, size = cursor.value()
     if header and isinstance(value, list) and len(value) == len(header):
         value = dict(zip(header, value, strict=True))
-    return line, value if isinstance(value, BadRow) else as_row(value, known), size
+    return line, as_row(value, known), size
 
 
 def _read_array(cursor: JsonCursor, known: KnownNames) -> Iterator[Record]:
@@ -101,7 +95,7 @@ def _read_array(cursor: JsonCursor, known: KnownNames) -> Iterator[Record]:
         line = cursor.line
         value, size = cursor.value()
         if not messages and (index or not known.is_message(value)):
-            yield _record(line, value, size, known)
+            yield line, as_row(value, known), size
         elif (total := total + size + _BYTES_PER_CELL) > MAX_ROW_CHARACTERS:
             raise cursor.refusal(TOO_LARGE)
         else:

@@ -76,7 +76,3 @@ def _refuse(error: OSError) -> None:
 def some_of(files: Sequence[Location], count: int = 10) -> str:
     shown = ", ".join(one_line(str(file)) for file in files[:count])
     return f"{shown} and {len(files) - count:,} more" if len(files) > count else shown
-
-
-def not_read(files: Sequence[Path], reason: str) -> str:
-    return f"Not read, as {reason}: {some_of(files)}."

@@ -5,21 +5,26 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
+from mimetypes import guess_type
 from pathlib import Path
 
 import pyarrow as pa
+from datasets import Dataset
 
+from trl_ext.core import plain_name
 from trl_ext.errors import DataError
 from trl_ext.load.files.csv_files import read_csv, require_no_table
 from trl_ext.load.files.json_files import json_splits, read_json
 from trl_ext.load.files.json_layouts import Kind, Layout, layout_of
-from trl_ext.load.files.json_lines import LineBlock
-from trl_ext.load.files.paths import FORMATS, Found, format_of, some_of
+from trl_ext.load.files.json_lines import LineBlock, read_lines
+from trl_ext.load.files.paths import FORMATS, Found, Location, find_files, format_of, some_of
 from trl_ext.load.files.records import KnownNames, Record, Tell
-from trl_ext.load.files.split_names import NamedSplit
+from trl_ext.load.files.split_names import NamedSplit, splits_of_keys
 from trl_ext.load.files.text_files import TextFile, find_encoding, read_document
-from trl_ext.load.files.typed_rows import read_parquet
+from trl_ext.load.files.typed_rows import dataset_records, read_parquet
 from trl_ext.load.files.workbooks import read_workbook, sheet_splits
+from trl_ext.load.saved import read_saved
 from trl_ext.report import one_line
 
 # The text before a line number, such as "a.csv:", and the records there
@@ -30,10 +35,6 @@ _HOUSEKEEPING = re.compile(
     re.IGNORECASE,
 )
 _UNREADABLE_DATA = re.compile(r".*\.(xls[bm]?|ods|arrow|feather|(jsonl?|[ct]sv)\.(bz2|lz4|xz|zip|zst))", re.IGNORECASE)
-
-
-def _silent(_: str) -> None:
-    """Discard a note about a file that will be read again later."""
 
 
 @contextmanager
@@ -50,6 +51,7 @@ class Readers:
     encoding: str | None
     text_field: str
     formats: Sequence[str] = FORMATS  # an entry of a mixture can choose
+    saved: dict[Path, dict[str, Dataset]] = field(default_factory=dict)  # the splits of each `save_to_disk` folder
     # Each can take a pass over the file, and is needed both to choose a split and to read it.
     _encodings: dict[Path, tuple[str, bool]] = field(default_factory=dict)
     _layouts: dict[Path, Layout] = field(default_factory=dict)
@@ -57,7 +59,8 @@ class Readers:
     def _format(self, path: Path) -> str | None:
         return format_of(path) if format_of(path) in self.formats or self.formats is FORMATS else self.formats[0]
 
-    def _text(self, path: Path, tell: Tell) -> TextFile:
+    def _text(self, path: Path, tell: Tell = lambda note: None) -> TextFile:
+        """Open a text file. One that will be read again later needs no `tell`."""
         if path not in self._encodings:
             self._encodings[path] = (self.encoding, False) if self.encoding else find_encoding(path)
         encoding, is_guessed = self._encodings[path]
@@ -68,13 +71,16 @@ class Readers:
     def _layout(self, path: Path) -> Layout:
         if path not in self._layouts:
             with _reading(path):
-                self._layouts[path] = layout_of(self._text(path, _silent), self.known)
+                self._layouts[path] = layout_of(self._text(path), self.known)
         return self._layouts[path]
 
     def members(self, path: Path) -> dict[str, NamedSplit]:
-        """Return the keys or sheets that contain the file's rows, if it has any."""
+        """Return the keys, sheets or saved splits that contain the rows, if there are any."""
+        if path.is_dir():
+            self.saved[path] = read_saved(path)
+            return {name: NamedSplit(split) for name, split in splits_of_keys(list(self.saved[path])).items()}
         if self._format(path) in _JSON:
-            return {key: NamedSplit(split) for key, split in json_splits(self._layout(path)).items()}
+            return json_splits(self._layout(path))
         with _reading(path):
             return sheet_splits(path, self.known) if self._format(path) == ".xlsx" else {}
 
@@ -83,11 +89,14 @@ class Readers:
         return self._layout(path).unread if self._format(path) in _JSON else ()
 
     def inputs(self, path: Path, members: list[str], tell: Tell) -> Iterator[Input]:
-        if (kind := self._format(path)) is None:
+        if path.is_dir():
+            yield from ((f"{path} row ", dataset_records(self.saved[path][name])) for name in members)
+        elif (kind := self._format(path)) is None:
             raise DataError(f"{path}: unknown format. The name must end in {', '.join(FORMATS)}, or that and .gz.")
-        if kind == ".xlsx":
+        elif kind == ".xlsx":
             with _reading(path):
-                yield from read_workbook(path, self.known, members, tell)
+                for place, records in read_workbook(path, self.known, members, tell):
+                    yield place, self._with_text(records, tell)
         else:
             place = one_line(str(path)) + (" row " if kind == ".parquet" else ":")
             yield place, self._records(path, kind, members, tell)
@@ -98,14 +107,46 @@ class Readers:
                 yield from read_parquet(path, self.known)
             elif kind == ".txt":
                 if self.formats is FORMATS:  # else the user chose the format
-                    require_no_table(self._text(path, _silent), self.known)
+                    require_no_table(self._text(path), self.known)
                 yield from read_document(self._text(path, tell), self.text_field)
+            elif kind in _JSON and self._layout(path).kind is Kind.LINES:  # by its content, whatever its name
+                yield from read_lines(self._text(path, tell), self.known)
             elif kind in _JSON:
                 yield from read_json(self._text(path, tell), self.known, self._layout(path), members)
             else:
-                yield from read_csv(self._text(path, tell), self.known)
+                yield from self._with_text(read_csv(self._text(path, tell), self.known), tell)
 
-    def strays(self, files: list[Path]) -> list[Path]:
+    def _with_text(self, records: Iterator[Record], tell: Tell) -> Iterator[Record]:
+        """Skip a corpus's blank lines. In a table they are empty cells, which would be read as missing values."""
+        column_of_text, lines = lru_cache(16)(self._column_of_text), []
+        for line, row, size in records:
+            if isinstance(row, dict) and (column := column_of_text(tuple(row))) and row[column] is None:
+                lines.append(line)
+            else:
+                yield line, row, size
+        if lines:
+            tell(f"skipped {len(lines):,} rows whose text is empty, first on line {lines[0]}.")
+
+    def _column_of_text(self, names: Sequence[str]) -> str | None:
+        required = self.known.required_in(names)
+        return required[0] if list(map(plain_name, required)) == [plain_name(self.text_field)] else None
+
+    def find(self, location: Location) -> tuple[Found, list[str]]:
+        """Return the data files there, and a note for each kind of file that is left out."""
+        found, notes = find_files(location, self.formats), []
+        if found.in_other_formats:
+            self._require_readable(found)
+        # The rows may name the images beside them.
+        others = [file for file in found.in_other_formats if not str(guess_type(file.name)[0]).startswith("image/")]
+        if others:
+            notes.append(f"Not read, as their names don't end in {', '.join(self.formats)}: {some_of(others)}.")
+        if found.is_search and (strays := self._strays(found.files)):
+            note = f"Not read, as they do not seem to be data files: {some_of(strays)}."
+            notes.append(f"{note} Name a file to have it read.")
+            found = found._replace(files=sorted(set(found.files).difference(strays)))
+        return found, notes
+
+    def _strays(self, files: list[Path]) -> list[Path]:
         """Return the files of a folder that aren't data."""
         others = {_stem(file) for file in files if format_of(file) not in (".xlsx", ".txt")}
         strays = [file for file in files if _HOUSEKEEPING.fullmatch(file.name) or not self._contains_rows(file, others)]
@@ -116,7 +157,7 @@ class Readers:
             return _stem(path) not in others and bool(self.members(path))
         return format_of(path) != ".json" or self._layout(path).kind is not Kind.NO_DATA
 
-    def require_readable(self, found: Found) -> None:
+    def _require_readable(self, found: Found) -> None:
         """Raise if a data file in an unsupported format would be skipped, unless its export is there too."""
         stems = set(map(_stem, found.files))
         lost = [file for file in found.in_other_formats if _UNREADABLE_DATA.fullmatch(file.name)]

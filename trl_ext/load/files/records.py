@@ -24,7 +24,7 @@ class KnownNames(Protocol):
 
 
 def as_row(value: Json, known: KnownNames) -> Row | BadRow:
-    if isinstance(value, dict):
+    if isinstance(value, (dict, BadRow)):
         return value
     if isinstance(value, list) and value and known.is_message(value[0]):
         return {"messages": value}

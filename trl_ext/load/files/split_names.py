@@ -1,7 +1,7 @@
 """Find the split that a name stands for: a file's, a sheet's, or a value of the `split` column."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from trl_ext.load.files.paths import FORMATS
@@ -36,6 +36,15 @@ def standard_split(name: str) -> str:
     ['validation', 'train_sft']
     """
     return SPLIT_WORDS.get(name.strip().lower(), name)
+
+
+def is_split_name(name: str) -> bool:
+    """Return whether `name` says nothing but a split.
+
+    >>> [is_split_name(name) for name in ("Test set", "dev", "staff training")]
+    [True, True, False]
+    """
+    return _words(name) in (["train"], ["test"], ["validation"])
 
 
 def splits_by_name(names: Sequence[str]) -> list[NamedSplit]:
@@ -108,6 +117,30 @@ def splits_of_keys(keys: Sequence[str]) -> dict[str, str]:
     if len(keys) == 1 and standard_split(keys[0]) not in HELD_OUT:
         return {keys[0]: "train"}
     return {key: key if standard_split(key) in keys else standard_split(key) for key in keys}
+
+
+def with_doubts(members: Mapping[str, NamedSplit]) -> dict[str, NamedSplit]:
+    """Mark a sheet or key as doubtful if its name keeps rows out of training, and no other split is named beside it.
+
+    >>> members = {"Payroll": NamedSplit("Payroll"), "Training": NamedSplit("train")}
+    >>> [with_doubts(members | more)["Training"].is_certain for more in ({}, {"Test": NamedSplit("test")})]
+    [False, True]
+    """
+    if len({named.split for named in members.values()}) < 2:
+        return dict(members)
+    paths = {name: _path(name) for name in members}
+    subjects = {_subject(paths[name]) for name, named in members.items() if named.split in HELD_OUT}
+    splits = {}
+    for name, (split, is_certain) in zip(members, splits_by_name(list(members)), strict=True):
+        # Beside "FAQ test", "FAQ" names the training split, as "Data" does beside "Test".
+        is_train = any("train" in words for words in paths[name]) or _subject(paths[name]) in subjects
+        if is_certain if split in HELD_OUT else is_train:
+            splits[name] = split
+    is_doubtful = len(set(splits.values())) == 1
+    return {
+        name: named._replace(is_certain=False) if is_doubtful and splits.get(name) == named.split else named
+        for name, named in members.items()
+    }
 
 
 def mentions(name: str, split: str) -> bool:

@@ -81,10 +81,7 @@ class Table:
         return goes_on_a_sentence or (is_over_the_header and is_over_others)
 
     def _compare_with_earlier_rows(self, cells: Cells, line: int) -> None:
-        """Raise if this row shows that an earlier one had a cell too many.
-
-        Only a later row can show that the first ones had a cell too many.
-        """
+        """Raise if this row shows that the first ones had a cell too many, as only a later row can."""
         if self._narrowest is None or len(cells) < self._narrowest:
             if self._suspect and self._is_shifted(self._suspect[1], len(cells)):
                 at, suspect = self._suspect

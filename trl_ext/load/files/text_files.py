@@ -34,9 +34,8 @@ def find_encoding(path: Path) -> tuple[str, bool]:
     if sample.startswith(codecs.BOM_UTF8) or (0 not in sample[:2] and decoded >= stray):
         return "utf-8", False
     guess = chardet.detect(sample, max_bytes=len(sample), prefer_superset=True)
-    return (guess["encoding"] or "utf-8").lower(), not sample.startswith(
-        (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-    )
+    has_mark = sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    return (guess["encoding"] or "utf-8").lower(), not has_mark
 
 
 def _first_block_beyond_ascii(path: Path) -> bytes:
@@ -63,10 +62,8 @@ class TextFile:
     def _text(self, progress: bool) -> Iterator[tuple[io.TextIOWrapper, Callable[[], object]]]:
         """Yield the text, and a function that shows how far it has been read."""
         with _bytes(self.path) as (raw, stream):
-            text, size = (
-                io.TextIOWrapper(stream, self.encoding, "surrogateescape", newline=""),
-                self.path.stat().st_size,
-            )
+            text = io.TextIOWrapper(stream, self.encoding, "surrogateescape", newline="")
+            size = self.path.stat().st_size
             if not (progress and size > _BLOCK and is_progress_bar_enabled()):
                 yield text, lambda: None
                 return

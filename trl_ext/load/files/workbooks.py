@@ -12,7 +12,7 @@ from zipfile import BadZipFile, ZipFile
 from trl_ext.errors import BadRow, DataError
 from trl_ext.load.files.records import KnownNames, Record, Tell
 from trl_ext.load.files.sheet_cells import Cell, shown_rows, stored_rows
-from trl_ext.load.files.split_names import NamedSplit, splits_by_name, standard_split
+from trl_ext.load.files.split_names import NamedSplit, splits_by_name, standard_split, with_doubts
 from trl_ext.load.files.tables import ROWS_SEARCHED_FOR_HEADER, Cells, Table, is_header
 
 if TYPE_CHECKING:
@@ -67,10 +67,11 @@ def sheet_splits(path: Path, known: KnownNames) -> dict[str, NamedSplit]:
     with _opened(path) as workbook:
         sheets = list(_tables(workbook, known))
     has_train = "train" in map(standard_split, sheets)
-    return {
+    splits = {
         sheet: NamedSplit(standard_split(sheet)) if has_train and named.split == "train" else named
         for sheet, named in zip(sheets, splits_by_name(sheets), strict=True)
     }
+    return with_doubts(splits)
 
 
 def read_workbook(
@@ -88,10 +89,8 @@ def read_workbook(
         for name in sheets or tables:
             if (above := tables[name]) > filled[name]:
                 tell(f"took row {above + 1} of the sheet {name!r} for the header, and skipped the text above it.")
-            place, rows = (
-                f"{path} sheet {name!r} row ",
-                shown_rows(workbook[name], awaits_calculation=awaits_calculation),
-            )
+            place = f"{path} sheet {name!r} row "
+            rows = shown_rows(workbook[name], awaits_calculation=awaits_calculation)
             yield place, _records(rows, above, Table(place, known, tell, "name that column, or clear the cell"))
 
 

@@ -21,6 +21,7 @@ class Part(NamedTuple):
     is_named: bool = False  # by the user, so it is read as training data whatever its name says
     name: str = ""  # below the folder that it was found in
     location: int = 0  # which of the user's paths led to it
+    is_doubtful_member: bool = False  # it is uncertain by its own name, and not by its file's
 
     def __str__(self) -> str:
         return str(self.file) if self.member is None else f"{self.member!r} of {self.file}"
@@ -34,7 +35,10 @@ class Part(NamedTuple):
         """Return a part for each member. Those of a folder's held-out file are held out, whatever their own names."""
         if all(named.split == "train" for named in members.values()) or not (self.is_named or self.split == "train"):
             return [self._replace(member=member) for member in members] or [self]
-        return [Part(self.file, member, *named, False, self.name, self.location) for member, named in members.items()]
+        return [
+            Part(self.file, member, *named, False, self.name, self.location, not named.is_certain)
+            for member, named in members.items()
+        ]
 
 
 def parts_found(found: Found, location: Location, number: int) -> list[Part]:

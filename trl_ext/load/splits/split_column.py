@@ -1,5 +1,7 @@
-"""Apply a column named `split`, which holds some rows out for evaluation."""
+"""Apply a `split` column, or one like it, which holds some rows out for evaluation."""
 
+import copy
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -9,11 +11,23 @@ from typing import NamedTuple
 import numpy as np
 from datasets import Dataset, IterableDataset
 
-from trl_ext.core import BATCH_ROWS, AnyDataset, Json, python_rows, read_batches
+from trl_ext.core import BATCH_ROWS, AnyDataset, Json, Settings, python_rows, read_batches
 from trl_ext.dialects import SPLIT
 from trl_ext.errors import DataError
-from trl_ext.load.files.split_names import HELD_OUT, mentions, splits_by_name, standard_split
+from trl_ext.load.files.paths import some_of
+from trl_ext.load.files.split_names import HELD_OUT, is_split_name, mentions, splits_by_name, standard_split
 from trl_ext.load.origin import origin_of, select_rows, with_origin
+
+# Columns such as `set`, `partition`, `data_split` or `train_test`. Only their values show that they are splits.
+_LIKE_SPLIT = re.compile(
+    r"((data(set)?|train|test|val|eval)[ _/-]?)*(split|(sub)?set|partition|fold|train[ _/-]?test)([ _-]?(name|type))?"
+)
+_ALL_THAT_ARE_ONLY_ALIKE = "<set, partition and the like>"
+
+
+def not_split_columns(settings: Settings) -> list[str]:
+    """Return the `ignore_columns` for the functions here. Runs of earlier releases were divided by `split` alone."""
+    return [*(settings.ignore_columns or ()), *([_ALL_THAT_ARE_ONLY_ALIKE] if settings.read_columns_by_name else [])]
 
 
 class Divided(NamedTuple):
@@ -54,6 +68,18 @@ def rows_of_split(dataset: AnyDataset, split: str, ignore_columns: Collection[st
     return _rows(dataset, is_wanted[of_row], column, split) if is_wanted.any() else None
 
 
+def validation_and_test(held_out: AnyDataset | None, settings: Settings) -> tuple[AnyDataset | None, Dataset | None]:
+    """Take the test rows out of those that the column holds out, if it has validation rows too."""
+    if settings.legacy_hold_out or not isinstance(held_out, Dataset) or origin_of(held_out).prepared:
+        return held_out, None
+    if (column := _column(held_out, not_split_columns(settings))) is not None:
+        values, of_row = _values(held_out, column)
+        if set(HELD_OUT) <= set(splits := _splits(values)):
+            is_test = (np.array(splits) == "test")[of_row]
+            return _rows(held_out, ~is_test, column, "validation"), _rows(held_out, is_test, column, "test")
+    return held_out, None
+
+
 def is_divided(dataset: AnyDataset, ignore_columns: Collection[str]) -> bool:
     column = _column(dataset, ignore_columns) if isinstance(dataset, Dataset) else None
     return column is not None and _divides(_values(dataset, column)[0])
@@ -61,16 +87,54 @@ def is_divided(dataset: AnyDataset, ignore_columns: Collection[str]) -> bool:
 
 def undivided(dataset: AnyDataset, ignore_columns: Collection[str]) -> AnyDataset:
     """Mark rows that the user chose by name, so that the trainer doesn't split them again."""
-    if not isinstance(dataset, Dataset) or _column(dataset, ignore_columns) is None:
+    if not _candidates(dataset, ignore_columns):
         return dataset
-    return with_origin(dataset, replace(origin_of(dataset), is_split=True))
+    origin = replace(origin_of(dataset), is_split=True)
+    if isinstance(dataset, Dataset):
+        return with_origin(dataset, origin)
+    stream = copy.copy(dataset)
+    stream.origin = origin
+    return stream
+
+
+def _candidates(dataset: AnyDataset, ignore_columns: Collection[str]) -> list[str]:
+    ignored, names = set(map(_plain, ignore_columns)), dataset.column_names or next(iter(dataset), ())
+    if _ALL_THAT_ARE_ONLY_ALIKE in ignored:
+        names = [name for name in names if _plain(name) == "split"]
+    return [name for name in names if _plain(name) not in ignored and _LIKE_SPLIT.fullmatch(_plain(name))]
 
 
 def _column(dataset: AnyDataset, ignore_columns: Collection[str]) -> str | None:
-    if "split" in map(_plain, ignore_columns):
-        return None
-    names = dataset.column_names or next(iter(dataset), ())
-    return next((name for name in names if _plain(name) == "split"), None)
+    """Return the column that has each row's split: `split`, unless only one like it divides the rows."""
+    names = _candidates(dataset, ignore_columns)
+    own = next((name for name in names if _plain(name) == "split"), None)
+    if names == [own] or (own and _divides(_distinct(dataset, own))):
+        return own
+    alike = {name: _distinct(dataset, name) for name in names if name != own}
+    for name, values in alike.items():
+        if (others := _other_values(values)) and _divides([value for value in values if value]):
+            raise DataError(
+                f"The column {name!r} has names of splits beside {some_of([repr(each[:40]) for each in others])}, so "
+                "it may mark held-out rows, or give subjects. To hold the test and validation rows out, rename it to "
+                "'split'. To train on every row, name it in ignore_columns."
+            )
+    of_splits = [name for name, values in alike.items() if any(values) and not _other_values(values)]
+    if len(dividing := [name for name in of_splits if _divides(alike[name])]) > 1:
+        raise DataError(
+            f"The columns {dividing} each mark training and held-out rows. Name all but one in ignore_columns."
+        )
+    return next(filter(None, [*dividing, own, *of_splits]), None)
+
+
+def _distinct(dataset: AnyDataset, column: str) -> list[str]:
+    """Return a column's distinct values. Of a stream, only the first rows are seen."""
+    if isinstance(dataset, Dataset):
+        return _values(dataset, column)[0]
+    return list({_plain(row.get(column)): None for row in islice(dataset.with_format(None), BATCH_ROWS)})
+
+
+def _other_values(values: list[str]) -> list[str]:
+    return [value for value in values if value and not is_split_name(value)]
 
 
 def _plain(value: Json) -> str:

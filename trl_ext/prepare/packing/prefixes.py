@@ -8,8 +8,8 @@ import numpy as np
 from trl_ext.core import offsets_of, shared_prefixes
 from trl_ext.prepare.packing.plan import PackPlan, plan_packs
 
-# A pack is stored and collated unfolded, so all its tokens are bounded too, at this many times its capacity.
-MAX_UNFOLDED = 64
+# A pack is stored and collated with each prefix repeated, so all its tokens are bounded, at this multiple of its size.
+MAX_EXPANSION = 64
 
 _Group = tuple[int, list[int]]  # its distinct tokens, and its rows
 
@@ -44,7 +44,7 @@ def plan_by_prefixes(rows: Sequence[np.ndarray], capacity: int) -> PackPlan:
     packs = [
         [members[index] for index in part]
         for _, members in _joined(branches[0][1], 0, capacity)
-        for part in _within(lengths[members], MAX_UNFOLDED * capacity)
+        for part in _within(lengths[members], MAX_EXPANSION * capacity)
     ]
     placed = np.fromiter(chain.from_iterable(packs), np.int64)
     return PackPlan(placed, np.zeros_like(placed), lengths[placed], offsets_of(list(map(len, packs))))

@@ -57,13 +57,11 @@ def documents_of(table: pa.Table) -> list[np.ndarray]:
         lengths = batch["seq_lengths"].flatten() if is_packed else pc.list_value_length(batch["input_ids"])
         ids = batch["input_ids"].flatten().to_numpy()
         if IMAGES in batch.schema.names:
-            ids = keyed(ids, placed_in(_references_in(batch[IMAGES].flatten())))
+            references = batch[IMAGES].flatten()
+            places = np.flatnonzero(references.is_valid()).tolist()
+            ids = keyed(ids, placed_in(zip(places, references.drop_null().to_pylist(), strict=True)))
         documents += [ids[a:b] for a, b in pairwise(offsets_of(lengths).tolist())]
     return documents
-
-
-def _references_in(values: pa.Array) -> Iterator[tuple[int, str]]:
-    return zip(np.flatnonzero(values.is_valid()).tolist(), values.drop_null().to_pylist(), strict=True)
 
 
 def plan_table(

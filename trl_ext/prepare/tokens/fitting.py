@@ -133,10 +133,8 @@ def fit(labelled: Labelled, settings: Settings, stop_ids: list[int]) -> tuple[Fi
 
 def _count_images(labelled: Labelled, starts: np.ndarray, sizes: np.ndarray) -> Counts:
     firsts = image_starts(numbers := labelled.per_token[IMAGES])
-    before, counts = (
-        np.searchsorted(firsts, starts),
-        np.diff(np.searchsorted(firsts, [starts, starts + sizes]), axis=0)[0],
-    )
+    before = np.searchsorted(firsts, starts)
+    counts = np.searchsorted(firsts, starts + sizes) - before
     lengths = [labelled.images[number - 1][1] for number in numbers[firsts[ranges(before, counts)]]]
     return Counts(
         images=len(lengths),

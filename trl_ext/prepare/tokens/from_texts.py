@@ -14,11 +14,15 @@ from trl_ext.prepare.tokens.encoder import Encoder
 from trl_ext.prepare.tokens.engine import Engine
 from trl_ext.prepare.tokens.examples import Examples, Labelled
 from trl_ext.prepare.tokens.images import image_numbers
-from trl_ext.render import Outcome, Rendered, Renderer, Texts
+from trl_ext.render import MAX_UNROLLED, Outcome, Rendered, Renderer, Texts
 from trl_ext.report import Counts, bad_rows, tallies
 
-# With max_length unset, a chat that would unroll into more examples is cut between turns, as each repeats the history.
-MAX_UNROLLED = 64
+_TOO_MANY_EXAMPLES = (
+    f"under this template the chat needs more than {MAX_UNROLLED} examples for each answer to follow its own prompt, "
+    "at a cost that grows with the square of their number. Set max_length=None to pay for it, "
+    "overlong_strategy='split_turns' to cut it into parts that lack the earlier exchanges, or unroll_reasoning=False "
+    "to train it as one example"
+)
 
 
 class TextLabeller:
@@ -129,23 +133,32 @@ class TextLabeller:
             redone = {index: parts for index in sorted(overlong) if (parts := self._split_turns(chats[index]))}
         for example, index in zip(rendered, indices.tolist(), strict=True):
             if example.awaits_unrolling and index not in redone:
-                redone[index] = self._unrolled(chats[index], example.text)
+                redone[index] = self._unrolled(chats[index], example)
         return redone
 
-    def _unrolled(self, row: Chat, text: str) -> Outcome:
-        if self.settings.is_auto and (parts := self._split_turns(row)):
-            if isinstance(parts, list) and len(parts) > MAX_UNROLLED:
-                return [part.with_events("cut_to_unroll") for part in parts]
-            return parts
+    def _unrolled(self, row: Chat, last: Rendered) -> Outcome:
+        answers = sum(message["role"] == "assistant" for message in row.messages)
+        if self.settings.is_auto and answers > MAX_UNROLLED and (outcome := self._within_bound(row, last)):
+            return outcome
         try:
             examples = self.renderer.render(
-                row, math.inf if self.settings.overlong in ("split", "keep") else self._reach(text)
+                row, math.inf if self.settings.overlong in ("split", "keep") else self._reach(last.text)
             )
         except BadRow as problem:
             return problem
         # The last example fits, and an earlier one, which has its reasoning, may not.
         needs_cuts = self.settings.cuts_between_turns and not self._fits(examples)
         return (self._split_turns(row) if needs_cuts else None) or examples
+
+    def _within_bound(self, row: Chat, last: Rendered) -> Outcome:
+        """Unroll a chat that fits but may give too many examples. It loses history only if the user allows that."""
+        may_cut = self.settings.overlong_strategy == "split_turns"
+        if not may_cut and last.exchanges_to_unroll > MAX_UNROLLED:  # known without the cost of unrolling
+            return BadRow(_TOO_MANY_EXAMPLES)
+        parts = self._split_turns(row)
+        if isinstance(parts, BadRow) or len(parts) <= MAX_UNROLLED:
+            return parts
+        return [part.with_events("cut_to_unroll") for part in parts] if may_cut else BadRow(_TOO_MANY_EXAMPLES)
 
     def _fits(self, examples: list[Rendered]) -> bool:
         if self.settings.is_auto and len(examples) > MAX_UNROLLED:

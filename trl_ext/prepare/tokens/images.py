@@ -12,7 +12,7 @@ import numpy as np
 from trl_ext.core import IGNORE, Json, offsets_of, ranges
 from trl_ext.dialects import IMAGE_MARK, TYPED_MARK, Chat, ReadRows, Text, images_of, texts_in, with_each_image
 from trl_ext.errors import BadRow
-from trl_ext.images import Layout, Vision, inspect_image, require_pixels
+from trl_ext.images import Layout, Vision, has_tagged_path, inspect_image, require_pixels
 from trl_ext.prepare.tokens.examples import Examples, image_starts
 from trl_ext.render import Rendered
 
@@ -61,6 +61,8 @@ def _unquoted(chat: Chat, tokens: set[str]) -> Chat:
         marks = marks if message.get("images") else {*marks, IMAGE_MARK}
         if mark := next((mark for text in texts_in(said) for mark in marks if mark in text), None):
             raise BadRow(f"its text has {mark!r}, and there is no image for it")
+        if message["role"] == "user" and has_tagged_path(str(message.get("content"))):
+            raise BadRow(f"it has a path between <img> tags; write {TYPED_MARK} there, and list it in 'images'")
     return chat
 
 

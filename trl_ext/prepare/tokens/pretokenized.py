@@ -14,12 +14,11 @@ from trl_ext.render import Markers
 from trl_ext.report import Counts, bad_rows
 
 
-class IdMarkers:
-    """Finds `Markers` in ids, by rebuilding their text and searching that."""
-
-    def __init__(self, token_bytes: TokenBytes, response: str, instruction: str | None, stops: list[str]) -> None:
-        self.bytes = token_bytes
-        self._markers = Markers(self._spellings(response), self._spellings(instruction), map(as_bytes, stops))
+class IdLabeller:
+    def __init__(self, token_bytes: TokenBytes, settings: Settings, columns: list[str], stops: list[str]) -> None:
+        self.bytes, self.settings, self.columns = token_bytes, settings, columns
+        response, instruction = map(self._spellings, (settings.response_template, settings.instruction_template))
+        self.markers = Markers(response, instruction, map(as_bytes, stops)) if response else None
 
     def _spellings(self, marker: str | None) -> list[str]:
         """Return the marker as typed, and as it comes back from a tokenizer that changes case or spacing."""
@@ -32,16 +31,11 @@ class IdMarkers:
             (round_trip if marker[0] == " " else round_trip.removeprefix(" ")) or as_bytes(marker),
         ]
 
-    def trained(self, ids: np.ndarray, *, last_only: bool = False) -> np.ndarray:
-        turns = self._markers.find(self.bytes.text(ids))[-1 if last_only else 0 :]
+    def _marked(self, markers: Markers, ids: np.ndarray) -> np.ndarray:
+        """Return which tokens the markers train, by rebuilding their text and searching that."""
+        turns = markers.find(self.bytes.text(ids))[-1 if self.settings.train_on_turns == "last" else 0 :]
         edges = self.bytes.edges(ids)
         return tokens_in_spans(edges[:-1], edges[1:], np.array([turn[1:3] for turn in turns], np.int64).reshape(-1, 2))
-
-
-class IdLabeller:
-    def __init__(self, token_bytes: TokenBytes, settings: Settings, columns: list[str], stops: list[str]) -> None:
-        self.settings, self.columns, response = settings, columns, settings.response_template
-        self.markers = IdMarkers(token_bytes, response, settings.instruction_template, stops) if response else None
 
     def __call__(self, rows: RawRows) -> tuple[Labelled, Counts]:
         table, kind = rows.batch, pa.list_(pa.int64())
@@ -73,18 +67,15 @@ class IdLabeller:
             return pc.list_flatten(table[name]).to_numpy().astype(np.int32, copy=False)
 
         ids, offsets = flat("input_ids"), offsets_of(pc.list_value_length(table["input_ids"]).to_numpy())
-        labels, seq_lengths = ids, None
-        per_token = {
-            name: pc.list_flatten(table[name]).to_numpy().astype(np.float32)
-            for name in {WEIGHTS} & {*table.column_names}
-        }
+        labels, seq_lengths, per_token = ids, None, {}
+        if WEIGHTS in table.column_names:
+            per_token[WEIGHTS] = pc.list_flatten(table[WEIGHTS]).to_numpy().astype(np.float32)
         for name in masks:
             labels = flat(name) if name == "labels" else labels_for(labels, flat(name) != 0)
         if "seq_lengths" in table.column_names:
             seq_lengths = table["seq_lengths"].combine_chunks().cast(pa.list_(pa.int32()))
-            if (longest := np.diff(offsets).max(initial=0)) > (
-                self.settings.limit or longest
-            ) and not self.settings.is_auto:
+            longest = np.diff(offsets).max(initial=0)
+            if self.settings.limit and longest > self.settings.limit and not self.settings.is_auto:
                 raise DataError(
                     f"The dataset is packed already, in packs of up to {longest} tokens, and max_length is "
                     f"{self.settings.max_length}. Raise max_length, or pass the rows before packing."
@@ -96,8 +87,7 @@ class IdLabeller:
         causes = ["labels_masked" if masks else "empty"] * len(rows)
         if self.markers and len(ids):
             documents = pairwise(offsets if seq_lengths is None else offsets_of(flat("seq_lengths")))
-            last_only = self.settings.train_on_turns == "last"
-            trained = np.concatenate([self.markers.trained(ids[a:b], last_only=last_only) for a, b in documents])
+            trained = np.concatenate([self._marked(self.markers, ids[a:b]) for a, b in documents])
             labels = labels_for(labels, trained)
             causes = np.where(np.diff(offsets_of(trained)[offsets]) > 0, causes, "marker_not_found").tolist()
         masked = offsets_of(labels == IGNORE)

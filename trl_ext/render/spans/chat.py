@@ -5,14 +5,15 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 from trl_ext.core import Row, Settings
-from trl_ext.dialects import SYSTEM_ROLES, Chat, Message, Tools
-from trl_ext.errors import BadRow
+from trl_ext.dialects import SYSTEM_ROLES, Chat, Message, Tools, join_calls, untag_results
+from trl_ext.errors import BadRow, NeverRendered
 from trl_ext.images import ImageFile
 from trl_ext.render.spans.conversation import Reader
 from trl_ext.render.spans.layouts import AnchoredTurn, Layouts
@@ -24,7 +25,8 @@ from trl_ext.render.templates.grammar import Grammar
 from trl_ext.render.templates.reasoning import ReasoningBlock, reasoning_of, with_reasoning_apart, without_reasoning
 
 _TURNS_ALWAYS_UNROLLED = 16
-_MAX_UNROLLED_IN_AN_EXCHANGE = 128
+# With max_length unset, the most examples of one chat. Each repeats the history, so their cost is quadratic.
+MAX_UNROLLED = 128
 _ROLE, _CONTENT = itemgetter("role"), itemgetter("content")
 
 
@@ -43,6 +45,7 @@ class Rendered(NamedTuple):
     awaits_unrolling: bool = False  # it is the last example of a long chat, whose others may not be worth making
     is_extra: bool = False  # it would not be there without unrolling
     images: Sequence[ImageFile] = ()  # one for each image token of the text
+    exchanges_to_unroll: int = 0  # if it awaits unrolling, those with an answer that lacks its prompt in this text
 
     @property
     def is_document(self) -> bool:
@@ -64,43 +67,37 @@ def answers_in(messages: list[Message]) -> list[int]:
     return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
 
 
+@dataclass(eq=False)
 class ChatRenderer:
     """Renders with one template variant. `trained` lists the messages to train, or is None for the whole text.
 
     `documents` go to the template with every chat. They change no turn, so `grammar` is learned without them.
     """
 
-    def __init__(
-        self,
-        grammar: Grammar,
-        block: ReasoningBlock | None,
-        settings: Settings,
-        *,
-        is_thinking_off: bool = False,
-        documents: list[Row] | None = None,
-    ) -> None:
-        self.grammar, self.block, self.settings, self.is_thinking_off = grammar, block, settings, is_thinking_off
+    grammar: Grammar
+    block: ReasoningBlock | None
+    settings: Settings
+    is_thinking_off: bool
+    documents: list[Row] | None = None
+
+    def __post_init__(self) -> None:
+        grammar, settings, documents = self.grammar, self.settings, self.documents
         markers = [marker for marker in (settings.response_template, settings.instruction_template) if marker]
         self.markers = Markers(markers[:1], markers[1:], grammar.final_stops) if markers else None
         template = grammar.template.with_options({"documents": documents}) if documents else grammar.template
-        self.reader = Reader(grammar, template, block, markers)
-        self.layouts, self._has_layouts = Layouts(self.reader), not documents
-        allowed = {"tools", "reasoning", "system"} if settings.on_unrendered == "omit" else set()
-        self.omissions = Omissions(
-            grammar, allowed | {"reasoning"} if is_thinking_off else allowed, self._missing_when_last
-        )
+        self.reader = Reader(grammar, template, self.block, markers)
+        self.layouts = Layouts(self.reader)
+        allowed = {"tools", "reasoning", "system", "text", "turns"} if settings.on_unrendered == "omit" else set()
+        if self.is_thinking_off:
+            allowed.add("reasoning")
+        self.omissions = Omissions(grammar, allowed, self._missing_when_last)
         self._by_roles: dict[tuple[str, ...], tuple[bool, list[AnchoredTurn], tuple[Any, ...]]] = {}
         self.sanitizes = settings.sanitize_control_tokens
         if self.sanitizes is None and getattr(grammar.template.tokenizer, "sanitize_control_tokens", False):
             self.sanitizes = True
 
-    def with_documents(self, documents: list[Row]) -> "ChatRenderer":
-        return ChatRenderer(
-            self.grammar, self.block, self.settings, is_thinking_off=self.is_thinking_off, documents=documents
-        )
-
     def read(self, messages: list[Message], tools: Tools) -> Reading:
-        has_layout = self._has_layouts
+        has_layout = not self.documents
         if any("weight" in message for message in messages):
             # Masking a prompt by its weight takes the tracers of the exact path.
             has_layout &= all(m.get("weight", 1) == 1 or m["role"] == "assistant" for m in messages)
@@ -144,13 +141,44 @@ class ChatRenderer:
         if block and any(reasoning_of(messages[index], block) for index in trained or ()):
             messages = [without_reasoning(message, block) for message in messages]
             events.append(self.omissions.event("reasoning"))
+        answers = {i for i in answers_in(messages) if messages[i].get("weight") != 0} if trained is None else {*trained}
+        for index in sorted(answers):
+            message = messages[index]
+            if "tool_calls" in message and message.get("content", "").strip() and self.grammar.stops_before_a_call:
+                events.append(self.omissions.text_event(index, "stops the turn after"))
+                messages[index] = message | {"content": ""}
         if trained is None or not self.settings.unroll_reasoning:
             examples = [self._example(messages, tools, self._finished(messages, tools, trained), trained)]
         else:
             examples = self._unrolled(messages, tools, trained, reach)
+        events += self.omissions.turn_events(messages, answers)
         return [example.with_events(*events) for example in examples]
 
-    def writable(self, chat: Chat) -> Chat:
+    def as_turns(self, chat: Chat, render: Callable[[Chat], list[Rendered]]) -> list[Rendered]:
+        """Render the messages as the model reads and writes them."""
+        if any(message["role"] == "developer" for message in chat.messages):
+            chat = chat.rewritten(self.grammar.template.with_known_roles)
+        chat = self._writable(chat)
+        has_calls = any("tool_calls" in message or message["role"] == "tool" for message in chat.messages)
+        examples = self._with_calls(chat, render) if has_calls else render(chat)
+        return [example.with_events(*chat.events) for example in examples]
+
+    def _with_calls(self, chat: Chat, render: Callable[[Chat], list[Rendered]]) -> list[Rendered]:
+        tags = self.grammar.result_tags
+        chat = chat.rewritten(lambda part: self.reader.with_objects_as_needed(untag_results(part, tags)))
+        if len((joined := chat.rewritten(join_calls)).messages) == len(chat.messages):
+            return render(chat)
+        try:
+            return render(joined)
+        except BadRow as problem:
+            as_one_turn = problem
+        try:  # separate turns do no harm where the first isn't trained
+            return [example.with_events("calls_in_own_turns") for example in render(chat)]
+        except BadRow as problem:
+            # An option that accepts the joined turn is the better fix.
+            raise (as_one_turn if isinstance(as_one_turn, NeverRendered) else problem) from None
+
+    def _writable(self, chat: Chat) -> Chat:
         """Remove the system prompt, if the template takes none and the user chose to go on without it."""
         if chat.messages[0]["role"] not in SYSTEM_ROLES or len(chat.messages) == 1 or self.grammar.renders_system:
             return chat
@@ -192,10 +220,12 @@ class ChatRenderer:
         while True:
             reading = self._finished(messages, tools, waiting)
             near = cut = self._cut(messages, tools, reading, waiting)
-            if self.settings.is_auto and len(waiting) > _MAX_UNROLLED_IN_AN_EXCHANGE and not examples:
+            if self.settings.is_auto and len(waiting) > MAX_UNROLLED and not examples:
                 _refuse_long_exchange(messages, reading.misplaced.intersection(waiting))
             if cut and reach is None and len(waiting) > _TURNS_ALWAYS_UNROLLED:
-                return [self._example(messages, tools, reading, waiting)._replace(awaits_unrolling=True)]
+                count = len(_per_exchange(messages, reading.misplaced.intersection(waiting)))
+                last = self._example(messages, tools, reading, waiting)
+                return [last._replace(awaits_unrolling=True, exchanges_to_unroll=count)]
             if cut and reach and not examples and not isinstance(reading.turns, BadRow):
                 near = min([cut, *(turn.message for turn in reading.turns if turn.start > reach)])
             in_this_one = [index for index in waiting if index >= near]
@@ -246,10 +276,8 @@ class ChatRenderer:
                 if turns and _misses_an_answer(turns, reading, trained):
                     events.append("answer_without_marker")
             else:
-                turns = reading.require_turns()
-                if len(turns) != len(trained) or [turn.message for turn in turns] != trained:
-                    chosen = set(trained)
-                    turns = [turn for turn in turns if turn.message in chosen]
+                chosen = set(trained)
+                turns = [turn for turn in reading.require_turns() if turn.message in chosen]
             spans = [(turn.start, turn.end) for turn in turns]
             if not reading.misplaced.isdisjoint(trained):
                 events.append("prompt_differs")
@@ -310,14 +338,18 @@ class ChatRenderer:
         return [turn for turn, index in zip(turns, answers, strict=True) if index in chosen]
 
 
+def _per_exchange(messages: list[Message], answers: Collection[int]) -> Counter[int]:
+    exchanges = list(accumulate(message["role"] == "user" for message in messages))
+    return Counter(exchanges[index] for index in answers)
+
+
 def _refuse_long_exchange(messages: list[Message], unrolled: Collection[int]) -> None:
     """Raise if one exchange would unroll into too many examples.
 
-    A chat is cut between exchanges to bound the cost of unrolling, and one exchange can't be.
+    A chat can be cut between exchanges to bound the cost of unrolling, and one exchange can't be.
     """
-    exchanges = list(accumulate(message["role"] == "user" for message in messages))
-    most = max(Counter(exchanges[index] for index in unrolled).values(), default=0)
-    if most > _MAX_UNROLLED_IN_AN_EXCHANGE:
+    most = max(_per_exchange(messages, unrolled).values(), default=0)
+    if most > MAX_UNROLLED:
         raise BadRow(
             f"one exchange has {most} answers that each need an example of their own under this template, at a cost "
             "that grows with the square of that. Set unroll_reasoning=False to train them in one example, or "

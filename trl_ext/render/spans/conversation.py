@@ -21,6 +21,8 @@ class Reader:
     ) -> None:
         self.grammar, self.template = grammar, template
         essential = {stop for stops in grammar.known_stops for stop in stops if stop} | {*markers}
+        if grammar.after_an_open_call:
+            essential.add(grammar.after_an_open_call)
         self.markup = Markup(essential | grammar.control_tokens)
         self.prompts = Prompts(grammar, template, block, self.markup)
         # A template may act on a control token or on an empty message. Then trace less.
@@ -72,12 +74,10 @@ class Reader:
                 turns = tagged_turns(self.grammar, messages, text, positions.found)
             else:
                 turns = TurnFinder(self.grammar, messages, text, positions.found).turns()
+        except UnknownSpans as problem:
+            turns = problem
         except BadRow as problem:
-            turns = (
-                problem
-                if isinstance(problem, UnknownSpans)
-                else UnknownSpans(f"on a test conversation, {problem.args[0]}")
-            )
+            turns = UnknownSpans(f"on a test conversation, {problem.args[0]}")
         lost = (*positions.missing, *_lost_objects(messages, text, positions))
         return Reading(text, turns, messages, tuple(positions.found), lost)
 

@@ -1,14 +1,21 @@
 """Refuse a chat of which the template leaves a part out, unless the user chose to go on without it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from trl_ext.dialects import SYSTEM_ROLES, Message, Tools, shown_role
-from trl_ext.errors import BadRow
+from trl_ext.errors import BadRow, NeverRendered, UnsupportedByTemplate
 from trl_ext.render.spans.tracers import Traced, Tracer
 from trl_ext.render.spans.turns import Reading
 from trl_ext.render.templates.grammar import Grammar
 
 _PARTS = {"tools": "the row's tools", "reasoning": "the row's reasoning", "system": "the system prompt"}
+
+
+class StopsBeforeACall(BadRow):
+    template_fix = (
+        "Give them the same weight if they differ, set chat_template_path to a template that writes them as one turn, "
+        'or set on_unrendered="omit" to train them as two.'
+    )
 
 
 class Omissions:
@@ -24,8 +31,26 @@ class Omissions:
 
     def event(self, part: str) -> str:
         if part not in self.allowed:
-            raise BadRow(f"the chat template never writes {_PARTS[part]}")
+            raise NeverRendered(f"the chat template never writes {_PARTS[part]}")
         return f"{part}_not_rendered"
+
+    def text_event(self, index: int, fault: str) -> str:
+        """Return the event for the text of a message that has calls, where the template can't write both in a turn."""
+        if "text" not in self.allowed:
+            raise NeverRendered(
+                f"the chat template {fault} the text of message {index}, and never writes it in one turn with its call"
+            )
+        return "text_not_rendered"
+
+    def turn_events(self, messages: list[Message], trained: Collection[int]) -> list[str]:
+        """Check for a trained call right after another trained turn. At inference, that turn's stop ends the answer."""
+        calls = [index for index in sorted(trained) if "tool_calls" in messages[index] and index - 1 in trained]
+        if calls and "turns" not in self.allowed:
+            raise StopsBeforeACall(
+                f"message {calls[0] - 1} and the tool call in message {calls[0]} can only be written as two turns, "
+                "which would teach the model to stop before the call"
+            )
+        return ["calls_in_own_turns"] if calls else []
 
     def events(self, reading: Reading, tools: Tools, trained: list[int] | None) -> list[str]:
         messages, events = reading.messages, []
@@ -33,6 +58,7 @@ class Omissions:
         if loses_system and any(messages[index - 1]["role"] == "tool" for index in trained or ()):
             events.append("system_not_rendered")  # as at inference
         chosen = set(range(len(messages)) if trained is None else trained) if reading.missing else set()
+        beside_calls = []
         for tracer in reading.missing:
             message = messages[tracer.message]
             if message["role"] in SYSTEM_ROLES:
@@ -40,13 +66,18 @@ class Omissions:
                 is_moved = tracer.message == 0 and self.grammar.moves_system
                 events.append("system_not_rendered" if is_moved else self.event("system"))
             elif not self._is_reasoning(tracer, message, tools):
+                if tracer.kind is not Traced.CALL and "tool_calls" in message:
+                    beside_calls.append(tracer.message)
+                    continue
                 what = "a tool call of" if tracer.kind is Traced.CALL else "the text of"
                 role = shown_role(message["role"])
-                raise BadRow(f"the chat template drops {what} message {tracer.message} (role {role})")
+                raise UnsupportedByTemplate(f"the chat template drops {what} message {tracer.message} (role {role})")
             elif tracer.message in chosen:
                 is_never_written = tracer.message == len(messages) - 1 or self.missing_when_last(message, tools)
                 events.append(self.event("reasoning") if is_never_written else "reasoning_not_rendered")
-        if tools and not self._shows_tools(messages[0], tools):  # last, as omitting tools doesn't fix a dropped call
+        # These come last, as omitting them doesn't fix a dropped call.
+        events += [self.text_event(index, "drops") for index in beside_calls]
+        if tools and not self._shows_tools(messages[0], tools):
             events.append(self.event("tools"))
         return list(dict.fromkeys(events))
 

@@ -96,7 +96,8 @@ class Prompts:
         if not own or (prompt := self._prompt(messages[:last], tools)) is None:
             return reading
         shared = len(commonprefix([prompt, text]))
-        start = max(own[0].start, self._end_of_shared_units(prompt, text, own[0].start, shared))
+        if shared > (start := own[0].start):  # the generation tags enclose a part of the prompt
+            start += self.grammar.lexer.shared_length(prompt[start:], text, start)
         thoughts = reasoning_of(messages[last], self.block) if self.lacks_reasoning(reading) else []
         inserted, kept = self._answer_after(prompt, text[start : own[-1].end], thoughts)
         kept_from = own[-1].end - len(kept)
@@ -117,17 +118,13 @@ class Prompts:
         is_restored = bool(thoughts) and thoughts[0] in inserted
         restored = (Traced.REASONING, Traced.TAGGED) if is_restored else ()
         return Reading(
-            prompt + inserted + text[kept_from:],
+            prompt + inserted + kept + text[own[-1].end :].removesuffix(self.grammar.instruction),
             [*earlier, moved[0]._replace(start=len(prompt)), *moved[1:]],
             messages,
             tuple(found),
             tuple(tracer for tracer in reading.missing if tracer.message != last or tracer.kind not in restored),
             reading.misplaced - {last} | {turn.message for turn in earlier if turn.end > shared},
         )
-
-    def _end_of_shared_units(self, prompt: str, text: str, start: int, shared: int) -> int:
-        """Return `start` moved past any part of the prompt that the generation tags enclose."""
-        return start + self.grammar.lexer.shared_length(prompt[start:], text, start) if shared > start else start
 
     def _answer_after(self, prompt: str, written: str, thoughts: list[str]) -> tuple[str, str]:
         """Return what the model has to write first after `prompt`, and the end of `written` that follows it."""

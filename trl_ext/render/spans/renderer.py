@@ -5,23 +5,14 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple, cast
 
 from trl_ext.core import Json, ProcessingClass, RawRows, Row, Settings, as_utf8, tokenizer_of
-from trl_ext.dialects import (
-    Chat,
-    Message,
-    ReadRows,
-    Text,
-    Tools,
-    further_keys,
-    images_of,
-    join_calls,
-    texts_in,
-    untag_results,
-)
+from trl_ext.dialects import Chat, Message, ReadRows, Text, Tools, further_keys, images_of, texts_in
 from trl_ext.errors import BadRow, DataError
+from trl_ext.render.spans.answers import require_answers, require_completion
 from trl_ext.render.spans.chat import ChatRenderer, Rendered, answers_in
 from trl_ext.render.spans.markers import Markers
 from trl_ext.render.spans.split_turns import split_turns
@@ -30,7 +21,7 @@ from trl_ext.render.templates.grammar import Grammar
 from trl_ext.render.templates.lexer import Lexer
 from trl_ext.render.templates.reasoning import ReasoningBlock, reasoning_of, thinking_switches
 from trl_ext.render.templates.template import ChatTemplate
-from trl_ext.report import Counts, unused_name
+from trl_ext.report import Counts, in_common, unused_name
 
 Outcome = list[Rendered] | BadRow  # of one row
 
@@ -61,12 +52,12 @@ class Renderer:
 
     def _new_chat_renderer(self, with_tools: bool, kwargs_as_json: str) -> ChatRenderer:
         template = ChatTemplate(self.processing_class, with_tools, json.loads(kwargs_as_json))
-        grammar, switches = Grammar(template, self._lexer, with_tools), self._switches(template.jinja, with_tools)
+        grammar, switches = Grammar(template, self._lexer), self._switches(template.jinja, with_tools)
         # With thinking off, a template may show no sign of its block.
         thinking = template.with_options(dict.fromkeys(switches, True))
-        block = ReasoningBlock.of(Grammar(thinking, self._lexer, with_tools))
+        block = ReasoningBlock.of(Grammar(thinking, self._lexer))
         is_thinking_off = any(template.kwargs.get(name) is False for name in switches)
-        return ChatRenderer(grammar, block, self.settings, is_thinking_off=is_thinking_off)
+        return ChatRenderer(grammar, block, self.settings, is_thinking_off)
 
     def _find_switches(self, jinja: str | None, with_tools: bool) -> list[str]:
         return list(thinking_switches(ChatTemplate(self.processing_class, with_tools, {"chat_template": jinja})))
@@ -93,23 +84,28 @@ class Renderer:
         """Render a batch. This is pure Python, and may run in another thread or process."""
         texts, loss_on = Texts(read.raw, [], {}), ""
         unused: Counter[str] = Counter()
+        options: Row | None = None
         for index, row in enumerate(read.rows):
             outcome = row if isinstance(row, BadRow) else self._outcome(row)
             texts.outcomes.append(outcome)
             if isinstance(row, BadRow) or isinstance(outcome, BadRow):
                 continue
             loss_on = loss_on or self.loss_on(row)
+            if isinstance(row, Chat) and not row.left_out and options != {}:
+                options = in_common(options, self._renderer_for(row).grammar.template.kwargs)
             if isinstance(row, Chat) and any(map(self._may_be_redone, outcome)):
                 texts.long_chats[index] = row
             is_plain = isinstance(row, Text) or (row.is_plain and not row.documents)
             if not row.left_out and (row.unused or not is_plain):
                 unused.update([*row.unused, *self._unused_keys(row, outcome)])
-        return texts, Counts(loss_on=loss_on, rows_in=len(read.rows), unused=dict(unused))
+        return texts, Counts(loss_on=loss_on, rows_in=len(read.rows), unused=dict(unused), chat_template_kwargs=options)
 
     def _outcome(self, row: Chat | Text) -> Outcome:
         if row.left_out:
             return [Rendered("", [], cause=row.left_out)]
         try:
+            if self.settings.on_bad_answers != "keep":
+                self._require_answers(row)
             examples = self.render(row, self._reach)
             for example in examples:
                 if not example.text.isascii():
@@ -117,6 +113,14 @@ class Renderer:
         except BadRow as problem:
             return problem
         return examples
+
+    def _require_answers(self, row: Chat | Text) -> None:
+        if isinstance(row, Chat):
+            if not row.is_plain or not all(message["content"].strip() for message in row.messages):  # for speed
+                template = self._variant(row, row.template_kwargs).grammar.template
+                require_answers(row, self._trained(row), template, by_role=not self.settings.response_template)
+        elif self.settings.completion_only_loss is not False:
+            require_completion(row)
 
     def _may_be_redone(self, example: Rendered) -> bool:
         return example.awaits_unrolling or example.may_exceed(self._cut_beyond)
@@ -146,8 +150,8 @@ class Renderer:
         if row.is_plain and (example := self._variant(row, row.template_kwargs).render_plain(row, self._trained)):
             return [example.with_events(*row.events)]
         renderer = self._renderer_for(row)
-        return self._as_turns(
-            row, renderer, lambda chat: self._examples(renderer, chat.messages, chat.tools, self._trained(chat), reach)
+        return renderer.as_turns(
+            row, lambda chat: self._examples(renderer, chat.messages, chat.tools, self._trained(chat), reach)
         )
 
     def render_split(self, row: Chat, fits: Callable[[list[Rendered]], bool]) -> list[Rendered]:
@@ -156,7 +160,7 @@ class Renderer:
         def render(messages: list[Message], trained: list[int] | None) -> list[Rendered]:
             return self._examples(renderer, messages, row.tools, trained)
 
-        return self._as_turns(row, renderer, lambda chat: split_turns(chat.messages, self._trained(chat), render, fits))
+        return renderer.as_turns(row, lambda chat: split_turns(chat.messages, self._trained(chat), render, fits))
 
     def _examples(
         self,
@@ -177,26 +181,6 @@ class Renderer:
             raise BadRow(f"the chat template writes {token!r} {written} times for its {len(images)} images")
         return [example._replace(images=images[:count]) for example, count in zip(examples, counts, strict=True)]
 
-    def _as_turns(self, chat: Chat, renderer: ChatRenderer, render: Callable[[Chat], list[Rendered]]) -> list[Rendered]:
-        """Render the messages as the model reads and writes them."""
-        if any(message["role"] == "developer" for message in chat.messages):
-            chat = chat.rewritten(renderer.grammar.template.with_known_roles)
-        chat = renderer.writable(chat)
-        has_calls = any("tool_calls" in message or message["role"] == "tool" for message in chat.messages)
-        examples = self._with_calls(chat, renderer, render) if has_calls else render(chat)
-        return [example.with_events(*chat.events) for example in examples]
-
-    def _with_calls(
-        self, chat: Chat, renderer: ChatRenderer, render: Callable[[Chat], list[Rendered]]
-    ) -> list[Rendered]:
-        tags = renderer.grammar.result_tags
-        chat = chat.rewritten(lambda part: renderer.reader.with_objects_as_needed(untag_results(part, tags)))
-        if len((joined := chat.rewritten(join_calls)).messages) == len(chat.messages):
-            return render(chat)
-        with suppress(BadRow):
-            return render(joined)
-        return [example.with_events("calls_in_own_turns") for example in render(chat)]
-
     def _variant(self, chat: Chat, kwargs: Row | None) -> ChatRenderer:
         return self._chat_renderer(bool(chat.tools), json.dumps(kwargs, default=str) if kwargs else "{}")
 
@@ -208,7 +192,7 @@ class Renderer:
         if is_unset and any(reasoning_of(message, renderer.block) for message in chat.messages):
             renderer = self._variant(chat, given | dict.fromkeys(switches, True))
         reads_documents = chat.documents and renderer.grammar.template.reads_documents
-        return renderer.with_documents(chat.documents or []) if reads_documents else renderer
+        return replace(renderer, documents=chat.documents) if reads_documents else renderer
 
     def loss_on(self, row: Chat | Text) -> str:
         if self.settings.response_template:

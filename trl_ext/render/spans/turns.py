@@ -192,6 +192,11 @@ class TurnFinder:
         is_call = any(tracer.kind is Traced.CALL for tracer in run.tracers)
         stops = self.grammar.call_stops if is_call else self.grammar.text_stops
         floor = max(start, run.last)
+        if is_call and (opening := self.grammar.after_an_open_call):
+            if (position := self._find(opening, floor, limit)) is not None:
+                return position, None
+            if following is None:
+                return len(self.text.removesuffix(self.grammar.instruction)), None
         expected = stops.earlier if following else stops.last
         for stop in (expected, *stops):
             if stop and (position := self._find(stop, floor, limit)) is not None:

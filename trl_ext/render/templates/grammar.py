@@ -40,9 +40,8 @@ _SYSTEM, _QUESTION = _say("system", "zSystem"), _say("user", "zQuestion")
 
 
 class Grammar:
-    def __init__(self, template: ChatTemplate, lexer: Lexer, with_tools: bool) -> None:
-        self.template, self.lexer = template, lexer
-        self.tools = PROBE_TOOLS if with_tools else None
+    def __init__(self, template: ChatTemplate, lexer: Lexer) -> None:
+        self.template, self.lexer, self.tools = template, lexer, template.probe_tools
         self.prompt_after = lru_cache(1024)(self._prompt_after)
         self.check_generation_prompt = cache(self._check_generation_prompt)
         self.header_after = cache(self._header_after)
@@ -50,12 +49,43 @@ class Grammar:
         self.required_after = lru_cache(1024)(self._required_after)
 
     def _after(self, messages: list[Message], *, prompt: bool = False, trail: str = "") -> str:
+        """Return `_written_after` without the `instruction`, which belongs to no message's end and to no header."""
+        text = self._written_after(messages, prompt=prompt, trail=trail)
+        return text.replace(self.instruction, "", 1)
+
+    def _written_after(self, messages: list[Message], *, prompt: bool = False, trail: str = "") -> str:
         """Return what the template writes after the placeholder `_HERE`, up to `_NEXT`. A `trail` may spell either."""
         _, *parts = self.template.render(messages, self.tools, prompt=prompt).split(_HERE)
         if not parts:
             raise UnknownSpans("it doesn't write a short test conversation's messages as they are")
         rest = _HERE.join(parts[-1 - trail.count(_HERE) :])
         return _NEXT.join(rest.split(_NEXT)[: 1 + trail.count(_NEXT)])
+
+    @cached_property
+    def instruction(self) -> str:
+        """Words that the prompt has between the last message and the header, and that an answered message lacks.
+
+        prompt        <user>Tide?<end><system>Be brief.<end><bot>
+        answered      <user>Tide?<end><bot>Dawn.<end>
+        instruction   <system>Be brief.<end>
+        """
+        question = _say("user", _HERE)
+        try:
+            prompt, unprompted = (self._written_after([question], prompt=flag) for flag in (True, False))
+            answered = self._written_after([question, _say("assistant", _NEXT)])
+        except BadRow:
+            return ""
+        start = self.lexer.shared_length(prompt, answered)
+        rest = answered[start:]
+        matches = {end: self.lexer.shared_length(rest, prompt, end) for end in range(start, len(prompt))}
+        end = max(matches, key=matches.__getitem__, default=start)
+        if end == start or not rest[: matches[end]].strip() or not self.lexer.has_words(prompt[start:end]):
+            return ""
+        # Turns begin alike, so several cuts leave the same prompt. Take the one that also ends an unprompted chat.
+        earlier = len(unprompted) - (end - start)
+        if earlier >= 0 and prompt[:earlier] + prompt[len(unprompted) :] == prompt[:start] + prompt[end:]:
+            return prompt[earlier : len(unprompted)]
+        return prompt[start:end]
 
     def _call(self, value: str) -> Message:
         """Return a tool call in the form that the template takes: most want arguments as an object, a few as text."""
@@ -165,10 +195,26 @@ class Grammar:
         return Stops(self._stop_in(last), self.lexer.first_tag(earlier))
 
     @cached_property
-    def call_stops(self) -> Stops:
-        chat, text = [_QUESTION, self._call(_HERE)], self.text_stops
+    def _call_endings(self) -> tuple[str, str]:
+        """What follows a call's last argument at the end of the text, and before its result."""
+        chat = [_QUESTION, self._call(_HERE)]
         last = self._after(chat).removesuffix(self.constant_header)
-        earlier = self._after([*chat, _say("tool", _NEXT, name="zTool", tool_call_id=_CALL_ID), _say("assistant", "z")])
+        result = _say("tool", _NEXT, name="zTool", tool_call_id=_CALL_ID)
+        return last, self._after([*chat, result, _say("assistant", "z")])
+
+    @cached_property
+    def after_an_open_call(self) -> str | None:
+        """The tag that opens the next turn, if the template closes an answer with a stop and a call with nothing."""
+        with suppress(BadRow):
+            last, earlier = self._call_endings
+            stops = self.call_stops
+            if stops.last and earlier.startswith(last) and not any(stop in earlier for stop in stops if stop):
+                return self.lexer.first_tag(earlier[len(last) :])
+        return None
+
+    @cached_property
+    def call_stops(self) -> Stops:
+        (last, earlier), text = self._call_endings, self.text_stops
         if text.last and text.last in last and text.last in earlier:
             return Stops(text.last, text.last)
         shared = self.lexer.shared_length(last, earlier)
@@ -179,6 +225,16 @@ class Grammar:
         # Where the result is inside the assistant's turn, the call's closing tag is all that stops it.
         stop = self._stop_in(self.lexer.shared_but_for_space(last, earlier))
         return Stops(stop, stop) if stop else text
+
+    @cached_property
+    def stops_before_a_call(self) -> bool:
+        """Whether text makes the template stop the turn before a call, which it doesn't for a call alone."""
+        with suppress(BadRow):
+            question, call, stop = _say("user", _HERE), self._call("zValue"), self.text_stops.last
+            alone, beside = (self._after([question, call | {"content": text}]) for text in ("", "zText"))
+            if stop and "zTool" in alone and "zTool" in beside:
+                return beside.partition("zTool")[0].count(stop) > alone.partition("zTool")[0].count(stop)
+        return False
 
     @cached_property
     def result_tags(self) -> list[tuple[str, str]]:

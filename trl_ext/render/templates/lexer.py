@@ -43,6 +43,9 @@ class Lexer:
     def tags(self, text: str) -> list[str]:
         return self._tag.findall(text)
 
+    def has_words(self, text: str) -> bool:
+        return any(map(str.isalnum, self._tag.sub("", text)))
+
     def first_tag(self, text: str) -> str | None:
         """Return the tag that `text` starts with, whitespace aside."""
         tag = self._tag.match(text.lstrip())

@@ -13,7 +13,7 @@ from jinja2 import TemplateSyntaxError
 
 from trl_ext.core import Json, ProcessingClass, Row, as_json, chat_template_of, tokenizer_of
 from trl_ext.dialects import IMAGE_MARK, Message, Tools, shown_role
-from trl_ext.errors import BadRow, DataError, from_data
+from trl_ext.errors import BadRow, DataError, UnsupportedByTemplate, from_data
 
 if TYPE_CHECKING:
     from minijinja import Environment
@@ -30,7 +30,7 @@ PROBE_TOOLS = [{"type": "function", "function": {"name": "zTool", "description":
 _PROBE_CHAT: list[Message] = [{"role": "user", "content": "zQuestion"}, {"role": "assistant", "content": "zAnswer"}]
 
 
-class TemplateRefusal(BadRow):
+class TemplateRefusal(UnsupportedByTemplate):
     """The template raised an error on a conversation."""
 
 
@@ -49,12 +49,14 @@ class ChatTemplate:
         self.kwargs = dict(kwargs)
         self.jinja = _choose_jinja(processing_class, with_tools, self.kwargs.pop("chat_template", None))
         self.has_generation_tags = bool(_GENERATION_TAG.search(self.jinja or ""))
-        self._probe_tools, self.needs_tools = PROBE_TOOLS if with_tools else None, False
+        self._triggers = sorted({found[2] or found[4] for found in _TRIGGER.finditer(self.jinja or "")})
+        self._knows_developer = bool(re.search(r"""["']developer["']""", self.jinja or ""))
+        self.probe_tools, self.needs_tools = PROBE_TOOLS if with_tools else None, False
         self._wants_parts = self.tokenizer is not processing_class
-        if not self._wants_parts and not self._shows("zAnswer", _PROBE_CHAT, self._probe_tools):
+        if not self._wants_parts and not self._shows("zAnswer", _PROBE_CHAT, self.probe_tools):
             self.needs_tools = self._shows("zAnswer", _PROBE_CHAT, PROBE_TOOLS)
             self._wants_parts = True
-            self._wants_parts = not self.needs_tools and self._shows("zAnswer", _PROBE_CHAT, self._probe_tools)
+            self._wants_parts = not self.needs_tools and self._shows("zAnswer", _PROBE_CHAT, self.probe_tools)
 
     def with_options(self, options: Row) -> Self:
         other = copy.copy(self)
@@ -63,15 +65,11 @@ class ChatTemplate:
         return other
 
     def first_prompt(self) -> str:
-        return self.render(_PROBE_CHAT[:1], PROBE_TOOLS if self.needs_tools else self._probe_tools, prompt=True)
+        return self.render(_PROBE_CHAT[:1], PROBE_TOOLS if self.needs_tools else self.probe_tools, prompt=True)
 
     def triggers_in(self, text: str) -> list[str]:
         """Return the substrings of `text` that the template may act on."""
         return [trigger for trigger in self._triggers if trigger in text]
-
-    @cached_property
-    def _triggers(self) -> list[str]:
-        return sorted({found[2] or found[4] for found in _TRIGGER.finditer(self.jinja or "")})
 
     def renders_a_plain_chat(self) -> bool:
         return self._shows("", _PROBE_CHAT, None)
@@ -85,7 +83,7 @@ class ChatTemplate:
     def loses_system_once_answered(self) -> bool:
         """Whether the template writes the system prompt only into a question that ends the conversation."""
         chat: list[Message] = [{"role": "system", "content": "zSystem"}, *_PROBE_CHAT]
-        tools = self._probe_tools
+        tools = self.probe_tools
         return not self._shows("zSystem", chat, tools) and self._shows("zSystem", chat[:-1], tools)
 
     def render(
@@ -112,7 +110,7 @@ class ChatTemplate:
                 raise DataError(
                     f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message} Fix it, or "
                     "set chat_template_path to another."
-                ) from error
+                ).blaming_the_template() from error
             if self.needs_tools and not tools:
                 raise TemplateRefusal(
                     "the chat template fails on it, as it needs `tools` and the row has none"
@@ -138,10 +136,6 @@ class ChatTemplate:
         with suppress(TemplateRefusal):
             return self.with_options({"documents": [{"title": "z", "text": "z"}]}).first_prompt() != self.first_prompt()
         return bool(re.search(r"\bdocuments\b", self.jinja or ""))  # it may want other keys in them
-
-    @cached_property
-    def _knows_developer(self) -> bool:
-        return bool(re.search(r"""["']developer["']""", self.jinja or ""))
 
     def render_quickly(self, messages: list[Message], tools: Tools) -> str | None:
         """Render with MiniJinja, or return None.
@@ -198,7 +192,7 @@ def _choose_jinja(processing_class: ProcessingClass, with_tools: bool, requested
         raise DataError(
             "The data is conversational, but the tokenizer has no chat template. Use the model's instruct variant, "
             "or set chat_template_path."
-        )
+        ).blaming_the_template()
     return requested or templates
 
 

@@ -1,0 +1,68 @@
+"""Folded updates on two real processes on loopback, against stock TRL's in one."""
+
+import contextlib
+
+import pytest
+import steps_on_two_ranks as scenarios
+import torch
+from folds import SGD, assert_same_steps, stock
+from forked import python
+from helpers import two_ranks
+from vision_models import row_by_row, seeing, sharing_images
+
+pytestmark = pytest.mark.xdist_group("updates on ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("ranks")):
+        python(*two_ranks(), scenarios.__file__)
+        return [torch.load(f"rank{rank}.pt", weights_only=False) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("name", scenarios.SAME_AS_STOCK | scenarios.UNDER_FSDP)
+def test_the_weights_are_stocks(ranks, name):
+    for results in ranks:
+        assert_same_steps(results[name], stock(*name.split()[1:3]))
+
+
+def test_only_the_ranks_of_a_sharded_model_make_equally_many_passes(ranks):
+    ddp, fsdp = ([len(results[f"{kind} llama lora uneven"].tokens) for results in ranks] for kind in ("ddp", "fsdp"))
+    assert ddp[1] == 2 < ddp[0] == fsdp[0] == fsdp[1]
+
+
+def test_only_the_rank_that_ran_out_of_memory_repeats(ranks):
+    assert [len(results["ddp llama full out of memory"].tokens) > 2 for results in ranks] == [True, False]
+
+
+def test_all_ranks_fail_if_one_cannot_fit_an_example(ranks):
+    assert all("ran out of memory" in results["hopeless"] for results in ranks)
+
+
+def test_no_sampled_row_is_taken_for_a_repeat(ranks):
+    assert {*ranks[0]["rebalanced"], *ranks[1]["rebalanced"]} == {*range(10, 21)}
+    assert sorted(ranks[0]["oversampled"] + ranks[1]["oversampled"]) == sorted([*range(10, 21), 10, 11, 12, 13])
+
+
+def test_the_probe_leaves_a_sharded_adapter_at_zero(ranks):
+    assert ranks[0]["new adapter"]["lora_A"] == 0 < ranks[0]["new adapter"]["lora_B"]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("images", (0, 4, 3)), ("images in packs, unfolded", range(6)), ("images under fsdp", (0, 1, 3, 5))],
+)
+def test_with_images_the_weights_are_the_models_own(ranks, name, rows):
+    losses, weights = row_by_row(*seeing(), [sharing_images()[row] for row in rows], SGD["learning_rate"])
+    for results in ranks:
+        assert results[name][0] == pytest.approx(losses, abs=1e-4)
+        torch.testing.assert_close(results[name][1], weights, rtol=0, atol=1e-4)
+
+
+def test_a_sharded_run_that_a_row_without_an_image_would_hang_is_refused(ranks):
+    assert all("1 examples have no image" in results["text among images under fsdp"] for results in ranks)
+
+
+def test_a_sharded_run_that_is_stopped_in_an_evaluation_resumes_to_the_unbroken_log(ranks):
+    for resumed, unbroken in (results["stopped under fsdp"] for results in ranks):
+        assert resumed == unbroken

@@ -1,0 +1,222 @@
+"""Choose what the two-argument form leaves open, from the data and the model."""
+
+import math
+import re
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from trl import get_peft_config
+
+from trl_ext.core import AnyDataset, ProcessingClass, Row, Settings, chat_template_of, column_names, in_units
+from trl_ext.errors import DataError, UsageError
+from trl_ext.load import NothingToHoldOut, Seen, origin_of, rows_in, training_and_held_out
+from trl_ext.memory import Forecast
+from trl_ext.model import adapter_rate, hidden_size_of
+from trl_ext.planning.options import Choice, Options, Request
+from trl_ext.planning.templates import control_tokens_of
+from trl_ext.prepare import Prepared
+from trl_ext.runs import Run
+
+_LEAST_ROWS_FOR_A_HOLD_OUT, _HELD_OUT_ROWS = 400, (40, 500)
+_LEAST_STEPS, _MOST_EPOCHS = 80, 12
+_SMALL_DATA_ROWS, _SMALL_DATA_DROPOUT = 400, 0.1
+_SHORT_RUN_ROWS, _SHORT_RUN_RATE = 2000, 2  # fewer rows than that get a few hundred optimizer steps at most
+_BATCH_ROWS, _MOST_TRAINED_TOKENS = (4, 64), 1 << 16
+_EVALUATIONS, _LOGS = 5, 40
+
+
+def left_open(choices: Iterable[Choice], given: Iterable[str]) -> tuple[Choice, ...]:
+    """Take out of the choices what the user has set."""
+    taken = set(given)
+    kept = (Choice({name: v for name, v in values.items() if name not in taken}, reason) for values, reason in choices)
+    return tuple(choice for choice in kept if choice.values)
+
+
+def choice_lines(choices: Iterable[Choice]) -> Iterator[str]:
+    for number, (values, reason) in enumerate(choices):
+        if not number:
+            yield "Chosen for this model and data. Any option that you set overrides its choice."
+        shown = {name: str(value).lower() if isinstance(value, bool) else value for name, value in values.items()}
+        yield "  " + " ".join(f"--{name} {value}" for name, value in shown.items())
+        yield f"      {reason}"
+
+
+def from_the_names(request: Request) -> Iterator[Choice]:
+    model, data = request.given["model_name_or_path"], request.given.get("dataset_name") or "data"
+    stem = Path(data).name.partition(".")[0].strip("*?") or Path(data).resolve().parent.name
+    folder = Path("outputs", re.sub(r"[^\w.-]+", "_", f"{Path(model).resolve().name}-{stem}"))
+    yield Choice({"output_dir": str(folder)}, "named after the model and the data")
+    if request.given.get("use_peft", True) and not Run.of_model(model).is_adapter:
+        lora = {"use_peft": True, "lora_target_modules": "all-linear", "lora_r": 16, "lora_alpha": 32}
+        yield Choice(lora, "LoRA on every linear layer needs the least memory and disk")
+
+
+def from_the_folder(options: Options) -> Iterator[Choice]:
+    """The same command resumes an unfinished run, so it must hold out the rows that this did."""
+    run = Run(options.config.output_dir)
+    if options.config.resume_from_checkpoint is None and run.is_unfinished:
+        last = run if run.is_complete else run.checkpoint_to_resume()
+        with suppress(DataError):  # a damaged checkpoint isn't resumed
+            if last and last.identity.get("legacy_hold_out"):
+                yield Choice({"legacy_hold_out": True}, f"the unfinished run in {run} is from an earlier release")
+
+
+def from_the_rows(options: Options, splits: dict[str, AnyDataset], seen: Seen) -> Iterator[Choice]:
+    config, given, rows = options.config, options.given, splits["train"]
+    strategy = "epoch" if config.save_strategy == "epoch" else "steps"
+    if "eval" in splits:
+        yield Choice({"eval_strategy": strategy}, "the held-out rows are scored during the run")
+        return
+    if "eval_fraction" in given or not isinstance(rows, Dataset) or origin_of(rows).prepared:
+        return
+    is_wanted = config.eval_strategy != "no" or "eval_steps" in given or options.values.get("load_best_model_at_end")
+    if len(rows) < _LEAST_ROWS_FOR_A_HOLD_OUT and not is_wanted:
+        yield Choice({"eval_fraction": 0}, f"{len(rows):,} rows can't spare any for a hold-out")
+        return
+    count = min(_within(len(rows) // 20, _HELD_OUT_ROWS), math.ceil(len(rows) / 10))
+    fraction = float(f"{count / len(rows):.2g}")
+    if seen and not is_wanted:
+        count = _untrained_in_the_draw(rows, replace(Settings.from_args(config), eval_fraction=fraction), seen)
+        if 2 * count < _HELD_OUT_ROWS[0]:
+            yield Choice({"eval_fraction": 0}, f"too few rows are new to {seen.name} for a hold-out")
+            return
+    values = {"eval_fraction": fraction, "eval_strategy": strategy}
+    yield Choice(values, f"about {count} of {len(rows):,} rows are held out")
+
+
+def _untrained_in_the_draw(rows: Dataset, settings: Settings, seen: Seen) -> int:
+    try:
+        return len(training_and_held_out(rows, settings, seen=seen)[1] or ())
+    except NothingToHoldOut:
+        return 0
+
+
+def from_the_prompts(rows: AnyDataset, settings: Settings, tokenizer: ProcessingClass) -> Iterator[Choice]:
+    """A chat model is asked through its template, so a prompt that is bare text should be trained in it too."""
+    names = column_names(rows)
+    is_open = not (settings.response_template or settings.read_columns_by_name or origin_of(rows).prepared)
+    if not (
+        is_open and {"prompt", "completion"} <= {*names} and "input_ids" not in names and chat_template_of(tokenizer)
+    ):
+        return
+    control_tokens, has_text = control_tokens_of(tokenizer), False
+    for row in rows_in(rows, ["prompt"]):
+        if isinstance(prompt := row.get("prompt"), str):
+            has_text = True
+            if any(token in prompt for token in control_tokens):
+                yield Choice({"prompt_as_chat": False}, "the prompts hold the chat template's control tokens already")
+                return
+    if has_text:
+        yield Choice({"prompt_as_chat": True}, "the model has a chat template, and will be asked through it")
+
+
+def from_the_examples(
+    options: Options, forecast: Forecast, *, is_prepared_folder: bool, eval_strategy: str | None
+) -> Iterator[Choice]:
+    """`eval_strategy` is None if the run doesn't evaluate."""
+    yield _precision(options, forecast)
+    if options.trains_lora or options.run.is_adapter:
+        yield from _adapter(options, forecast)
+    else:
+        yield Choice({"learning_rate": 2e-5}, "TRL's learning rate for full fine-tuning")
+    if not is_prepared_folder:
+        yield Choice({"packing": False}, "padding is skipped anyway, and single rows shuffle better than packs")
+    steps = yield from _batch_and_epochs(options, forecast.prepared)
+    schedule = {"lr_scheduler_type": "linear", "warmup_steps": steps // 20, "logging_steps": max(steps // _LOGS, 1)}
+    yield Choice(schedule, "a warm-up of 5% of the optimizer steps, rounded down; the learning rate then falls to 0")
+    yield _checkpoints(options, steps, eval_strategy)
+
+
+def _precision(options: Options, forecast: Forecast) -> Choice:
+    on_gpu = forecast.hardware.device_type == "cuda"
+    lacks_bfloat16 = (
+        on_gpu and torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+    )
+    half = "float16" if lacks_bfloat16 else "bfloat16"
+    room = f"an example of {forecast.workload.longest_sequence:,} tokens in {in_units(forecast.limit)}"
+    if not options.trains_lora:
+        return Choice({"dtype": "float32"}, "trained weights keep small updates only in float32")
+    if "dtype" in options.given or options.bits or forecast.hardware.zero_stage:
+        return Choice({"dtype": half if on_gpu else "float32"}, "the precision in which this device computes")
+    if not on_gpu and forecast.fits_in("float32"):
+        return Choice({"dtype": "float32"}, f"it is the fastest on a CPU, and fits with {room}")
+    if forecast.fits_in(half):
+        return Choice({"dtype": half}, f"the frozen base fits in half precision, with {room}")
+    if find_spec("bitsandbytes") or "load_in_4bit" in options.given:
+        return Choice({"dtype": half, "load_in_4bit": True}, f"QLoRA, as half precision doesn't fit with {room}")
+    raise UsageError(f"The model doesn't fit in half precision with {room}. For QLoRA: pip install bitsandbytes")
+
+
+def _adapter(options: Options, forecast: Forecast) -> Iterator[Choice]:
+    config = forecast.shape.config
+    examples = forecast.prepared.report.examples if forecast.workload.is_known else math.inf
+    rate = adapter_rate(config, get_peft_config(options.model))
+    reason = f"an adapter's learning rate at a hidden size of {hidden_size_of(config):,}"
+    if examples < _SHORT_RUN_ROWS:
+        rate *= _SHORT_RUN_RATE
+        reason += f", doubled below {_SHORT_RUN_ROWS:,} examples"
+    yield Choice({"learning_rate": rate}, reason)
+    if options.run.is_adapter:
+        return
+    if examples < _SMALL_DATA_ROWS:
+        yield Choice({"lora_dropout": _SMALL_DATA_DROPOUT}, "each example is seen many times")
+    else:
+        yield Choice({"lora_dropout": 0.0}, "each example is seen only once or twice")
+
+
+def _batch_and_epochs(options: Options, prepared: Prepared) -> Generator[Choice, None, int]:
+    """Return the number of optimizer steps."""
+    args, given, report, processes = options.config, options.given, prepared.report, options.processes
+    rows = len(prepared.dataset) if isinstance(prepared.dataset, Dataset) else report.examples
+    if prepared.chats is not None:
+        rows = int(prepared.chats.max()) + 1
+
+    wanted = min(math.sqrt(rows) / 4, _MOST_TRAINED_TOKENS * rows / max(report.trained_tokens, 1))
+    wanted = _within(2 ** round(math.log2(max(wanted, 1))), (1, _BATCH_ROWS[1]) if args.packing else _BATCH_ROWS)
+    size = args.per_device_train_batch_size if "per_device_train_batch_size" in given else 1
+    accumulated = max(round(wanted / size / processes), 1)
+    if "gradient_accumulation_steps" in given:
+        accumulated = args.gradient_accumulation_steps
+    batch = size * accumulated * processes
+    yield Choice(
+        {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulated},
+        f"a global batch of {batch} for {rows:,} {'packs' if args.packing else 'examples'} with "
+        f"{report.trained_tokens:,} trained tokens",
+    )
+
+    if args.max_steps > 0:
+        return args.max_steps
+    in_an_epoch = math.ceil(rows / batch)
+    epochs = _within(math.ceil(_LEAST_STEPS / in_an_epoch), (1, _MOST_EPOCHS))
+    if "num_train_epochs" in given:
+        epochs = args.num_train_epochs
+    steps = math.ceil(epochs * in_an_epoch)
+    aim = f"{steps:,} optimizer steps in all; the aim is at least {_LEAST_STEPS}, within {_MOST_EPOCHS} epochs"
+    yield Choice({"num_train_epochs": epochs}, aim)
+    return steps
+
+
+def _checkpoints(options: Options, steps: int, eval_strategy: str | None) -> Choice:
+    """The best checkpoint can only be kept if each one is evaluated, so what is unset follows what is set."""
+    args, given = options.config, options.given
+    kept = {} if given & {"save_strategy", "save_steps"} else {"save_total_limit": 1}
+    if eval_strategy is None:
+        return Choice(kept, "with no held-out loss to choose by, the last checkpoint is kept")
+    intervals = [getattr(args, name) for name in ("eval_steps", "save_steps") if name in given]
+    every = intervals[0] if intervals else math.ceil(steps / _EVALUATIONS)
+    is_by_epoch = eval_strategy == "epoch"
+    saves_alike = "save_strategy" not in given or args.save_strategy.value == eval_strategy
+    if not saves_alike or (intervals and intervals[-1] % every):
+        return Choice({} if is_by_epoch else {"eval_steps": every}, "the result is the last checkpoint")
+    values: Row = {"save_strategy": "epoch"} if is_by_epoch else {"eval_steps": every, "save_steps": every}
+    values |= {"load_best_model_at_end": True} | kept
+    return Choice(values, "the checkpoint with the lowest held-out loss is kept")
+
+
+def _within(value: int, bounds: tuple[int, int]) -> int:
+    return min(max(value, bounds[0]), bounds[1])

@@ -1,0 +1,705 @@
+"""`SFTTrainer`: TRL's trainer, with our parts hooked in."""
+
+import inspect
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial, wraps
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Sampler
+from transformers import TrainerState
+from transformers.trainer_utils import EvalLoopOutput
+from transformers.utils import ModelOutput
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+from trl_ext.core import (
+    IMAGES,
+    SOURCES,
+    WEIGHTS,
+    AnyDataset,
+    Hardware,
+    ModelInputs,
+    ProcessingClass,
+    Row,
+    acting_alone,
+    failing_together,
+    is_peft_model,
+    untouched,
+)
+from trl_ext.errors import IncompatibleLibrary, warn
+from trl_ext.fold import FoldOptions, Scorer, is_prompt_tuned, other_loss, takes_our_step
+from trl_ext.load import reading_options
+from trl_ext.memory import EvalMemory, Workload, keep_to, limit_of, plan_before_step_one
+from trl_ext.model import (
+    add_stops,
+    adopt_tower,
+    can_take_rows,
+    keep_4bit_weights_trainable,
+    require_finite,
+    require_whole_stops,
+    stop_ids_of,
+    writing_weights,
+)
+from trl_ext.prepare import Prepared, differences
+from trl_ext.runs import (
+    ModelSource,
+    Owner,
+    Recorder,
+    Run,
+    changes_since,
+    configured_checkpoint,
+    data_seed,
+    hide_secrets,
+    locked,
+    match_token_rows,
+    option_changes,
+    require_same_batches,
+    run_state,
+)
+from trl_ext.training import batches, model_setup
+from trl_ext.training.collators import Collate, WithImages, WithTokenColumns, collator_for, marker_collator
+from trl_ext.training.data import EvalDatasets, Reports, TrainingData, eval_splits, has_weights, stream_in
+from trl_ext.training.data_mode import choose_data_mode
+from trl_ext.training.guards import AtTrainBegin, BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
+from trl_ext.training.loss import EvalLoss, SourceLosses, WeightedLoss, own_mean, recorded_scores
+from trl_ext.training.pushing import PushingTrainer
+from trl_ext.training.resuming import ResumingTrainer
+from trl_ext.training.step import BatchBuffer, OptimizerStep, stored_capacities, syncing_at_the_last
+from trl_ext.training.trl_seams import TrlConstructor, as_sft_config, check_seams, overridden
+
+
+class SFTTrainer(ResumingTrainer, PushingTrainer):
+    """`trl.SFTTrainer` with the same arguments. `data_reports` maps each split's name to its report."""
+
+    data_collator: Collate
+    train_dataset: AnyDataset
+    eval_dataset: EvalDatasets
+    _signature_columns: list[str]
+    model_accepts_loss_kwargs: bool
+    model_wrapped: nn.Module
+    _batches_take_chats = False
+    _planned: tuple[ModelSource, dict[Hashable, Prepared]] | None = None  # what a plan has loaded and prepared
+
+    @wraps(trl.SFTTrainer.__init__, assigned=())  # type: ignore[misc]  # for its signature
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_seams(trl.SFTTrainer)
+        given = inspect.signature(trl.SFTTrainer).bind(*args, **kwargs).arguments
+        if isinstance(given["model"], os.PathLike):
+            given["model"] = os.fspath(given["model"])
+        config = given["args"] = as_sft_config(given.get("args"), given["model"])
+        keep_to(limit_of(config), config.device)
+        self._owner = Owner()
+        self._reports = Reports(config, self._owner)
+        self.data_reports = self._reports.by_split
+        with self._reports.saving():
+            self._construct(given)
+
+        self._weighted_loss, self._source_losses = WeightedLoss(), SourceLosses()
+        self._eval_loss: EvalLoss | None = None  # during an evaluation
+        self._step: OptimizerStep | None = None  # during a run, or an evaluation, that takes our step
+        self._add_callbacks()
+        self._scorer = self._new_scorer()
+        loading = {"was_given_loaded": not isinstance(given["model"], str), "can_run": self._can_run_bare}
+        self._recorder = Recorder(self._scorer.model, self._tokenizer, config, self._data.vision, **loading)
+        if self._can_run_bare:
+            packed = "seq_lengths" in (getattr(self.train_dataset, "column_names", None) or ())
+            self._scorer.probe(packed=packed and not self._data.vision, must_isolate=self._must_isolate)
+
+    def _construct(self, given: dict[str, Any]) -> None:
+        """Run TRL's constructor, which has us prepare the data, and fit the model to that data."""
+        config, rows = given["args"], (given.get("train_dataset"), given.get("eval_dataset"))
+        source, done = self._planned or (ModelSource(given["model"], config, given.get("processing_class")), None)
+        mode = choose_data_mode(config, rows[0], given.get("data_collator"), source)
+        constructor = TrlConstructor(given, mode, source)
+        data = TrainingData(rows, config, mode, source, self.data_reports, given.get("formatting_func"), done)
+        self._data = data
+        stops_before = stop_ids_of(constructor.arguments["model"])
+        with overridden(config, **constructor.overrides):
+            super().__init__(**constructor.with_rows(data.train_rows, data.eval_rows))
+        self._hardware = Hardware.of(self.accelerator)
+        hide_secrets(config)
+
+        checkpoint = configured_checkpoint(config)
+        model_setup.choose_default_rate(config, self.model, checkpoint)
+
+        prepared = data.prepared_as(self.train_dataset)
+        if mode.skips_preparation:
+            self.data_collator = marker_collator(data.settings, config, self.processing_class) or self.data_collator
+        elif prepared:
+            self._reports.warn(*add_stops(self.model, self._tokenizer, prepared.report.stop_tokens, stops_before))
+        else:
+            raise IncompatibleLibrary("trl", "it no longer takes its training data from _prepare_dataset")
+        self._check_collation(self._splits)
+        if prepared and self._hardware.is_sharded:
+            model_setup.require_images_in_all_or_none(prepared.report)
+        self._chooses_token_rows = can_take_rows(self.model)
+        note = model_setup.complete_adapter(
+            self.model,
+            self._tokenizer,
+            config,
+            None if self._hardware.is_sharded else prepared,
+            constructor.new_tokens,
+            has_optimizer=self.optimizer is not None,
+        )
+        self._reports.warn(*constructor.notes, note)
+
+        # TRL's loss divides by the step's count of trained tokens, also for a model whose own loss takes no count, such
+        # as Qwen3.5. Ulysses reduces the model's own loss, and a subclass's may ignore the count.
+        uses_ulysses = getattr(self.accelerator.parallelism_config, "sp_enabled", False)
+        self.model_accepts_loss_kwargs |= not (uses_ulysses or self._overridden_methods("compute_loss"))
+
+    def _add_callbacks(self) -> None:
+        self._claim, self._buffer = FolderClaim(self._owner), BatchBuffer()
+        self._batch_guard = BatchGuard(self._data.mode, self.data_reports)
+        self._step_guard = StepGuard(self.accelerator)
+        self._start_a_loop()
+        # These come first, as a logger may write into the folder.
+        checks = [self.pop_callback(SaveCheck) or SaveCheck(), AtTrainBegin(self._plan_steps)]
+        self.callback_handler.callbacks[:0] = [*checks, self._claim]
+        guards = (self._batch_guard, self._step_guard, ChangeGuard(self._claim))
+        for callback in (self._buffer, *guards):
+            self.add_callback(callback)
+
+    def _overridden_methods(self, *names: str) -> list[str]:
+        """Return those of the methods that a subclass or the instance has replaced."""
+        others = [vars(kind) for kind in type(self).__mro__ if kind not in SFTTrainer.__mro__]
+        return [name for name in names if any(name in own for own in [vars(self), *others])]
+
+    @property
+    def _bare_model(self) -> nn.Module:
+        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+    @property
+    def _wrapper(self) -> nn.Module | None:
+        """Return what must be called in place of a sharded model."""
+        return self.model_wrapped if self._hardware.is_sharded else None
+
+    @property
+    def _can_run_bare(self) -> bool:
+        """A sharded model only runs once it is wrapped, and one for `bf16_full_eval` is moved later."""
+        return not self._hardware.is_sharded and self.model.device.type == self.args.device.type
+
+    @property
+    def _must_isolate(self) -> bool:
+        """Whether a pack's sequences must be kept apart. What a custom collator lets them see is its maker's choice."""
+        is_checked = getattr(self.args, "check_packing_isolation", True)
+        return is_checked and isinstance(self.data_collator, DataCollatorForLanguageModeling)
+
+    # The data
+
+    @property
+    def _splits(self) -> dict[str, AnyDataset]:
+        return {"train": self.train_dataset, **eval_splits(self.eval_dataset)}
+
+    def _prepare_dataset(
+        self,
+        dataset: AnyDataset,
+        processing_class: ProcessingClass,
+        args: trl.SFTConfig,
+        packing: bool,
+        formatting_func: Callable[[Row], str] | None,
+        dataset_name: str,
+    ) -> AnyDataset:
+        # A subclass with its own list of columns drops the others later.
+        has_own_list = bool(self._overridden_methods("_set_signature_columns_if_needed"))
+        keeps_columns = has_own_list or not args.remove_unused_columns
+        return self._data.prepare(dataset, dataset_name, processing_class, formatting_func, keeps_columns=keeps_columns)
+
+    def _adapt_collation(self, dataset: AnyDataset) -> None:
+        """Let the columns that our collators read reach them. The user may have replaced the collator since."""
+        self.data_collator = collator_for(dataset, self.data_collator, self._data.vision)
+        if (further := getattr(self.data_collator, "further_columns", ())) or self._signature_columns:
+            self._set_signature_columns_if_needed()
+            columns = [name for name in self._signature_columns if name not in (WEIGHTS, SOURCES, IMAGES)]
+            self._signature_columns = list(dict.fromkeys([*columns, *further]))
+        if has_weights(dataset):
+            self._require_weights_usable()
+
+    def _require_weights_usable(self) -> None:
+        obstacles = {
+            "a custom collator": not isinstance(self.data_collator, WithTokenColumns),
+            "compute_loss_func": self.compute_loss_func,
+            "prompt tuning": is_prompt_tuned(self.model),
+            "sequence parallelism": self._hardware.is_sequence_parallel,
+        }
+        if found := other_loss(self.args) or next((name for name, is_there in obstacles.items() if is_there), None):
+            raise ValueError(f"The data has loss weights, which {found} would ignore. Remove one or the other.")
+
+    def _check_collation(self, splits: dict[str, AnyDataset]) -> None:
+        for name, dataset in splits.items():
+            self._adapt_collation(dataset)
+            if self._data.mode.labels_come_late and isinstance(dataset, Dataset):
+                self._data.check_collated(name, self._remove_unused_columns(dataset), self.data_collator)
+            elif self._data.mode.labels_come_late:
+                self._data.check_collated(name, dataset, self._get_collator_with_removed_columns(self.data_collator))
+
+    def _get_train_sampler(self, train_dataset: AnyDataset | None = None) -> Sampler | None:
+        rows = self.train_dataset if train_dataset is None else train_dataset
+        stock = super()._get_train_sampler(batches.by_token_counts(rows, self.args, self.processing_class))
+        return batches.train_sampler(stock, rows, self._data.settings, data_seed(self.args), lambda: self.state.epoch)
+
+    def _get_eval_sampler(self, eval_dataset: AnyDataset) -> Sampler | None:
+        return super()._get_eval_sampler(batches.by_token_counts(eval_dataset, self.args, self.processing_class))
+
+    def _get_dataloader(
+        self,
+        dataset: AnyDataset,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[AnyDataset], Sampler] | None = None,
+        is_training: bool = False,
+        **kwargs: Any,
+    ) -> DataLoader:
+        self._adapt_collation(dataset)
+        if stream := stream_in(dataset):
+            collate = self._get_collator_with_removed_columns(self.data_collator)
+            self.accelerator.dataloader_config.dispatch_batches = False
+            by_chat = is_training and not self._data.mode.collator
+            self._batches_take_chats |= by_chat
+            return self.accelerator.prepare(
+                batches.stream_loader(stream, collate, batch_size, self.args, is_training=is_training, by_chat=by_chat)
+            )
+        rows, sampler, prepared = dataset, None, self._data.prepared_as(dataset)
+        if is_training and sampler_fn and prepared and prepared.chats is not None:
+            chats = batches.Chats(self._remove_unused_columns(dataset, description), prepared.chats)
+            if (sampler := chats.sampler(dataset, sampler_fn)) is not None:
+                rows, self._batches_take_chats = chats, True
+        if sampler is None and sampler_fn and not isinstance(dataset, torch.utils.data.IterableDataset):
+            sampler = sampler_fn(dataset)
+        # Every held-out row counts.
+        with overridden(self.args, dataloader_drop_last=is_training and self.args.dataloader_drop_last):
+            loader = super()._get_dataloader(rows, description, batch_size, lambda _: sampler, is_training, **kwargs)
+            real_rows = batches.real_rows_in_last_batch(rows if sampler is None else sampler, batch_size, self.args)
+        return batches.adapt_loader(loader, real_rows, has_chats=rows is not dataset)
+
+    # The step
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[ModelInputs], num_batches: int, device: torch.device
+    ) -> tuple[list[ModelInputs], Tensor | None]:
+        # A stream may fail on one rank alone, and the others would wait for it in the next collective.
+        with failing_together():
+            drawn = list(map(self._without_filler_rows, islice(epoch_iterator, num_batches)))
+        self._buffer.expect(len(drawn))
+        self._batch_guard.observe(drawn, self.state.global_step + 1)
+        drawn, tokens = super().get_batch_samples(iter(drawn), num_batches, device)
+        if drawn and has_weights(self.train_dataset):
+            self._require_weights_usable()
+            if not self._weighted_loss.start_step(drawn) and not stream_in(self.train_dataset):
+                raise ValueError(
+                    f"The data has loss weights, and its column {WEIGHTS!r} doesn't reach the batches. Keep it in your "
+                    "signature columns, and collate with the trainer's data_collator."
+                )
+        return drawn, tokens
+
+    def _without_filler_rows(self, batch: ModelInputs) -> ModelInputs:
+        return batches.without_filler_rows(batch, is_last=self.accelerator.gradient_state.end_of_dataloader)
+
+    def _prepare_inputs(self, inputs: ModelInputs) -> ModelInputs:
+        """Keep the weights in float32. Under DeepSpeed, each float would be cast to the model's dtype."""
+        prepared = super()._prepare_inputs(inputs)
+        return prepared | {WEIGHTS: inputs[WEIGHTS].to(self.args.device)} if WEIGHTS in inputs else prepared
+
+    def _takes_our_step(self) -> bool:
+        own_code = self._overridden_methods("compute_loss", "_prepare_inputs", "_prepare_input")
+        own_code += [name for name in ("compute_loss_func", "label_smoother") if getattr(self, name)]
+        return takes_our_step(
+            self.args,
+            self._hardware,
+            self._current_scorer(),
+            own_code=own_code,
+            trls_loss=self._trls_loss,
+            wrapper=self._wrapper,
+            vision=self._data.vision,
+        )
+
+    def _trls_loss(self, model: nn.Module, batch: ModelInputs) -> Tensor:
+        """Return what TRL alone computes for a batch, and keep that out of the logs."""
+        with overridden(self, _metrics=defaultdict(lambda: defaultdict(list)), _total_train_tokens=0):
+            return super().compute_loss(model, batch)
+
+    def _plan_steps(self) -> None:
+        """Choose the step and its micro-batch sizes, and print them. Refuse a run that doesn't fit."""
+        args, checkpoint, is_ours = self.args, self._claim.checkpoint, self._takes_our_step()
+        workload = Workload.of(self._data.prepared_as(self.train_dataset), args)
+        stored = stored_capacities(checkpoint.state.get("memory_plan") if checkpoint else None, args)
+        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
+        optimizer = optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
+        loss_only = args.prediction_loss_only or not self.compute_metrics
+        evaluation = self._eval_memory(self.eval_dataset, is_ours, loss_only, keeps_batches=not args.batch_eval_metrics)
+        how: Row = {"can_split": is_ours, "evaluation": evaluation}
+        with failing_together():
+            plan = plan_before_step_one(
+                self._scorer, self._tokenizer, workload, args, self._hardware, optimizer, stored, **how
+            )
+        step = OptimizerStep(self._scorer, self.accelerator, self.compute_loss_context_manager, plan)
+        self._use_step(step if is_ours else None)
+        with failing_together():
+            if is_ours and plan and workload.is_known:
+                # Without a limit, a CPU's memory gives no error to catch.
+                if not self._hardware.is_sharded and (args.device.type != "cpu" or limit_of(args)):
+                    step.try_the_largest(plan, has_optimizer_state=bool(optimizer and optimizer.state))
+                self.accelerator.print(plan.line(step.largest_micro_batch(plan)))
+
+    def _eval_memory(self, rows: EvalDatasets, is_ours: bool, loss_only: bool, *, keeps_batches: bool) -> EvalMemory:
+        # A subclass may return anything in place of the logits.
+        logits = not (loss_only or self._overridden_methods("evaluate", "evaluation_loop", "prediction_step"))
+        how = (is_ours, logits, keeps_batches, self.preprocess_logits_for_metrics)
+        return EvalMemory(self._current_scorer(), self.args, self._hardware, eval_splits(rows).values(), *how)
+
+    def _use_step(self, step: OptimizerStep | None) -> None:
+        self._step = step
+        self._collate_for_our_step(step is not None)
+
+    def _collate_for_our_step(self, is_ours: bool) -> None:
+        if isinstance(self.data_collator, WithImages):
+            self.data_collator.for_our_step = is_ours
+
+    def _for_the_model(self, batch: ModelInputs) -> ModelInputs:
+        return self.data_collator.as_the_processor_would(batch) if isinstance(self.data_collator, WithImages) else batch
+
+    def training_step(self, model: nn.Module, inputs: ModelInputs, num_items_in_batch: Tensor | None = None) -> Tensor:
+        """In our step, buffer the batches, and run forward and backward when the optimizer step's last one arrives."""
+        due, loss = [inputs], None
+        # No batch is expected under a subclass's own get_batch_samples.
+        if self._step and self.is_in_train and self._buffer.expected:
+            if not (due := self._buffer.add(inputs)):
+                return torch.zeros((), device=self.args.device)
+            loss = self._take_our_step(model, due, num_items_in_batch)
+        if loss is None:
+            loss = self._take_trls_steps(model, due, num_items_in_batch)
+        self._step_guard.losses.append(loss)
+        return loss
+
+    def _take_our_step(self, model: nn.Module, due: list[ModelInputs], tokens: Tensor | None) -> Tensor | None:
+        if any("labels" not in batch for batch in due):
+            return None
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):
+            self.optimizer.train()
+        ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+        shares = self._weighted_loss.shares(due, None if tokens is None else max(float(tokens), 1) / ranks)
+        return self._our_loss(model, due, shares, self._source_losses)
+
+    def _our_loss(
+        self, model: nn.Module, due: list[ModelInputs], shares: list[Tensor], sources: SourceLosses
+    ) -> Tensor | None:
+        """Return the loss, and note the metrics as TRL's `compute_loss` would for each batch."""
+        if not self._step or not (scored := self._step.score(model, due, shares)):
+            return None
+        metrics = self._metrics["train" if self.model.training else "eval"]
+        for batch, scores, (entropy, accuracy, tokens) in zip(due, scored.scores, scored.metrics.tolist(), strict=True):
+            sources.add(batch, [scores])
+            metrics["entropy"].append(entropy)
+            metrics["mean_token_accuracy"].append(accuracy)
+            self._total_train_tokens += int(tokens) * self.model.training
+        metrics["num_tokens"] = [self._total_train_tokens]
+        return scored.loss
+
+    def _take_trls_steps(self, model: nn.Module, due: list[ModelInputs], tokens: Tensor | None) -> Tensor:
+        """Run TRL's `training_step` on each batch. Only the last exchanges gradients."""
+        parts = list(map(self._for_the_model, due))
+        scaling: Row = {}
+        # The inputs for images have no row for each row of the batch.
+        if self._batches_take_chats and self.is_in_train and not self._data.vision:
+            parts = [part for batch in parts for part in batches.split_by_rows(batch, self._train_batch_size)]
+            # TRL divides a batch's mean by this, so a batch in parts weighs what it did whole.
+            accumulated = self.current_gradient_accumulation_steps * len(parts) / len(due)
+            scaling = {"current_gradient_accumulation_steps": accumulated}
+        is_ddp = self._hardware.processes > 1 and not self._hardware.is_sharded
+        losses = []
+        with overridden(self, **scaling), closing(syncing_at_the_last(parts, self.accelerator)) as in_turn:
+            for part in in_turn:
+                syncing = self.accelerator.no_sync(model) if is_ddp and part is not parts[-1] else nullcontext()
+                with syncing, self._scoring(model, part), self._weighted_loss.required_for(part):
+                    losses.append(super().training_step(model, part, tokens))
+        return sum(losses[1:], losses[0])
+
+    def prediction_step(
+        self, model: nn.Module, inputs: ModelInputs, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Tensor | None, ...]:
+        inputs, loss = self._without_filler_rows(inputs), None
+        if self._eval_loss and prediction_loss_only and "labels" in inputs and not self._hardware.is_sharded:
+            with torch.no_grad():
+                loss = self._our_loss(model, [inputs], [own_mean(inputs)], self._eval_loss.sources)
+        result: tuple[Tensor | None, ...] = (loss, None, None)
+        if loss is None:
+            inputs = self._for_the_model(inputs)
+            with self._scoring(model, inputs), self._weighted_loss.required_for(inputs):
+                result = super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        if self._eval_loss and result[0] is not None:
+            self._eval_loss.add(result[0], inputs)
+        return result
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: ModelInputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, ModelOutput]:
+        """Return TRL's loss, or the weighted one in its place. TRL's call also gathers the metrics."""
+        # The scores are the wrapper's, as DDP must see the backward pass go through its output.
+        with self._scoring(model, inputs), recorded_scores(model, inputs) as scores:
+            result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        loss = result[0] if return_outputs else result
+        if WEIGHTS in inputs:
+            is_in_step = self.is_in_train and model.training
+            loss = self._weighted_loss(scores[0], inputs, is_in_step=is_in_step)
+            accumulated = self.current_gradient_accumulation_steps if is_in_step else 1
+            if self.aux_loss_enabled:
+                loss = loss + self.router_aux_loss_coef * scores[0].aux_loss / accumulated
+            if num_items_in_batch is None:  # the caller then divides by the number of batches
+                loss = loss * accumulated
+        self._scorer.fold_backward_too(loss)  # in a loop of the user's, that comes later
+        return (loss, result[1]) if return_outputs else loss
+
+    @contextmanager
+    def _scoring(self, model: nn.Module, inputs: ModelInputs) -> Iterator[None]:
+        """Share prefixes within the batch, and count its loss by source. Of nested blocks, the outermost does both."""
+        is_outermost = not self._current_scorer().is_folding
+        wrapper = model if self._hardware.is_sharded else None
+        with (
+            self._scorer.folding(inputs, wrapper=wrapper, must_isolate=self._must_isolate),
+            recorded_scores(self._scorer.model, inputs) as scores,
+        ):
+            yield
+        if is_outermost and (self._eval_loss or model.training):
+            (self._eval_loss.sources if self._eval_loss else self._source_losses).add(inputs, scores)
+
+    def _current_scorer(self) -> Scorer:
+        if self._scorer.model is not self._bare_model:
+            self._scorer = self._new_scorer()
+        return self._scorer
+
+    def _new_scorer(self) -> Scorer:
+        model, settings = self._bare_model, self._data.settings
+        keep_4bit_weights_trainable(model)
+        running = {"flattens": self.padding_free, "device": self.args.device, "autocast": self.accelerator.autocast}
+        options = FoldOptions.for_run(self.args, self._hardware, model.config, **running)
+        if settings.packing and settings.strategy.shares:
+            advice = "Packs of 'shared_prefix' then cost many times max_length; use packing_strategy='bfd'."
+            options = replace(options, advice=advice)
+        return Scorer(model, self._tokenizer, options)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        # transformers puts the other steps' mean, or 0, in the place of a NaN.
+        if "loss" in logs and self._step_guard.has_unlogged_nan:
+            logs["loss"], self._step_guard.has_unlogged_nan = math.nan, False
+        if "loss" in logs and (names := self._reports.source_names):
+            logs.update(self._source_losses.pop_means("loss", names))
+        super().log(logs, *args, **kwargs)
+
+    # Evaluating
+
+    def evaluate(self, eval_dataset: EvalDatasets = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        with self._reports.saving():
+            if self._data.mode.skips_preparation:
+                self._check_collation(eval_splits(eval_dataset))
+            return super().evaluate(eval_dataset, *args, **kwargs)
+
+    def losses_on(self, dataloader: DataLoader, prefix: str) -> dict[str, float]:
+        """Return the loss, also by source, and leave no trace in the logs or the random state."""
+        with untouched(self.model, self.args.device):
+            metrics = self.evaluation_loop(dataloader, "Scoring", True, metric_key_prefix=prefix).metrics
+        self._metrics["eval"].clear()
+        return {name: value for name, value in metrics.items() if name.startswith(f"{prefix}_loss")}
+
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        if not self.is_in_train:
+            rows, args = getattr(dataloader, "dataset", None), self.args
+            self._data.require_fit(self.model, eval_splits(rows))
+            is_ours = self._can_run_bare and self._takes_our_step()
+            loss_only = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+            keeps_batches = description == "Prediction" or not args.batch_eval_metrics
+            with failing_together():
+                memory = self._eval_memory(rows, is_ours, loss_only, keeps_batches=keeps_batches)
+                most = memory.require_fit_now(has_trained=self.state.global_step > 0)
+            around = self.compute_loss_context_manager
+            self._use_step(OptimizerStep(self._scorer, self.accelerator, around, None, most) if is_ours else None)
+        self._eval_loss = eval_loss = EvalLoss()
+        try:
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        finally:
+            self._eval_loss = None
+            self._collate_for_our_step(self.is_in_train and self._step is not None)
+        if (key := f"{metric_key_prefix}_loss") in output.metrics:
+            output.metrics[key] = eval_loss.mean()
+            output.metrics.update(eval_loss.sources.pop_means(key, self._reports.source_names))
+        return output
+
+    # Starting, resuming and saving
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        with locked(Path(self.args.output_dir), self._bare_model.config.name_or_path):
+            checkpoint = None
+            with failing_together():
+                if resume_from_checkpoint is True:
+                    checkpoint = Run(self.args.output_dir).last_checkpoint()
+                elif resume_from_checkpoint:
+                    checkpoint = Run(resume_from_checkpoint)
+            self._claim.checkpoint = checkpoint
+            self._get_ready(checkpoint)
+            gathering = model_setup.gathering_the_lm_head(self._bare_model) if self.is_fsdp_enabled else nullcontext()
+            try:
+                with self._reports.saving(), gathering:
+                    return super().train(checkpoint.name if checkpoint else None, *args, **kwargs)
+            finally:
+                self.is_in_train = False
+                self._collate_for_our_step(False)
+                self._reports.save()  # a stream's report grows as it is read
+
+    def _get_ready(self, checkpoint: Run | None) -> None:
+        """Make each check that comes before step 1."""
+        model, hardware = self.model, self._hardware
+        model_setup.choose_default_rate(self.args, model, checkpoint)
+        if checkpoint:
+            self._match_checkpoint(checkpoint)
+        else:
+            require_whole_stops(self._tokenizer, self.data_reports["train"].stop_tokens)
+        self._data.require_fit(model, self._splits)
+        self._recorder.check_base(self._bare_model, is_sharded=hardware.is_sharded)
+        self._reports.warn(
+            model_setup.replace_unusable_pad_token(model, self._tokenizer, self.data_collator),
+            model_setup.prepare_for_training(model, self.args, hardware),
+        )
+        is_ddp = any(isinstance(module, DistributedDataParallel) for module in self.model_wrapped.modules())
+        if hardware.processes > 1 and not hardware.is_sharded and not is_ddp:
+            # Evaluating marks the model as prepared. It would then get no DDP wrapper, and each rank would train alone.
+            model.__dict__.pop("_is_accelerate_prepared", None)
+            self.model_wrapped = model
+
+    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:
+        """A warm-up starts at a learning rate of 0, so a run of one step would learn nothing with one."""
+        has_warm_up = self.args.get_warmup_steps(num_training_steps) and self.args.lr_scheduler_type != "constant"
+        if num_training_steps > 1 or self.lr_scheduler is not None or not has_warm_up:
+            return super().create_scheduler(num_training_steps, optimizer)
+        warn("The warm-up is shortened to 0 steps, as the run's only step would have had a learning rate of 0.")
+        with overridden(self.args, warmup_steps=0):
+            return super().create_scheduler(num_training_steps, optimizer)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        load_as_stock = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        self._restore(Run(resume_from_checkpoint), load_as_stock)
+
+    def _load_best_model(self) -> None:
+        self._restore(Run(self.state.best_model_checkpoint), super()._load_best_model)
+
+    def _restore(self, checkpoint: Run, load_as_stock: Callable[[], None]) -> None:
+        if self._hardware.is_sharded:  # whose checkpoints have the model's own names
+            return load_as_stock()
+        with failing_together():
+            checkpoint.restore(self._bare_model, load_as_stock)
+
+    def _match_checkpoint(self, checkpoint: Run) -> None:
+        """Prepare again what the checkpoint's options change, and check that the run is the same."""
+        data = self._data
+
+        def prepare(rows: AnyDataset, name: str) -> AnyDataset:
+            return self._prepare_dataset(rows, self.processing_class, self.args, False, data.formatting_func, name)
+
+        if data.prepared_as(self.train_dataset) and data.restart_for(checkpoint):
+            with self._reports.saving():
+                self.train_dataset = prepare(data.train_rows, "train")
+                if isinstance(data.eval_rows, dict):
+                    self.eval_dataset = {name: prepare(rows, name) for name, rows in data.eval_rows.items()}
+                elif data.eval_rows is not None:
+                    self.eval_dataset = prepare(data.eval_rows, "eval")
+                self._check_collation(self._splits)
+        with failing_together():
+            if not self.args.ignore_data_skip:
+                rows = self.train_dataset
+                prepared, stream = data.prepared_as(rows), stream_in(rows)
+                require_same_batches(checkpoint, data.identity(rows), prepared, stream, data.train_rows)
+            for change in changes_since(checkpoint, self.model, self.args):
+                warn(change)
+            if is_peft_model(self.model):
+                adopt_tower(self.model, checkpoint.adapter_config)
+            if self._chooses_token_rows:
+                match_token_rows(self.model, checkpoint)
+
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
+        require_finite(self.model, f"At step {self.state.global_step}")
+        self._reports.save()
+        with writing_weights(Path(self._get_output_dir(trial))):
+            super()._save_checkpoint(model, trial)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        run, model = Run(output_dir or self.args.output_dir), self._bare_model
+        is_checkpoint = bool(_internal_call and output_dir)
+        is_in_own_folder = run.step is not None and self._owner.owns(run.home.folder)  # as a callback may save
+        home = Run(run.folder.parent) if is_checkpoint or is_in_own_folder else run
+        is_main_alone = not (is_checkpoint or self._hardware.is_sharded)  # scripts often save on the main process only
+        if is_main_alone and not self.args.should_save:
+            return
+        with acting_alone() if is_main_alone else nullcontext(), locked(home.folder, model.config.name_or_path):
+            if not is_checkpoint:
+                require_finite(model, "When saving")
+                self._owner.claim(home.folder, model)
+                if is_in_own_folder and self.args.should_save and not self._loop.is_forced:
+                    run.mark_as_timed(False)
+            is_wrapped = self._wrapper is None or self.state.global_step > 0
+            can_run = is_wrapped and not self._hardware.is_sequence_parallel
+            with self._recorder.saving(model, run, home, wrapper=self._wrapper, can_run=can_run):
+                if self.args.should_save:
+                    rows, report = self.train_dataset, self.data_reports["train"]
+                    state = run_state(self._data.identity(rows), stream_in(rows), model, self.args, report)
+                    state["readings"] = reading_options(self._data.train_rows)
+                    state["memory_plan"] = self._step and self._step.stored_plan()
+                    run.write_state(state, self._data.held_out(is_urgent=bool(self.signals.agreed)))
+                super().save_model(str(run.folder), _internal_call=True)
+        self._reports.save()
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+
+class PlannedTrainer(SFTTrainer):
+    """Takes over what a plan has loaded and prepared."""
+
+    def __init__(self, source: ModelSource, done: dict[Hashable, Prepared], **arguments: Any) -> None:
+        self._planned = (source, done)
+        super().__init__(source.run.name, **arguments)
+
+    def differences_from(self, checkpoint: Run, recipe: Row, defaults: Row) -> list[str]:
+        """Say what makes this another run than the checkpoint's: its base, its data, or an option of the `recipe`."""
+        stored, record = checkpoint.identity, checkpoint.record
+        now = self._data.identity(self.train_dataset) | self._data.settings.inherited(stored)  # as resuming would
+        found = differences(stored, now) if stored else ["it doesn't record its data"]
+        if not found and (before := checkpoint.held_out) and before.digests != self._data.held_out().digests:
+            found.append("the held-out rows changed")
+        if not self._recorder.began_as(checkpoint):
+            found.append("the base model changed")
+        # Quantizing hides a small difference between two bases.
+        is_base_compared = bool(
+            self._can_run_bare and record and record.fingerprint and record.fingerprint.untrained
+        ) and not (record and record.quantization)
+        return found + option_changes(checkpoint, recipe, defaults, is_base_compared=is_base_compared)
+
+    def take_up(self, run: Run) -> None:
+        """Become the trainer that saved the run, to do what comes after training."""
+        self._get_ready(run)
+        self._load_from_checkpoint(run.name)
+        self.state = TrainerState(**run.trainer_state)
+        self.state.init_training_references(self, self.state.max_steps, self.state.num_train_epochs, None)
+        self._owner.take_over(run.folder)
