@@ -9,7 +9,7 @@ import torch
 import trl
 from transformers.utils import is_torch_xla_available
 
-from trl_ext.core import AUTO, CHOICES, Row, Settings, as_names, as_size, resolved_template
+from trl_ext.core import AUTO, CHOICES, Row, Settings, as_names, as_size, is_weight, resolved_template
 from trl_ext.errors import require_choice, require_positive
 from trl_ext.legacy import PICKLED_CLASSES
 
@@ -62,7 +62,7 @@ def _as_mapping(shares: dict[str, float] | str | None) -> dict[str, float] | str
 class SFTConfig(trl.SFTConfig):
     """Every option of `trl.SFTConfig`, and those below. Wrong or contradictory values fail here, not at step 1."""
 
-    _VALID_DICT_FIELDS = [*trl.SFTConfig._VALID_DICT_FIELDS, "processor_init_kwargs"]
+    _VALID_DICT_FIELDS = [*trl.SFTConfig._VALID_DICT_FIELDS, "processor_init_kwargs", "chat_template_kwargs"]
 
     # Reading the rows
     ignore_columns: list[str] | None = _option("ignore_columns", "Columns that are not read, whatever their names.")
@@ -73,7 +73,9 @@ class SFTConfig(trl.SFTConfig):
         "eval_fraction", "Hold out this fraction of the training rows for evaluation, chosen by prompt and seed."
     )
     hold_out_by: str | None = _option(
-        "hold_out_by", "Whether rows with the same prompt stay on one side of eval_fraction's split, as they do unset."
+        "hold_out_by",
+        "Unset, rows with the same prompt stay on one side of eval_fraction's split. row lets them part, and "
+        "shared_answer holds out only rows whose answer a trained row has too.",
     )
     legacy_hold_out: bool | None = _option(
         "legacy_hold_out", "Choose evaluation rows as 0.2.0 did. The checkpoints and recipes that it stored set this."
@@ -91,6 +93,9 @@ class SFTConfig(trl.SFTConfig):
     )
 
     # Labels
+    chat_template_kwargs: dict[str, Any] | str | None = _option(
+        "chat_template_kwargs", "The chat template's options, such as enable_thinking, where a row doesn't set them."
+    )
     assistant_only_loss: bool | None = field(
         default=None,
         metadata={
@@ -187,6 +192,18 @@ class SFTConfig(trl.SFTConfig):
         metadata={"help": "With LoRA, also train the embedding rows of tokens that the base never learned."},
     )
 
+    # Replay
+    replay_fraction: float | None = field(
+        default=None,
+        metadata={
+            "help": "Keep the model as it was on unrelated prompts, by replaying this many of its own answers for each "
+            "example, under a KL loss. 0 turns that off."
+        },
+    )
+    replay_earlier_rows: bool = field(
+        default=True, metadata={"help": "With replay, a run that continues another also replays that one's rows."}
+    )
+
     # The run
     upcast_trainable_weights: bool = field(
         default=True,
@@ -250,6 +267,8 @@ class SFTConfig(trl.SFTConfig):
             raise ValueError(
                 f"checkpoint_minutes={self.checkpoint_minutes!r} is not valid. Give a number from 0 up, or None."
             )
+        if self.replay_fraction is not None and not (is_weight(self.replay_fraction) and self.replay_fraction <= 1):
+            raise ValueError(f"replay_fraction={self.replay_fraction!r} is not valid. Give a number from 0 to 1.")
         if not torch.accelerator.is_available() and not is_torch_xla_available():
             self.use_cpu = True
             self.bf16 = bool(self.bf16)  # type: ignore[has-type]  # TRL's default is slow or fails on most CPUs

@@ -44,6 +44,12 @@ def with_learning_rate(recipe: Row) -> Row:
     return {"learning_rate": 2e-5} | recipe
 
 
+def choices_in(recipe: Row) -> Row:
+    """Return what the two-argument form of 0.2.0 chose, where today's may choose otherwise."""
+    kept = {name: recipe[name] for name in ("eval_fraction", "learning_rate", "lora_dropout") if name in recipe}
+    return kept | {"replay_fraction": 0, "chat_template_kwargs": None}
+
+
 def optimizer_options(checkpoint: Path) -> Row:
     """A checkpoint of 0.1.0 stores no options, and only its scheduler shows the learning rate."""
     if not (checkpoint / "scheduler.pt").exists():

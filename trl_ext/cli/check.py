@@ -13,7 +13,7 @@ from trl_ext.cli.flags import FAILED, PASSED
 from trl_ext.cli.parsing import parse
 from trl_ext.core import write_text
 from trl_ext.errors import UsageError, usage_errors, warn
-from trl_ext.planning import Purpose, choice_lines, make_plan
+from trl_ext.planning import Purpose, make_plan
 from trl_ext.report import alarms, html_page, print_report, printable, report_document
 
 MAX_LINES = 92  # warnings about options, and libraries, may add a few
@@ -47,7 +47,7 @@ def run(arguments: list[str]) -> int:
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # for terminals that aren't UTF-8
-        summary = [*choice_lines(plan.choices), *(memory.lines() if memory else ())]
+        summary = [*plan.lines(), *(memory.lines() if memory else ())]
         room = (MAX_LINES - sum(text.count("\n") + 1 for text in [*warnings, *failures, *summary])) // len(reports)
         for report in reports.values():
             print_report(report, Console(), whole=bool(rows), max_lines=None if rows else room)

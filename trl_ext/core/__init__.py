@@ -31,7 +31,7 @@ from trl_ext.core.columns import (
     plain_name,
     without_token_columns,
 )
-from trl_ext.core.hardware import Hardware, parallelism_in
+from trl_ext.core.hardware import Hardware, cpu_has_bfloat16, parallelism_in
 from trl_ext.core.inspection import (
     has_hooks,
     is_peft_model,
@@ -68,12 +68,14 @@ from trl_ext.core.storage import (
     collect,
     digest,
     discard,
+    in_the_cache,
     is_over_budget,
     new_folder,
     open_arrow,
     require_unused,
     stored_json,
     write_arrow,
+    write_bytes,
     write_json,
     write_text,
     write_with_checksums,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from accelerate import Accelerator, DistributedType
 
 
@@ -47,3 +48,10 @@ def parallelism_in(config: object) -> dict[str, bool]:
     """Read accelerate's `ParallelismConfig`, or None, into the fields of `Hardware`."""
     context, sequence, tensor = (getattr(config, f"{kind}_enabled", False) for kind in ("cp", "sp", "tp"))
     return {"is_sequence_parallel": context or sequence, "is_tensor_parallel": tensor}
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether torch will use instructions for it. Other CPUs emulate it, more slowly than they compute in float32."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities().get(
+        "avx512_bf16", False
+    )

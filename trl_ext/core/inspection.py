@@ -31,7 +31,7 @@ def is_peft_model(model: nn.Module) -> bool:
     return hasattr(model, "active_peft_config")
 
 
-def transformers_class_of(model: nn.Module) -> type:
+def transformers_class_of(model: nn.Module) -> type[nn.Module]:
     """Return the model's own class, from under PEFT's wrapper and the subclass that FSDP2 makes of it."""
     inner = model.get_base_model() if is_peft_model(model) else model
     return next(kind for kind in type(inner).__mro__ if not kind.__name__.startswith("FSDP"))

@@ -39,7 +39,7 @@ CHOICES = {
     "tokenizer_engine": ("auto", "tokenizers"),
     "on_unrendered": ("error", "omit"),
     "on_bad_answers": ("error", "keep"),
-    "hold_out_by": ("prompt", "row"),
+    "hold_out_by": ("prompt", "row", "shared_answer"),
 }
 # These change how the work is done or checked, never its result.
 NOT_IN_RESULT = ("max_masked_fraction", "tokenizer_engine", "dataset_num_proc")
@@ -103,6 +103,7 @@ class Settings:
     prompt_as_chat: bool | None = None
     read_columns_by_name: bool | None = None
     legacy_hold_out: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     context: int | None = None  # the most tokens that the model takes, if that is known
 
     @classmethod
@@ -130,6 +131,11 @@ class Settings:
         ignored = self.ignore_columns
         if ignored is not None and not (isinstance(ignored, list) and all(isinstance(name, str) for name in ignored)):
             raise ValueError(f"ignore_columns={ignored!r} is not valid. It must be a list of the columns' names.")
+        if not isinstance(self.chat_template_kwargs, dict | None):
+            raise ValueError(
+                f"chat_template_kwargs={self.chat_template_kwargs!r} is not valid. Give a mapping, as in "
+                '{"enable_thinking": false}.'
+            )
         if not is_weight(self.prompt_loss_weight):
             raise ValueError(
                 f"prompt_loss_weight={self.prompt_loss_weight!r} is not valid. It must be a number from 0 up."

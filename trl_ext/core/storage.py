@@ -12,6 +12,7 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
+import datasets
 import pyarrow as pa
 import xxhash
 from datasets import Dataset
@@ -24,10 +25,14 @@ MEMORY_BUDGET_BYTES = 512 << 20
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _partial_name(path)
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)
         _flush(partial)
         partial.replace(path)
     finally:
@@ -36,6 +41,10 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, document: Json) -> None:
     write_text(path, json.dumps(document, indent=2) + "\n")
+
+
+def in_the_cache(name: str) -> Path:
+    return Path(datasets.config.HF_DATASETS_CACHE, "trl_ext", name)
 
 
 def digest(value: object) -> str:

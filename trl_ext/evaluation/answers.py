@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from datasets import Dataset
 from tqdm.auto import tqdm
-from transformers import BatchFeature, GenerationConfig, PreTrainedModel
+from transformers import BatchFeature, PreTrainedModel
 
-from trl_ext.core import IGNORE, IMAGES, Tokenizer, is_peft_model
+from trl_ext.core import IGNORE, IMAGES, Tokenizer
 from trl_ext.images import Placed, Vision, decoded_image, placed_in
 from trl_ext.memory import Batcher
-from trl_ext.model import Capacity
+from trl_ext.model import Capacity, padded_on_the_left, plain_generation
 from trl_ext.render import CallForm
 
 
@@ -27,6 +27,7 @@ class Question(NamedTuple):
     prompt: list[int]
     reference: list[int]
     images: Sequence[Placed] = ()  # in the prompt
+    asked: str = ""  # the last thing that the user or a tool says in the prompt
 
     def prompt_as_text(self, tokenizer: Tokenizer) -> str:
         edges = [0, *(edge for image in self.images for edge in (image.span.start, image.span.stop)), len(self.prompt)]
@@ -48,6 +49,7 @@ class Answer(NamedTuple):
     has_right_arguments: bool
     prompt_tokens: int
     room: int  # the most tokens that it could have had
+    question: str  # the end of the prompt, without the template
 
     @property
     def is_right(self) -> bool:
@@ -79,11 +81,6 @@ def questions_in(
     return found[:count]
 
 
-def forget_generation_config(model: PreTrainedModel) -> None:
-    """`generate` takes what isn't given from that: penalties, beams, suppressed tokens. Don't save the model after."""
-    (model.get_base_model() if is_peft_model(model) else model).generation_config = GenerationConfig()
-
-
 @torch.no_grad()
 def answer(
     model: PreTrainedModel,
@@ -101,7 +98,6 @@ def answer(
 
     A batch that doesn't fit in memory is computed in parts, each with the room of the whole.
     """
-    forget_generation_config(model)
     positions = Capacity(model).positions or math.inf
     batches = [questions[start : start + batch_size] for start in range(0, len(questions), batch_size)]
     widths, rooms = [[len(question.prompt) for question in batch] for batch in batches], []
@@ -109,13 +105,14 @@ def answer(
         room = max_new_tokens or min(longest, 32 + 2 * max(len(question.reference) for question in batch))
         rooms.append(int(min(room, positions - max(own))))
     batcher = Batcher(model.eval(), memory_limit, has_images=bool(vision))
-    if questions:
-        batcher.require_answer(max(map(max, widths)), max(rooms))
     answers = []
-    for batch, own, room in zip(tqdm(batches, "Answering", delay=1), widths, rooms, strict=True):
-        parts = batcher.generating(own, room, partial(_write, model, batch, stop_ids, room, vision))
-        for question, tokens in zip(batch, chain.from_iterable(parts), strict=True):
-            answers.append(_judged(question, tokens, room, tokenizer, stop_ids, calls))
+    with plain_generation(model):
+        if questions:
+            batcher.require_answer(max(map(max, widths)), max(rooms))
+        for batch, own, room in zip(tqdm(batches, "Answering", delay=1), widths, rooms, strict=True):
+            parts = batcher.generating(own, room, partial(_write, model, batch, stop_ids, room, vision))
+            for question, tokens in zip(batch, chain.from_iterable(parts), strict=True):
+                answers.append(_judged(question, tokens, room, tokenizer, stop_ids, calls))
     return answers
 
 
@@ -129,10 +126,8 @@ def _write(
     prefill_chunk_size: int | None,
 ) -> list[list[int]]:
     batch, pad = questions[span], min(stop_ids, default=0)
-    width = max(len(question.prompt) for question in batch)
-    ids = torch.tensor([[pad] * (width - len(question.prompt)) + question.prompt for question in batch])
-    mask = torch.arange(width) >= torch.tensor([[width - len(question.prompt)] for question in batch])
-    inputs = {"input_ids": ids, "attention_mask": mask.long()}
+    inputs = padded_on_the_left([question.prompt for question in batch], pad)
+    ids, width = inputs["input_ids"], inputs["input_ids"].shape[1]
     if vision:
         inputs |= vision.model_inputs(ids, [[decoded_image(image.file) for image in each.images] for each in batch])
     written = model.generate(
@@ -163,6 +158,5 @@ def _judged(
     stops = end is not None
     is_exact = stops and text.strip() == reference.strip()
     prompt = question.prompt_as_text(tokenizer)
-    return Answer(
-        question.row, question.turn, prompt, reference, text, stops, is_exact, *call, len(question.prompt), room
-    )
+    sizes = (len(question.prompt), room)
+    return Answer(question.row, question.turn, prompt, reference, text, stops, is_exact, *call, *sizes, question.asked)

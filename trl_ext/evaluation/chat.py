@@ -9,10 +9,9 @@ from transformers import BatchEncoding, TextStreamer
 
 from trl_ext.core import Row, Settings, Tokenizer, chat_template_of, context_length, tokenizer_of
 from trl_ext.errors import BadRow, DataError, UsageError, usage_errors, warn
-from trl_ext.evaluation.answers import forget_generation_config
 from trl_ext.evaluation.evaluator import settings_of_run
 from trl_ext.images import decoded_image, inspect_image, require_pixels, sees_images
-from trl_ext.model import load_processor
+from trl_ext.model import load_processor, plain_generation
 from trl_ext.runs import Run
 
 
@@ -47,7 +46,6 @@ class Conversation:
         self.system_prompt = settings_of_run(run, Settings()).system_prompt if system_prompt is None else system_prompt
         self.stops = run.stop_ids(self.model, tokenizer_of(self.processor))
         self.history: list[Row] = []
-        forget_generation_config(self.model)
 
     def ask(
         self,
@@ -70,15 +68,16 @@ class Conversation:
         if room < 1:
             raise DataError(f"The chat has {length:,} tokens, which leaves no room in the context of {context:,}.")
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
-        written = self.model.generate(
-            **prompt.to(self.model.device),
-            max_new_tokens=room,
-            eos_token_id=self.stops,
-            pad_token_id=self.stops[0],
-            use_cache=True,
-            streamer=_Streamer(tokenizer, self.stops, show),
-            **sampling,
-        )[0, length:].tolist()
+        with plain_generation(self.model):
+            written = self.model.generate(
+                **prompt.to(self.model.device),
+                max_new_tokens=room,
+                eos_token_id=self.stops,
+                pad_token_id=self.stops[0],
+                use_cache=True,
+                streamer=_Streamer(tokenizer, self.stops, show),
+                **sampling,
+            )[0, length:].tolist()
         if written[-1] not in self.stops:
             warn(f"The answer was cut after {room:,} tokens, as it didn't stop.")
         text = tokenizer.decode([token for token in written if token not in self.stops])

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from datasets import Dataset, IterableDataset
 from transformers import AutoTokenizer, PreTrainedModel
 
-from trl_ext.core import AnyDataset, ProcessingClass, Row, Settings, context_length, tokenizer_of
+from trl_ext.core import AnyDataset, ProcessingClass, Row, Settings, Tokenizer, context_length, tokenizer_of
 from trl_ext.errors import DataError, ModelError, warn
 from trl_ext.evaluation.answers import Answer, answer
 from trl_ext.evaluation.examples import held_out_questions, single_examples
@@ -32,10 +32,12 @@ from trl_ext.load import (
     load_splits,
     loadings_of,
     origin_of,
+    readable_rows,
 )
 from trl_ext.model import Capacity, load_processor
 from trl_ext.prepare import Preparation
 from trl_ext.render import Renderer
+from trl_ext.replay import ChatForms, Pools, Predictor, Sample, Writer
 from trl_ext.runs import HeldOut, Run
 
 _KEY_VARIABLE = "TRL_EXT_SERVER_KEY"
@@ -98,8 +100,7 @@ def settings_of_run(run: Run, settings: Settings, given: Collection[str] = ()) -
     """Give the data options that aren't `given` the values that they had in the run."""
     if not run.has_model and run.checkpoints:
         raise ModelError(f"{run} has no saved model. Name {run.last_checkpoint()}, or finish and save the run.")
-    names = {spec.name for spec in fields(Settings)}.difference(given)
-    return replace(settings, **{name: value for name, value in run.data_options.items() if name in names})
+    return run.settings(settings, given)
 
 
 def _rows_to_evaluate(run: Run, splits: dict[str, AnyDataset], settings: Settings) -> tuple[Dataset, bool]:
@@ -181,10 +182,11 @@ class Evaluator:
         if are_held_out or other:
             rows, are_untrained = _untrained(rows, [self.run, *filter(None, [other])], settings, are_held_out)
             are_held_out &= are_untrained
-        own = self._figures(self.run, tokenizer, rows, settings, self.loading)
+        unrelated = _stored_samples(self.run) or self._samples_of_the_base(rows, settings)
+        own = self._figures(self.run, tokenizer, rows, settings, self.loading, unrelated)
         if not math.isfinite(own["eval_loss"]):
             raise ModelError(f"The loss of {self.run} is NaN. Its weights contain NaN, or overflow in this dtype.")
-        theirs = self._figures_to_compare(other, tokenizer, rows, settings) if other else None
+        theirs = self._figures_to_compare(other, tokenizer, rows, settings, unrelated) if other else None
         asked = (own["answers"], rows, tokenizer, settings, self.run.chat_template_kwargs)
         served = compare_with_server(self.server, *asked) if self.server else None
         return Evaluation(own | {"held_out": are_held_out, "trained_rows_left_out": given - len(rows)}, theirs, served)
@@ -196,13 +198,40 @@ class Evaluator:
             raise ValueError(f"{self.run} doesn't say what it was tuned from. Name the model to compare it with.")
         return Run(base)
 
-    def _figures_to_compare(self, other: Run, tokenizer: ProcessingClass, rows: Dataset, settings: Settings) -> Row:
+    @property
+    def _loading_of_others(self) -> Row:
+        return {key: value for key, value in self.loading.items() if key != "revision"}
+
+    @property
+    def _loading_of_the_base(self) -> Row:
+        record = self.run.record
+        return (record.loading_options() | {"revision": record.revision} if record else {}) | self._loading_of_others
+
+    def _predictor(self, model: PreTrainedModel, tokenizer: Tokenizer) -> Predictor:
+        autocast = partial(torch.autocast, model.device.type, self.mixed_precision, bool(self.mixed_precision))
+        return Predictor(model, tokenizer, model.device, autocast, self.memory_limit)
+
+    def _samples_of_the_base(self, rows: Dataset, settings: Settings) -> list[Sample]:
+        """Let the base write the samples that measure drift, for a run that has none stored."""
+        if not (self.samples and (name := self.run.trained_from)):
+            return []
+        base, loading = Run(name), self._loading_of_the_base
+        try:
+            access = {key: loading[key] for key in ("trust_remote_code", "revision", "token") if key in loading}
+            processor, model = base.load_processing_class(**access), base.load_model(**loading)
+            forms = ChatForms.of(processor, settings, readable_rows(rows, settings))
+            return Writer(self._predictor(model, tokenizer_of(processor)), forms).unreplayed()
+        except Exception as error:  # the other figures need no base
+            warn(f"Drift is not measured, as {base} couldn't write samples: {error}")
+            return []
+
+    def _figures_to_compare(
+        self, other: Run, tokenizer: ProcessingClass, rows: Dataset, settings: Settings, unrelated: list[Sample]
+    ) -> Row:
         """The base is asked in the run's own template. Another model has its own tokenizer, and template if any."""
-        loading = {key: value for key, value in self.loading.items() if key != "revision"}
         if self.compare is True:
-            if record := self.run.record:
-                loading = record.loading_options() | {"revision": record.revision} | loading
-            return self._figures(other, tokenizer, rows, settings, loading)
+            return self._figures(other, tokenizer, rows, settings, self._loading_of_the_base, unrelated)
+        loading = self._loading_of_others
         trust = {"trust_remote_code": loading["trust_remote_code"]}
         if sees_images(tokenizer):
             theirs = load_processor(other.name, **trust)
@@ -211,21 +240,34 @@ class Evaluator:
         if "input_ids" in rows.column_names and theirs.get_vocab() != tokenizer.get_vocab():
             raise DataError(f"The rows are tokenized already, and {other} has another vocabulary. Give it the text.")
         theirs.chat_template = theirs.chat_template or tokenizer.chat_template
-        return self._figures(other, theirs, rows, settings, loading)
+        return self._figures(other, theirs, rows, settings, loading, _stored_samples(other))
 
-    def _figures(self, run: Run, processor: ProcessingClass, rows: Dataset, settings: Settings, loading: Row) -> Row:
+    def _figures(
+        self,
+        run: Run,
+        processor: ProcessingClass,
+        rows: Dataset,
+        settings: Settings,
+        loading: Row,
+        unrelated: list[Sample],
+    ) -> Row:
         model, tokenizer = run.load_model(**loading), tokenizer_of(processor)
         if len(tokenizer) > Capacity(model).vocabulary and not run.record:
             model.resize_token_embeddings(len(tokenizer))  # a base, under a template that adds tokens
         settings = _for_these(rows, replace(settings, context=context_length(model.config)))
         prepared = Preparation(rows, processor, settings, "eval").run()
-        autocast = partial(torch.autocast, model.device.type, self.mixed_precision, bool(self.mixed_precision))
-        options = FoldOptions(share_prefixes=self.share_prefixes and not prepared.vision, autocast=autocast)
+        predictor = self._predictor(model, tokenizer)
+        options = FoldOptions(share_prefixes=self.share_prefixes and not prepared.vision, autocast=predictor.autocast)
         how = (self.batch_size, prepared.vision, self.memory_limit, self.samples and (self.max_new_tokens or 1024))
         scores = score(Scorer(model, tokenizer, options), *single_examples(prepared, settings), *how)
         sizes: Row = {"count": self.samples, "batch_size": self.batch_size, "memory_limit": self.memory_limit}
         answers = answers_to(rows, model, processor, settings, run, **sizes, max_new_tokens=self.max_new_tokens)
-        return figures(run.name, scores, answers, prepared.report.sources)
+        drift = predictor.drift(unrelated) if unrelated else None
+        return figures(run.name, scores, answers, prepared.report.sources) | {"drift": drift}
+
+
+def _stored_samples(run: Run) -> list[Sample]:
+    return Pools.from_bytes(stored).unreplayed if (stored := run.replay_samples) else []
 
 
 def _for_these(rows: Dataset, settings: Settings) -> Settings:

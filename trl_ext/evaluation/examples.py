@@ -2,15 +2,17 @@
 
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from trl_ext.core import ProcessingClass, Settings, collect, list_array, offsets_of
+from trl_ext.core import ProcessingClass, Settings, Tokenizer, as_text, collect, list_array, offsets_of, tokenizer_of
+from trl_ext.dialects import IMAGE_MARK, SYSTEM_ROLES, Chat, Text
 from trl_ext.errors import DataError, DataWarning
 from trl_ext.evaluation.answers import Question, questions_in
-from trl_ext.load import origin_of
+from trl_ext.load import origin_of, readable_rows
 from trl_ext.prepare import Preparation, Prepared
 
 
@@ -47,4 +49,22 @@ def held_out_questions(
     except DataError:
         return []
     examples, places = single_examples(prepared, replace(settings, packing=False))
-    return questions_in(examples, places, stops, count, settings.seed)
+    questions, origin = questions_in(examples, places, stops, count, settings.seed), origin_of(rows)
+    names = {question.row for question in questions}
+    read = {
+        name: row for number, row in enumerate(readable_rows(rows, settings)) if (name := origin.name(number)) in names
+    }
+    return [each._replace(asked=_asked(each, read.get(each.row), tokenizer_of(tokenizer))) for each in questions]
+
+
+def _asked(question: Question, row: Chat | Text | None, tokenizer: Tokenizer) -> str:
+    """Return the row's last message that is in the prompt and isn't the model's. Without one, return the prompt."""
+    prompt, asked, at = tokenizer.decode(question.prompt), None, 0
+    for message in row.messages if isinstance(row, Chat) else ():
+        text = as_text(message.get("content") or "", "a message", objects=True)
+        piece = max(text.split(IMAGE_MARK), key=len).strip()
+        if message["role"] not in SYSTEM_ROLES and (found := prompt.find(piece, at)) >= 0:
+            at = found + len(piece)
+            asked = asked if message["role"] == "assistant" else text.replace(IMAGE_MARK, "").strip()
+    images = [f"[image {Path(image.file.path).name}]" for image in question.images]
+    return " ".join([*images, tokenizer.decode(question.prompt, skip_special_tokens=True) if asked is None else asked])

@@ -10,7 +10,8 @@ from markupsafe import Markup
 
 from trl_ext.core import Row
 from trl_ext.evaluation.answers import Answer
-from trl_ext.evaluation.views import exchanges, page
+from trl_ext.evaluation.views import exchanges, page, unrelated_parts
+from trl_ext.replay import Drift
 from trl_ext.report import Report, html_page
 
 _COLOURS = ("#4a7fc1", "#d9730d", "#1f883d", "#7b2cbf", "#b3261e", "#0b7285", "#8a6d00", "#5c6673")
@@ -34,11 +35,19 @@ class Chart(NamedTuple):
 
 
 def run_page(
-    summary: list[str], logs: list[Row], answers: list[Answer], setup: list[str], reports: Iterable[Report]
+    subject: str,
+    summary: list[str],
+    logs: list[Row],
+    answers: list[Answer],
+    drift: Drift | None,
+    setup: list[str],
+    reports: Iterable[Report],
 ) -> str:
     return page(
         "Training run",
+        subject=subject,
         summary=summary,
+        unrelated=list(map(unrelated_parts, drift.examples if drift else ())),
         charts=list(_charts(logs)),
         exchanges=list(exchanges([[answer._asdict() for answer in answers]])),
         setup=setup,

@@ -103,7 +103,7 @@ def compare_with_server(
                     own.row,
                     _differences(
                         own,
-                        server.ask(_request(chat, default, trained or {}), own.room),
+                        server.ask(_request(chat, default, renderer.template_options(chat), trained or {}), own.room),
                         chat,
                         renderer,
                         calls,
@@ -138,11 +138,11 @@ def _chats(rows: Dataset, renderer: Renderer, settings: Settings) -> Iterator[tu
                         yield _key(example.text[: example.spans[0][0]]), part
 
 
-def _request(chat: Chat, default: str | None, trained: Row) -> Row:
+def _request(chat: Chat, default: str | None, template_options: Row, trained: Row) -> Row:
     """Return what a client would send. That lacks the export's defaults: a system prompt, and `trained` options."""
     first, *others = messages = chat.messages[:-1]
     is_default = default and (first["role"], first.get("content")) == ("system", default)
-    options = {name: value for name, value in (chat.template_kwargs or {}).items() if trained.get(name) != value}
+    options = {name: value for name, value in template_options.items() if trained.get(name) != value}
     further = {"tools": chat.tools, "chat_template_kwargs": options}
     return {"messages": _as_sent(others if is_default else messages)} | {k: v for k, v in further.items() if v}
 

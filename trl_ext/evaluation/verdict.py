@@ -1,12 +1,14 @@
-"""Say whether a run worked: its loss before and after, and a few answers."""
+"""Say whether a run worked: its loss before and after, a few answers, and its drift on unrelated prompts."""
 
 from collections.abc import Iterator
 
 from trl_ext.core import Row
 from trl_ext.evaluation.answers import Answer
-from trl_ext.evaluation.views import answer_lines
+from trl_ext.evaluation.views import answer_lines, labelled_lines, unrelated_parts
+from trl_ext.replay import Drift
 
 _ANSWERS_PRINTED = 3
+_MUCH_DRIFT = 0.3
 
 
 def loss_verdict(history: list[Row], *, is_held_out: bool, best_step: int | None) -> Iterator[str]:
@@ -36,3 +38,22 @@ def answer_verdict(answers: list[Answer], *, is_held_out: bool) -> Iterator[str]
         kind = "held-out" if is_held_out else "trained"
         yield f"{right} of {len(answers)} answers to {kind} prompts equal the reference."
         yield from answer_lines([[answer._asdict() for answer in answers]], _ANSWERS_PRINTED)
+
+
+def drift_alarm(drift: Drift | None, replay_fraction: float | None) -> Iterator[str]:
+    if drift and not drift.per_token < _MUCH_DRIFT:
+        fix = "a higher --replay_fraction, or fewer epochs" if replay_fraction else "--replay_fraction 0.25"
+        yield (
+            f"The model has changed much on unrelated prompts: its drift is {drift.per_token:.2f}. If the data isn't "
+            f"meant for every prompt, train again with {fix}."
+        )
+
+
+def drift_verdict(drift: Drift | None) -> Iterator[str]:
+    if drift:
+        yield (
+            f"Drift from the starting model, on {drift.samples} unrelated prompts that weren't replayed: "
+            f"{drift.per_token:.3f} (KL divergence per token; from {_MUCH_DRIFT} is much)."
+        )
+        for example in drift.examples:
+            yield from labelled_lines("an unrelated prompt, which the starting model wrote", unrelated_parts(example))

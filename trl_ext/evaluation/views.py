@@ -7,12 +7,14 @@ import jinja2
 
 from trl_ext.core import Row
 from trl_ext.evaluation.answers import Answer
+from trl_ext.replay import Unrelated
 from trl_ext.report import one_line, printable
 
-_ANSWERS_SHOWN, _CHARACTERS_SHOWN = 3, 300
+_ANSWERS_SHOWN, _CHARACTERS_SHOWN = 3, 2000
 _FIGURES = {
     "eval_loss": "Loss per trained token",
     "token_accuracy": "Token accuracy",
+    "drift": "Drift on unrelated prompts",
     "stopped": "Answers that stop",
     "exact_match": "Exact matches",
     "tool_calls_parsed": "Tool calls that parse",
@@ -35,8 +37,9 @@ def _table(results: list[Row]) -> list[list[str]]:
     rows = [["", *(result["model"] for result in results)]]
     by_source = {key: f"Loss of {key.partition('/')[2]}" for key in results[0] if key.startswith("eval_loss/")}
     for key, label in (_FIGURES | by_source).items():
-        if all(result.get(key) is not None for result in results):
-            rows.append([label, *(format(result[key], ".4f" if "loss" in key else ".1%") for result in results)])
+        style = ".4f" if key.startswith(("eval_loss", "drift")) else ".1%"
+        if results[0].get(key) is not None:
+            rows.append([label, *("" if each.get(key) is None else format(each[key], style) for each in results)])
     return rows
 
 
@@ -54,19 +57,29 @@ def exchanges(of_models: list[list[Row]]) -> Iterator[Exchange]:
     others = {(answer["row"], answer["turn"]): answer for answers in of_models[1:] for answer in answers}
     for first in sorted(of_models[0], key=lambda answer: Answer(**answer).is_right):
         answers = [first, *filter(None, [others.get((first["row"], first["turn"]))])]
-        parts = [("prompt ends", first["prompt"][-_CHARACTERS_SHOWN:]), ("reference", first["reference"])]
+        parts = [("question", first["question"]), ("reference", first["reference"])]
         for label, answer in zip(("answer", "base"), answers, strict=False):
             parts.append((label if answer["stops"] else f"{label} (runs on)", answer["text"]))
         yield Exchange(first["row"], Answer(**first).is_right, parts)
 
 
+def unrelated_parts(example: Unrelated) -> list[tuple[str, str]]:
+    return [("question", example.question), ("before", example.before), ("after", example.after)]
+
+
 def answer_lines(of_models: list[list[Row]], count: int) -> Iterator[str]:
     for exchange in list(exchanges(of_models))[:count]:
-        lines = ["", f"-- {exchange.row}: {exchange.mark}"]
-        for label, text in exchange.parts:
-            cut = text[-100:] if label == "prompt ends" else text[:_CHARACTERS_SHOWN]
-            lines.append(f"  {label:<17}{cut}{'…' if not text.endswith(cut) else ''}")
-        yield from map(one_line, lines)
+        yield from labelled_lines(f"{exchange.row}: {exchange.mark}", exchange.parts)
+
+
+def labelled_lines(title: str, parts: list[tuple[str, str]]) -> Iterator[str]:
+    """Indent each line of a text, so that none can pass for one of ours. The page has what would flood a terminal."""
+    yield from ("", one_line(f"-- {title}"))
+    for label, text in parts:
+        if len(text) > _CHARACTERS_SHOWN:
+            text = f"{text[: _CHARACTERS_SHOWN // 2]} […] {text[-_CHARACTERS_SHOWN // 2 :]}"
+        for number, line in enumerate(text.strip().split("\n")):
+            yield printable(f"  {'' if number else label:<17}{line}".rstrip())
 
 
 def as_text(results: list[Row]) -> str:

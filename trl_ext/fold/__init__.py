@@ -9,5 +9,6 @@ from trl_ext.fold.hooks import rope_depends_on_length, sequences_of
 from trl_ext.fold.micro_batches import Cut, MicroBatch, Sequences, Splitter
 from trl_ext.fold.recurrence import recurrent_layers
 from trl_ext.fold.scorer import Scorer, TokenScores
+from trl_ext.fold.soft_targets import FIRST_SOFT_LABEL, SoftBatch, SoftTargets
 from trl_ext.fold.strategy import FoldOptions, is_prompt_tuned
 from trl_ext.fold.support import other_loss, steps_after_backward, takes_our_step

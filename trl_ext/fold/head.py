@@ -12,9 +12,12 @@ from torch import Tensor, nn
 
 from trl_ext.fold.adapters import trained_rows
 from trl_ext.fold.attention import compute_dtype
+from trl_ext.fold.soft_targets import SoftTargets
 
 
 class MicroBatchScores(NamedTuple):
+    """A soft target has its negated KL divergence in the place of a log-probability."""
+
     loss: Tensor  # sum(loss_weights * nll)
     values: Tensor  # for each target: its log-probability, the entropy, and whether it is the top-1 token
 
@@ -29,19 +32,23 @@ def is_plain(layer: nn.Module | None) -> bool:
     return type(inner) is nn.Linear
 
 
-def score(layer: nn.Module, hidden: Tensor, targets: Tensor, loss_weights: Tensor, tile: int) -> MicroBatchScores:
-    """Score the targets with an LM head that `is_plain`. `hidden` has a row for each target."""
+def score(
+    layer: nn.Module, hidden: Tensor, targets: Tensor, loss_weights: Tensor, tile: int, soft: SoftTargets | None = None
+) -> MicroBatchScores:
+    """Score the targets with an LM head that `is_plain`. `hidden` has a row for each. `soft` replaces the last ones."""
     row_ids = rows = None
     if isinstance(layer, TrainableTokensWrapper):
         row_ids, rows = trained_rows(layer.token_adapter) or (None, None)
         layer = layer.original_module
     hidden, targets, loss_weights = (part.to(layer.weight.device) for part in (hidden, targets, loss_weights))
+    soft = soft and SoftTargets(*(part.to(layer.weight.device) for part in soft))
     dtype = compute_dtype(layer.weight)
     params = [layer.weight, layer.bias, rows]
     if not torch.is_grad_enabled():
         params = [None if param is None else param.detach() for param in params]
     with torch.autocast(hidden.device.type, enabled=False):
-        return MicroBatchScores(*_CrossEntropy.apply(hidden, *params, row_ids, targets, loss_weights, tile, dtype))
+        scores = _CrossEntropy.apply(hidden, *params, row_ids, targets, soft, loss_weights, tile, dtype)
+    return MicroBatchScores(*scores)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -54,6 +61,7 @@ class _CrossEntropy(torch.autograd.Function):
         rows: Tensor | None,  # of trainable tokens, which replace the weight's at `row_ids`
         row_ids: Tensor | None,
         targets: Tensor,
+        soft: SoftTargets | None,
         loss_weights: Tensor,
         tile: int,
         dtype: torch.dtype,
@@ -68,6 +76,7 @@ class _CrossEntropy(torch.autograd.Function):
         values = hidden.new_empty((3, len(hidden)), dtype=torch.float32)
         # In float16, a large batch's loss weights would underflow. So they are normalized, and rescaled in float32.
         ctx.largest = loss_weights.max().clamp(min=1e-30)
+        first_soft = len(hidden) - (len(soft.ids) if soft else 0)
         for start in range(0, len(hidden), tile):
             part = slice(start, start + tile)
             states, target = hidden[part].to(dtype), targets[part, None]
@@ -81,9 +90,14 @@ class _CrossEntropy(torch.autograd.Function):
             if bias is not None:
                 logits += bias
             values[:, part] = _softmax(logits, target, probs)
+            hard = min(max(first_soft - start, 0), len(states))
+            if soft and hard < len(states):
+                own = slice(start + hard - first_soft, start + len(states) - first_soft)
+                values[0, part][hard:] = -_divergence(probs[hard:], SoftTargets(soft.ids[own], soft.log_probs[own]))
             if not any(ctx.needs_input_grad):
                 continue
-            grad_logits = probs.scatter_(1, target, values[0, part, None].expm1()).to(dtype)  # probs - one_hot(target)
+            probs[:hard].scatter_(1, target[:hard], values[0, part, None][:hard].expm1())  # probs - one_hot(target)
+            grad_logits = probs.to(dtype)
             weighted = (states * (loss_weights[part, None] / ctx.largest)).to(dtype)
             if grad_bias is not None:
                 grad_bias.addmv_(probs.T, loss_weights[part] / ctx.largest)
@@ -102,7 +116,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None  # so that autograd takes them over without a copy
-        return *(None if grad is None else grad.mul_(grad_loss * ctx.largest) for grad in grads), *[None] * 5
+        return *(None if grad is None else grad.mul_(grad_loss * ctx.largest) for grad in grads), *[None] * 6
 
 
 def _softmax(logits: Tensor, target: Tensor, probs: Tensor) -> Tensor:
@@ -112,6 +126,14 @@ def _softmax(logits: Tensor, target: Tensor, probs: Tensor) -> Tensor:
     log_prob = logits.gather(1, target) - total.log()
     entropy = total.log() - logits.mul_(probs.div_(total)).sum(1, keepdim=True)
     return torch.cat([log_prob, entropy, (top1 == target).float()], 1).T
+
+
+def _divergence(probs: Tensor, soft: SoftTargets) -> Tensor:
+    """Return each row's KL divergence from its soft target. `probs` becomes the gradient of that by the logits."""
+    own = probs.gather(1, soft.ids)
+    gradient = soft.gradient(own)
+    probs.mul_(-gradient.sum(1, keepdim=True)).scatter_add_(1, soft.ids, gradient)
+    return soft.divergence(own.clamp(min=torch.finfo(own.dtype).tiny).log())
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> None:

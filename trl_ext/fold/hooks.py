@@ -18,6 +18,7 @@ from transformers.utils import ModelOutput
 from trl_ext.core import IGNORE, is_peft_model, language_model_of
 from trl_ext.fold.attention import TreeMask, current_mask, tree_attention
 from trl_ext.fold.recurrence import BOUNDARY_ARGUMENTS, Method, PerSequence, recurrent_layers
+from trl_ext.fold.soft_targets import FIRST_SOFT_LABEL
 from trl_ext.fold.tree import Bidirectional, Tree, fold, lengths_through, sequences_in, side_by_side
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -58,9 +59,14 @@ def targets_of(labels: Tensor) -> np.ndarray:
 def select(
     shape: tuple[int, int], targets: np.ndarray, places: np.ndarray, tree: Tree | None
 ) -> tuple[Selection, np.ndarray]:
-    """Return the selection that scores each distinct pair of a node and a target once, and those targets."""
+    """Return the selection that scores each distinct pair of a node and a target once, and those targets.
+
+    Soft targets come last.
+    """
     nodes = places if tree is None else tree.node_at[places]
-    _, first, slots = np.unique(nodes << 32 | (targets[places] - IGNORE), return_index=True, return_inverse=True)
+    is_soft = (targets[places] >= FIRST_SOFT_LABEL).astype(np.int64)
+    pairs = is_soft << 62 | nodes << 32 | (targets[places] - IGNORE)
+    _, first, slots = np.unique(pairs, return_index=True, return_inverse=True)
     return Selection(shape, places, nodes[first], slots, tree), targets[places[first]]
 
 

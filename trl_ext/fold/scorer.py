@@ -20,6 +20,7 @@ from trl_ext.fold.hooks import Strategy
 from trl_ext.fold.images import ImageFeatures
 from trl_ext.fold.micro_batches import MicroBatch
 from trl_ext.fold.probe import LossFunction
+from trl_ext.fold.soft_targets import FIRST_SOFT_LABEL, SoftTargets, as_tokens
 from trl_ext.fold.strategy import FoldOptions, StrategyFinder
 from trl_ext.images import Vision
 
@@ -94,15 +95,17 @@ class Scorer:
         wrapper: nn.Module | None = None,
         around_forward: Callable[[], AbstractContextManager[object]] = nullcontext,
         features: ImageFeatures | None = None,
+        soft: SoftTargets | None = None,
     ) -> Iterator[MicroBatchScores]:
         """Score a micro-batch, with a loss weight for each target. Its backward pass belongs in the block."""
+        soft = soft.named_by(batch.targets, self.device) if soft and batch.targets[-1] >= FIRST_SOFT_LABEL else None
         tile = tile_rows(self.device.type) if self.uses_own_head(as_stock=wrapper is not None) else None
         with self._set_up(level, as_stock=wrapper is not None):
             with around_forward():
                 if features:
                     with self._uncached_autocast():
                         batch = batch._replace(selection=features.selection_for(batch, self.strategy.bidirectional))
-                scores = self._scores(batch, weights, wrapper, tile)
+                scores = self._scores(batch, weights, wrapper, tile, soft)
             yield scores
 
     @contextmanager
@@ -127,18 +130,29 @@ class Scorer:
             yield
 
     def _scores(
-        self, batch: MicroBatch, weights: np.ndarray, wrapper: nn.Module | None, tile: int | None
+        self,
+        batch: MicroBatch,
+        weights: np.ndarray,
+        wrapper: nn.Module | None,
+        tile: int | None,
+        soft: SoftTargets | None = None,
     ) -> MicroBatchScores:
         """With a `tile`, our LM head scores the targets, that many at a time. Otherwise TRL's does."""
-        arrays = (batch.ids, batch.targets, weights.astype(np.float32))
+        arrays = (batch.ids, as_tokens(batch.targets), weights.astype(np.float32))
         ids, targets, loss_weights = (torch.from_numpy(array).to(self.device) for array in arrays)
         with self._uncached_autocast(), self._hooks.given(batch.selection):
             if tile:
                 hidden = self.backbone(input_ids=ids[None], use_cache=False)[0][0]
-                return head.score(self.model.get_output_embeddings(), hidden, targets, loss_weights, tile)
+                return head.score(self.model.get_output_embeddings(), hidden, targets, loss_weights, tile, soft)
             runnable = self.model if wrapper is None else wrapper
-            output = runnable(input_ids=ids[None], shift_labels=targets[None], use_cache=False, fused_lm_head=True)
+            inputs = {"input_ids": ids[None], "shift_labels": targets[None]}
+            if soft:
+                inputs["score_ids"] = nn.functional.pad(soft.ids, (0, 0, len(targets) - len(soft.ids), 0))[None]
+            output = runnable(**inputs, use_cache=False, fused_lm_head=True)
         log_probs = output.log_probs
+        if soft:
+            divergences = soft.divergence(output.score_log_probs[:, -len(soft.ids) :].to(self.device))
+            log_probs = torch.cat([log_probs[:, : -len(soft.ids)], -divergences.to(log_probs.device)], 1)
         values = [log_probs, torch.zeros_like(log_probs) if output.entropy is None else output.entropy, output.is_top1]
         loss = -(log_probs * loss_weights.to(log_probs.device)).sum()
         return MicroBatchScores(loss, torch.cat([value.detach().float() for value in values]))

@@ -45,6 +45,9 @@ class Origin:
     def place(self, row: int) -> str:
         return f"{self.files[self.file_of_row[row]]}{self.line_of_row[row]}" if self.files else ""
 
+    def name(self, row: int) -> str:
+        return f"row {row} ({place})" if (place := self.place(row)) else f"row {row}"
+
     def with_sources(self, entries: Sequence[str], sizes: Sequence[int]) -> "Origin":
         """Make each entry a source, named by its file's stem unless two would share a name."""
         if len(set(entries)) < 2:

@@ -72,10 +72,16 @@ class Forecast:
     """The limit is `memory_limit`, or else the device's whole memory."""
 
     def __init__(
-        self, shape: ModelShape, tokenizer: Tokenizer, prepared: Prepared, args: trl.SFTConfig, hardware: Hardware
+        self,
+        shape: ModelShape,
+        tokenizer: Tokenizer,
+        prepared: Prepared,
+        args: trl.SFTConfig,
+        hardware: Hardware,
+        workload: Workload,
     ) -> None:
         self.shape, self.prepared, self.args, self.hardware = shape, prepared, args, hardware
-        self.workload = Workload.of(prepared, args)
+        self.workload = workload
         self.limit = limit_of(args) or total_memory(hardware)
 
         @cache

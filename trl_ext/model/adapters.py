@@ -21,6 +21,7 @@ _TOWER_NOTE = (
     "q_proj in lora_target_modules, or in Python set exclude_modules=[]."
 )
 _RATE, _AT_HIDDEN_SIZE, _AT_ALPHA = 1e-3, 576, 32
+_LEAST_RATE = 3e-4  # in tinker-cookbook's sweep, no model with a hidden size of 4,096 or more did best below it
 
 
 def hidden_size_of(config: PreTrainedConfig) -> int:
@@ -28,16 +29,16 @@ def hidden_size_of(config: PreTrainedConfig) -> int:
 
 
 def adapter_rate(config: PreTrainedConfig, adapter: PeftConfig | None) -> float:
-    """Return a learning rate that falls with the hidden size, from the one measured at 576 to 2e-4 at 4,096.
+    """Return a learning rate that falls with the hidden size, from the one measured at 576 to a floor of 3e-4.
 
     LoRA's step grows with alpha, so a large one lowers the rate.
     """
     alpha = getattr(adapter, "lora_alpha", _AT_ALPHA)
     if adapter is not None and getattr(adapter, "use_rslora", False):
         alpha *= math.sqrt(adapter.r)
-    by_size = min(_AT_HIDDEN_SIZE / hidden_size_of(config), 1) ** 0.8
+    by_size = max(_RATE * min(_AT_HIDDEN_SIZE / hidden_size_of(config), 1) ** 0.8, _LEAST_RATE)
     by_alpha = math.sqrt(min(_AT_ALPHA / max(alpha, 1), 1))
-    return float(f"{_RATE * by_size * by_alpha:.1e}")
+    return float(f"{by_size * by_alpha:.1e}")
 
 
 class FittedAdapter(NamedTuple):

@@ -1,7 +1,6 @@
 """From a model's name, data and options to a `Plan`, and from that to a `Run`."""
 
 from trl_ext.planning.api import plan, train
-from trl_ext.planning.choices import choice_lines
 from trl_ext.planning.evaluating import evaluate_request
 from trl_ext.planning.options import Request, as_typed, option_parser
 from trl_ext.planning.planner import Purpose, make_plan

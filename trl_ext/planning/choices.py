@@ -1,7 +1,9 @@
 """Choose what the two-argument form leaves open, from the data and the model."""
 
+import json
 import math
 import re
+import shlex
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -9,24 +11,38 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+import yaml
 from datasets import Dataset
 from trl import get_peft_config
 
-from trl_ext.core import AnyDataset, ProcessingClass, Row, Settings, chat_template_of, column_names, in_units
+from trl_ext import legacy
+from trl_ext.core import (
+    AnyDataset,
+    ProcessingClass,
+    Row,
+    Settings,
+    chat_template_of,
+    column_names,
+    cpu_has_bfloat16,
+    in_units,
+)
 from trl_ext.errors import DataError, UsageError
-from trl_ext.load import NothingToHoldOut, Seen, origin_of, rows_in, training_and_held_out
+from trl_ext.load import NothingToHoldOut, Seen, origin_of, readable_rows, rows_in, training_and_held_out
 from trl_ext.memory import Forecast
 from trl_ext.model import adapter_rate, hidden_size_of
 from trl_ext.planning.options import Choice, Options, Request
 from trl_ext.planning.templates import control_tokens_of
 from trl_ext.prepare import Prepared
-from trl_ext.runs import Run
+from trl_ext.render import Renderer
+from trl_ext.runs import Run, configured_checkpoint
 
 _LEAST_ROWS_FOR_A_HOLD_OUT, _HELD_OUT_ROWS = 400, (40, 500)
 _LEAST_STEPS, _MOST_EPOCHS = 80, 12
 _SMALL_DATA_ROWS, _SMALL_DATA_DROPOUT = 400, 0.1
 _SHORT_RUN_ROWS, _SHORT_RUN_RATE = 2000, 2  # fewer rows than that get a few hundred optimizer steps at most
 _BATCH_ROWS, _MOST_TRAINED_TOKENS = (4, 64), 1 << 16
+_ROWS_FOR_A_SHARED_ANSWER, _MOST_SHARED_ANSWERS = 8, 16
+_REPLAY_FRACTION = 0.25
 _EVALUATIONS, _LOGS = 5, 40
 
 
@@ -41,9 +57,12 @@ def choice_lines(choices: Iterable[Choice]) -> Iterator[str]:
     for number, (values, reason) in enumerate(choices):
         if not number:
             yield "Chosen for this model and data. Any option that you set overrides its choice."
-        shown = {name: str(value).lower() if isinstance(value, bool) else value for name, value in values.items()}
-        yield "  " + " ".join(f"--{name} {value}" for name, value in shown.items())
+        yield "  " + " ".join(f"--{name} {_as_a_flag(value)}" for name, value in values.items() if value is not None)
         yield f"      {reason}"
+
+
+def _as_a_flag(value: object) -> str:
+    return shlex.quote(json.dumps(value)) if isinstance(value, bool | dict) else str(value)
 
 
 def from_the_names(request: Request) -> Iterator[Choice]:
@@ -57,13 +76,20 @@ def from_the_names(request: Request) -> Iterator[Choice]:
 
 
 def from_the_folder(options: Options) -> Iterator[Choice]:
-    """The same command resumes an unfinished run, so it must hold out the rows that this did."""
-    run = Run(options.config.output_dir)
+    """A run that is resumed keeps its own choices, where another release or another CPU would choose otherwise."""
+    run, last = Run(options.config.output_dir), configured_checkpoint(options.config)
     if options.config.resume_from_checkpoint is None and run.is_unfinished:
         last = run if run.is_complete else run.checkpoint_to_resume()
-        with suppress(DataError):  # a damaged checkpoint isn't resumed
-            if last and last.identity.get("legacy_hold_out"):
-                yield Choice({"legacy_hold_out": True}, f"the unfinished run in {run} is from an earlier release")
+    with suppress(DataError, yaml.YAMLError):  # a damaged checkpoint isn't resumed
+        if last and last.identity.get("legacy_hold_out") and options.config.resume_from_checkpoint is None:
+            yield Choice({"legacy_hold_out": True}, f"the unfinished run in {run} is from an earlier release")
+        if not (last and options.request.chooses and (recipe := last.recipe)):
+            return
+        if "replay_fraction" not in recipe:
+            reason = f"as an earlier release chose for {last.home}; --resume_from_checkpoint false starts anew"
+            yield Choice(legacy.choices_in(recipe), reason)
+        if options.hardware.device_type == "cpu" and bool(recipe.get("bf16")) != cpu_has_bfloat16():
+            yield Choice({"bf16": bool(recipe.get("bf16"))}, f"the precision in which {last.home} began")
 
 
 def from_the_rows(options: Options, splits: dict[str, AnyDataset], seen: Seen) -> Iterator[Choice]:
@@ -72,11 +98,11 @@ def from_the_rows(options: Options, splits: dict[str, AnyDataset], seen: Seen) -
     if "eval" in splits:
         yield Choice({"eval_strategy": strategy}, "the held-out rows are scored during the run")
         return
-    if "eval_fraction" in given or not isinstance(rows, Dataset) or origin_of(rows).prepared:
+    if "eval_fraction" in options.values or not isinstance(rows, Dataset) or origin_of(rows).prepared:
         return
     is_wanted = config.eval_strategy != "no" or "eval_steps" in given or options.values.get("load_best_model_at_end")
     if len(rows) < _LEAST_ROWS_FOR_A_HOLD_OUT and not is_wanted:
-        yield Choice({"eval_fraction": 0}, f"{len(rows):,} rows can't spare any for a hold-out")
+        yield _hold_out_of_small_data(rows, Settings.from_args(config), seen)
         return
     count = min(_within(len(rows) // 20, _HELD_OUT_ROWS), math.ceil(len(rows) / 10))
     fraction = float(f"{count / len(rows):.2g}")
@@ -87,6 +113,20 @@ def from_the_rows(options: Options, splits: dict[str, AnyDataset], seen: Seen) -
             return
     values = {"eval_fraction": fraction, "eval_strategy": strategy}
     yield Choice(values, f"about {count} of {len(rows):,} rows are held out")
+
+
+def _hold_out_of_small_data(rows: Dataset, settings: Settings, seen: Seen) -> Choice:
+    """Each row may hold a fact of its own, so only another wording of a trained answer can be spared."""
+    count = min(len(rows) // _ROWS_FOR_A_SHARED_ANSWER, _MOST_SHARED_ANSWERS)
+    values: Row = {"eval_fraction": float(f"{count / len(rows):.3g}") if count else 0, "hold_out_by": "shared_answer"}
+    if count and settings.hold_out_by in (None, "shared_answer") and not settings.legacy_hold_out:
+        with suppress(DataError):
+            count = len(training_and_held_out(rows, replace(settings, **values), seen=seen)[1] or ())
+            reason = (
+                f"{count} of {len(rows):,} rows are held out as a test, each with an answer that trained rows share"
+            )
+            return Choice(values, f"{reason}; --eval_fraction 0 trains all")
+    return Choice({"eval_fraction": 0}, f"{len(rows):,} rows can't spare any for a hold-out")
 
 
 def _untrained_in_the_draw(rows: Dataset, settings: Settings, seen: Seen) -> int:
@@ -115,6 +155,28 @@ def from_the_prompts(rows: AnyDataset, settings: Settings, tokenizer: Processing
         yield Choice({"prompt_as_chat": True}, "the model has a chat template, and will be asked through it")
 
 
+def from_the_template(rows: AnyDataset, settings: Settings, tokenizer: ProcessingClass) -> Iterator[Choice]:
+    """With thinking on, an answer without reasoning would train the template's empty block of thoughts."""
+    if origin_of(rows).prepared or settings.response_template:
+        return
+    if off := Renderer(tokenizer, settings).thinking_switched_off(readable_rows(rows, settings)):
+        reason = "answers without reasoning are trained with thinking off, so the model isn't taught to skip it"
+        yield Choice({"chat_template_kwargs": off}, reason)
+
+
+def from_the_answers(obstacle: str | None, habit: str | None) -> Choice:
+    if obstacle:
+        return Choice({"replay_fraction": 0}, f"replay doesn't work with {obstacle}")
+    if habit:
+        return Choice(
+            {"replay_fraction": 0},
+            f"nearly all answers {habit}, so the data is meant for every prompt; --replay_fraction {_REPLAY_FRACTION} "
+            "would keep the model as it was on unrelated prompts",
+        )
+    reason = "the answers show no new opening, ending or form, so unrelated prompts keep their answers"
+    return Choice({"replay_fraction": _REPLAY_FRACTION}, reason)
+
+
 def from_the_examples(
     options: Options, forecast: Forecast, *, is_prepared_folder: bool, eval_strategy: str | None
 ) -> Iterator[Choice]:
@@ -139,12 +201,18 @@ def _precision(options: Options, forecast: Forecast) -> Choice:
     )
     half = "float16" if lacks_bfloat16 else "bfloat16"
     room = f"an example of {forecast.workload.longest_sequence:,} tokens in {in_units(forecast.limit)}"
+    is_open = not on_gpu and not options.given & {"bf16", "fp16", "dtype"}
+    if is_open and options.values.get("bf16", cpu_has_bfloat16()):
+        base = half if options.trains_lora or options.run.is_adapter else "float32"
+        if base == "float32" or forecast.fits_in(base):
+            reason = "this CPU has instructions for bfloat16; the trained weights stay in float32"
+            return Choice({"dtype": base, "bf16": True}, reason)
     if not options.trains_lora:
         return Choice({"dtype": "float32"}, "trained weights keep small updates only in float32")
     if "dtype" in options.given or options.bits or forecast.hardware.zero_stage:
         return Choice({"dtype": half if on_gpu else "float32"}, "the precision in which this device computes")
     if not on_gpu and forecast.fits_in("float32"):
-        return Choice({"dtype": "float32"}, f"it is the fastest on a CPU, and fits with {room}")
+        return Choice({"dtype": "float32"}, f"a CPU needs AVX-512 BF16 to compute faster, and it fits with {room}")
     if forecast.fits_in(half):
         return Choice({"dtype": half}, f"the frozen base fits in half precision, with {room}")
     if find_spec("bitsandbytes") or "load_in_4bit" in options.given:
@@ -206,7 +274,7 @@ def _checkpoints(options: Options, steps: int, eval_strategy: str | None) -> Cho
     args, given = options.config, options.given
     kept = {} if given & {"save_strategy", "save_steps"} else {"save_total_limit": 1}
     if eval_strategy is None:
-        return Choice(kept, "with no held-out loss to choose by, the last checkpoint is kept")
+        return Choice(kept, "nothing is evaluated during the run, so the last checkpoint is kept")
     intervals = [getattr(args, name) for name in ("eval_steps", "save_steps") if name in given]
     every = intervals[0] if intervals else math.ceil(steps / _EVALUATIONS)
     is_by_epoch = eval_strategy == "epoch"

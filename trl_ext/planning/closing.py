@@ -2,19 +2,21 @@
 
 import shlex
 from dataclasses import replace
+from datetime import date
 
 import numpy as np
 from datasets import Dataset
 
 from trl_ext.core import Hardware, Settings, context_length
 from trl_ext.errors import warn
-from trl_ext.evaluation import Answer, answer_verdict, answers_to, loss_verdict, run_page
+from trl_ext.evaluation import Answer, answer_verdict, answers_to, drift_alarm, drift_verdict, loss_verdict, run_page
 from trl_ext.load import select_rows
 from trl_ext.memory import is_out_of_memory, limit_of
 from trl_ext.planning.plans import Plan
+from trl_ext.replay import Drift
 from trl_ext.report import printable
 from trl_ext.runs import Run
-from trl_ext.training import SFTTrainer
+from trl_ext.training import PlannedTrainer, SFTTrainer
 
 _ANSWERS, _LONGEST_ANSWER = 8, 512
 
@@ -26,22 +28,43 @@ def log_test_loss(trainer: SFTTrainer, plan: Plan) -> None:
         trainer.state.log_history.append(losses | {"step": trainer.state.global_step})
 
 
-def show_verdict(trainer: SFTTrainer, plan: Plan, run: Run, best_step: int | None, setup: list[str]) -> None:
+def measured_drift(trainer: PlannedTrainer, run: Run) -> Drift | None:
+    """Every rank must call this."""
+    try:
+        return trainer.drift(run)
+    except Exception as error:  # the run is saved, and must not be reported as failed for this
+        warn(f"Drift is not measured, as that failed: {error} `trl-ext evaluate` tries with a fresh process.")
+        return None
+
+
+def show_verdict(trainer: SFTTrainer, plan: Plan, run: Run, drift: Drift | None, setup: list[str]) -> None:
     history, is_held_out = trainer.state.log_history, plan.holds_out("eval")
-    verdict = list(loss_verdict(history, is_held_out=is_held_out, best_step=best_step))
+    verdict = list(drift_alarm(drift, plan.config.replay_fraction))
+    verdict += loss_verdict(history, is_held_out=is_held_out, best_step=trainer.kept_step)
     if tested := [entry["test_loss"] for entry in history if "test_loss" in entry]:
         which = "" if plan.holds_out("test") else ", which aren't held out from training"
         verdict.append(f"Loss on the test rows{which}: {tested[-1]:.4f}.")
-    print("", *verdict, sep="\n", flush=True)
+    if not (is_held_out or plan.holds_out("test")):
+        verdict.append(
+            "The model is untested on new prompts, and a loss on trained rows is no evidence. To test it, put new "
+            f"prompts with their answers in a file, and run: {shlex.join(['trl-ext', 'evaluate', run.name, 'FILE'])}"
+        )
+    print("", *map(printable, verdict), sep="\n", flush=True)
     answers = _answers(trainer, plan, run)
-    lines = list(answer_verdict(answers, is_held_out=is_held_out))
-    reports = trainer.data_reports.values()
-    run.write_page(run_page(verdict + lines[:1], history, answers, setup, reports))
-    print(*lines, "", sep="\n")
+    lines, drifted = list(answer_verdict(answers, is_held_out=is_held_out)), list(drift_verdict(drift))
+    summary, reports = verdict + lines[:1] + drifted[:1], trainer.data_reports.values()
+    run.write_page(run_page(_subject(plan), summary, history, answers, drift, setup, reports))
+    print(*lines, *([""] if drifted else []), *drifted, "", sep="\n")
     print(printable(f"Saved the model in {run}. {run.page} has the curves and the answers. Next:"))
     has_rows_to_evaluate = "eval" in plan.rows or plan.options.request.rows is None
     for command in ("chat", "evaluate", "export") if has_rows_to_evaluate else ("chat", "export"):
         print(" ", printable(shlex.join(["trl-ext", command, run.name])))
+
+
+def _subject(plan: Plan) -> str:
+    data = plan.options.data
+    names = [entry.path for entry in data.mixture.datasets] or [data.name or "rows from Python"]
+    return f"{plan.source.run}, tuned on {', '.join(names)}, on {date.today().isoformat()}"
 
 
 def _answers(trainer: SFTTrainer, plan: Plan, run: Run) -> list[Answer]:

@@ -218,7 +218,8 @@ class Options:
         elif values.get("fsdp"):
             stage = 3
         is_half = bool(values.get("bf16") or values.get("fp16"))
-        on_gpu = (torch.cuda.is_available() or is_half or self.bits or stage) and not values.get("use_cpu")
+        asks_for_half = is_half and bool(self.given & {"bf16", "fp16"})
+        on_gpu = (torch.cuda.is_available() or asks_for_half or self.bits or stage) and not values.get("use_cpu")
         is_mixed = is_half or bool(on_gpu and values.get("bf16") is None)
         parallelism = parallelism_in(values.get("parallelism_config"))
         return Hardware("cuda" if on_gpu else "cpu", self.processes, is_mixed, stage, bool(zero), **parallelism)

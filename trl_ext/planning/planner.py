@@ -11,6 +11,7 @@ from datasets import Dataset, IterableDataset
 from trl_ext.core import (
     ProcessingClass,
     Settings,
+    chat_template_of,
     configured_tokenizer,
     context_length,
     failing_together,
@@ -26,6 +27,7 @@ from trl_ext.planning.options import Choice, Options, Request
 from trl_ext.planning.plans import Plan
 from trl_ext.planning.templates import template_suggestion
 from trl_ext.prepare import Prepared, steps_per_epoch
+from trl_ext.replay import ReplayPlan, replay_obstacle, shared_habit
 from trl_ext.report import Report
 from trl_ext.runs import HeldOut, ModelSource, checkpoint_to_resume, configured_checkpoint
 from trl_ext.training import DataMode, TrainingData, choose_data_mode, stream_in
@@ -78,8 +80,9 @@ class _Planner:
         return Options(self.request, for_training=self.purpose is Purpose.TRAIN)
 
     def _choose(self, made: Iterable[Choice]) -> None:
+        """An option keeps the first value that it is given."""
         request = self.request
-        self.request = replace(request, choices=request.choices + choices.left_open(made, request.given))
+        self.request = replace(request, choices=request.choices + choices.left_open(made, request.values))
 
     def read(self) -> None:
         plan, config, chooses = self.plan, self.plan.config, self.request.chooses
@@ -92,6 +95,7 @@ class _Planner:
                 self._choose(choices.from_the_rows(plan.options, plan.rows, seen))
             if "eval" not in plan.rows and (fraction := self.request.values.get("eval_fraction")):
                 config.eval_fraction = fraction
+                config.hold_out_by = self.request.values.get("hold_out_by", config.hold_out_by)
                 parts = training_and_held_out(plan.rows["train"], Settings.from_args(config), seen=seen)
                 plan.rows = {
                     name: rows for name, rows in zip(("train", "eval"), parts, strict=True) if rows is not None
@@ -135,7 +139,7 @@ class _Planner:
                 )
             return
         if self.request.chooses:
-            mode = self._settle_plain_text(mode, plan.tokenizer)
+            mode = self._settle_rendering(mode, plan.tokenizer)
         is_check = self.purpose is Purpose.CHECK
         how = {"keeps_columns": not config.remove_unused_columns, "decodes": not is_check}
         with usage_errors():
@@ -148,15 +152,40 @@ class _Planner:
                     plan.splits[name] = data.splits[name]
                 except (DataError, ModelError) as error:
                     self.fail(name, error, data.settings)
+        if not plan.failures:
+            self._settle_replay(plan.tokenizer, data.settings)
 
-    def _settle_plain_text(self, mode: DataMode, tokenizer: ProcessingClass) -> DataMode:
-        """Ask whether a `text` has its label beside it, and choose whether a text prompt gets the chat template."""
+    def _settle_replay(self, tokenizer: ProcessingClass, settings: Settings) -> None:
+        """A run without replay needs its plan too, to measure drift."""
+        plan, config, training = self.plan, self.plan.config, self.plan.splits["train"]
+        is_open = self.request.chooses and "replay_fraction" not in self.request.values
+        obstacle = replay_obstacle(config, plan.options.hardware)
+        if obstacle and config.replay_fraction:
+            raise UsageError(f"Replay doesn't work with {obstacle}. Set replay_fraction=0.")
+        is_base = not chat_template_of(plan.source.processing_class)
+        plan.replay = ReplayPlan.of(tokenizer, settings, plan.rows["train"], is_base=is_base)
+        if is_open or config.replay_fraction:
+            plan.replay = plan.replay.with_earlier_rows(
+                plan.source.run, plan.rows.values(), training, tokenizer, settings, config
+            )
+        if is_open:
+            habit = shared_habit(training, tokenizer_of(tokenizer), settings, plan.replay.earlier.passages)
+            self._choose([choices.from_the_answers(obstacle, habit)])
+            config.replay_fraction = self.request.values["replay_fraction"]
+
+    def _settle_rendering(self, mode: DataMode, tokenizer: ProcessingClass) -> DataMode:
+        """Ask whether a `text` has its label beside it, and choose how the chat template is applied."""
         rows, config = self.plan.rows["train"], self.plan.config
         if mode.settings.dataset_text_field in mode.first_row:
             require_columns_settled(rows, mode.settings, bool, doubts_text=True)
         self._choose(choices.from_the_prompts(rows, mode.settings, tokenizer))
         config.prompt_as_chat = self.request.values.get("prompt_as_chat", config.prompt_as_chat)
-        return mode._replace(settings=replace(mode.settings, prompt_as_chat=config.prompt_as_chat))
+        settings = replace(mode.settings, prompt_as_chat=config.prompt_as_chat)
+        if "chat_template_kwargs" not in self.request.values:
+            self._choose(choices.from_the_template(rows, settings, tokenizer))
+            off = self.request.values.get("chat_template_kwargs", settings.chat_template_kwargs)
+            settings, config.chat_template_kwargs = replace(settings, chat_template_kwargs=off), off
+        return mode._replace(settings=settings)
 
     def _check(self, name: str, prepared: Prepared) -> None:
         plan, stream = self.plan, stream_in(prepared.dataset)

@@ -18,11 +18,12 @@ from trl_ext.config import SFTConfig
 from trl_ext.core import AnyDataset, ProcessingClass, Row, require_unused, tokenizer_of
 from trl_ext.errors import Refusal, UsageError, usage_errors
 from trl_ext.load import loadings_of, marked
-from trl_ext.memory import Forecast, MemoryEstimate, ModelShape
+from trl_ext.memory import Forecast, MemoryEstimate, ModelShape, Workload
 from trl_ext.model import fit_adapter
 from trl_ext.planning.choices import choice_lines
 from trl_ext.planning.options import Choice, Options
 from trl_ext.prepare import Prepared, write_prepared
+from trl_ext.replay import ReplayPlan
 from trl_ext.report import Report, html_page, printable
 from trl_ext.runs import ModelSource, configured_checkpoint
 
@@ -40,6 +41,7 @@ class Plan:
     failures: list[Refusal] = field(default_factory=list)
     tokenizer: ProcessingClass | None = None
     done: dict[Hashable, Prepared] = field(default_factory=dict)  # for the trainer, which then prepares nothing again
+    replay: ReplayPlan | None = None
     _as_planned: Row = field(default_factory=dict)
     _memory: MemoryEstimate | None = None
 
@@ -50,6 +52,11 @@ class Plan:
     @property
     def choices(self) -> list[Choice]:
         return copy.deepcopy(list(self.options.request.choices))
+
+    def lines(self) -> list[str]:
+        """Say what was chosen, and what is replayed."""
+        replayed = self.replay.lines() if self.replay and self.config.replay_fraction else ()
+        return [*choice_lines(self.choices), *replayed]
 
     def holds_out(self, split: str) -> bool:
         """Whether the plan has this evaluation split, and none of its rows is known to be trained."""
@@ -93,8 +100,11 @@ class Plan:
             resumed = checkpoint.adapter_config if checkpoint else None
             adapter = fit_adapter(adapter, config, has_images=bool(prepared.vision), resumed=resumed).adapter
         shape = ModelShape(kind, config, getattr(torch, str(dtype).removeprefix("torch.")), adapter, options.bits)
+        workload = Workload.of(prepared, self.config)
+        if self.replay and self.config.replay_fraction:
+            workload = self.replay.workload(workload, self.config, options.processes)
         with usage_errors():
-            return Forecast(shape, tokenizer_of(self.tokenizer), prepared, self.config, options.hardware)
+            return Forecast(shape, tokenizer_of(self.tokenizer), prepared, self.config, options.hardware, workload)
 
     def estimate_memory(self, tflops: float | None = None) -> MemoryEstimate:
         forecast = self.forecast()
@@ -127,7 +137,7 @@ class Plan:
             memory = str(self.memory)
         except Refusal as error:
             memory = str(error)
-        return printable("\n".join([*choice_lines(self.choices), memory]))
+        return printable("\n".join([*self.lines(), memory]))
 
     def __repr__(self) -> str:
         return "\n".join([*map(str, self.reports.values()), self._summary()])

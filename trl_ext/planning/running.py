@@ -1,6 +1,5 @@
 """Run a plan: train, save, and say whether it worked."""
 
-import math
 from contextlib import suppress
 from dataclasses import asdict, replace
 
@@ -18,8 +17,7 @@ from trl_ext.core import Hardware, from_every_rank, group_kept_alive
 from trl_ext.errors import usage_errors, warn
 from trl_ext.load import is_local
 from trl_ext.model import half_precision_weights
-from trl_ext.planning.choices import choice_lines
-from trl_ext.planning.closing import log_test_loss, show_verdict
+from trl_ext.planning.closing import log_test_loss, measured_drift, show_verdict
 from trl_ext.planning.launch import launch_options, train_in_other_processes
 from trl_ext.planning.options import DEFAULTS, Options, Request
 from trl_ext.planning.planner import Purpose, make_plan
@@ -27,7 +25,7 @@ from trl_ext.planning.plans import Plan
 from trl_ext.planning.progress import Progress
 from trl_ext.report import BRACKETS, Report, fact_lines, headline, printable, sample_title, shortened, visible_runs
 from trl_ext.runs import ModelSource, Owner, Run, checkpoint_to_resume, locked
-from trl_ext.training import PlannedTrainer, SaveCheck, overridden
+from trl_ext.training import PlannedTrainer, SaveCheck, overridden, planned_steps
 
 _SAMPLED_TOKENS, _SAMPLED_ROWS = 4096, (4, 64)
 
@@ -71,6 +69,7 @@ class _Training(TrainerCallback):
             self.trainer = PlannedTrainer(
                 plan.source,
                 plan.done,
+                plan.replay,
                 args=self.config,
                 train_dataset=plan.rows["train"],
                 eval_dataset=plan.rows.get("eval"),
@@ -177,9 +176,10 @@ class _Training(TrainerCallback):
             else:
                 self._log_loss()
         log_test_loss(trainer, self.plan)
+        drift = measured_drift(trainer, self.run)
         if trainer.is_world_process_zero():
             self.run.write_trainer_state(asdict(trainer.state))
-            show_verdict(trainer, self.plan, self.run, trainer.kept_step, self._setup_lines())
+            show_verdict(trainer, self.plan, self.run, drift, self._setup_lines())
         if self.config.should_save:
             self.run.mark_as_unfinished(False)
         trainer.end()
@@ -193,11 +193,9 @@ class _Training(TrainerCallback):
         if mixed != "no":
             precision += f", {mixed} mixed precision"
         size, accumulated = args.per_device_train_batch_size, args.gradient_accumulation_steps
-        steps = args.max_steps
-        if steps <= 0:
-            steps = math.ceil(args.num_train_epochs * (self.trainer.data_reports["train"].steps_per_epoch or 0))
+        steps = planned_steps(args, self.trainer.data_reports["train"])
         return [
-            *choice_lines(self.plan.choices),
+            *self.plan.lines(),
             _method_line(model, args.device.type),
             f"  Precision: {precision}",
             f"  Global batch: {size * accumulated * args.world_size} ({size} per device x {accumulated} gradient "

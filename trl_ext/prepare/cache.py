@@ -18,6 +18,7 @@ from trl_ext.core import (
     changed_files,
     collect,
     digest,
+    in_the_cache,
     new_folder,
     open_arrow,
     stored_json,
@@ -52,8 +53,8 @@ def _code_digest() -> str:
 
 
 def cached(identity: Identity, build: Callable[[Sink], PipelineOutput]) -> PipelineOutput:
-    root = Path(datasets.config.HF_DATASETS_CACHE) / "trl_ext"
-    folder = root / digest([FORMAT_VERSION, _code_digest(), identity])
+    folder = in_the_cache(digest([FORMAT_VERSION, _code_digest(), identity]))
+    root = folder.parent
     if folder.exists():
         with suppress(DataError), stored_json(folder / _ENTRY_FILE, FORMAT_VERSION) as entry:
             if not changed_files(folder / _ENTRY_FILE, entry):

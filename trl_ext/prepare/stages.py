@@ -154,11 +154,11 @@ class Pipeline:
                     else "there is only a tokenizer. Use a model that sees images, and in Python its processor"
                 )
                 raise DataError(
-                    f"{self.split} {self.name_of(number)} has an image, and {cause}. To train on the text alone, set "
+                    f"{self.split} {self.origin.name(number)} has an image, and {cause}. To train on the text alone, set "
                     "ignore_columns=['image', 'images']."
                 )
             if could_miss_images and (sign := sign_of_a_lost_image(row)):
-                raise DataError(f"{self.split} {self.name_of(number)} {sign}")
+                raise DataError(f"{self.split} {self.origin.name(number)} {sign}")
         return read
 
     def identified(self, batch: Batch) -> Batch:
@@ -188,7 +188,7 @@ class Pipeline:
             labelled = counted(duplicates(labelled))
         if (row := parted_from_its_image(labelled, settings)) is not None:
             raise DataError(
-                f"{self.split} {self.name_of(row)} is longer than {settings.limit:,} tokens, and splitting it or "
+                f"{self.split} {self.origin.name(row)} is longer than {settings.limit:,} tokens, and splitting it or "
                 "cutting its start would train an answer without its image. Raise max_length, or set "
                 "overlong_strategy='drop' with packing_strategy='bfd'."
             )
@@ -200,7 +200,7 @@ class Pipeline:
         self._has_good_rows |= total.rows_kept > 0
         if settings.on_bad_rows == "error" and (bad := total.dropped.get("bad_row")):
             hint = bad.template_fix or (self.bad_row_hint if self._has_good_rows else "Fix the rows.")
-            error = DataError(f"{self.split} {self.name_of(bad.rows[0])}: {bad.problem}. {hint}")
+            error = DataError(f"{self.split} {self.origin.name(bad.rows[0])}: {bad.problem}. {hint}")
             raise error.blaming_the_template(bad.rows[:1]) if bad.template_fix else error
         return fitted, total
 
@@ -231,10 +231,7 @@ class Pipeline:
         """Yield the examples before packing, with the name of each one's row."""
         duplicates = DuplicateTracker(self.settings)
         for fitted, _ in (self.run(raw, duplicates) for raw in numbered(batches)):
-            yield with_weights(fitted.table()) if weighted else fitted.table(), list(map(self.name_of, fitted.rows))
-
-    def name_of(self, row: int) -> str:
-        return f"row {row} ({place})" if (place := self.origin.place(row)) else f"row {row}"
+            yield with_weights(fitted.table()) if weighted else fitted.table(), list(map(self.origin.name, fitted.rows))
 
     def report(self, counts: Counts, scope: str = "all") -> Report:
         settings, report = self.settings, Report(split=self.split, scope=scope)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import datasets
 import numpy as np
-import xxhash
 from datasets import Dataset
 
 from trl_ext.core import (
@@ -19,6 +18,7 @@ from trl_ext.core import (
     changed_files,
     column_names,
     digest,
+    in_the_cache,
     new_folder,
     open_arrow,
     read_batches,
@@ -31,10 +31,10 @@ from trl_ext.errors import DataError, warn
 from trl_ext.load import SETTLED, Origin, Seen, image_paths, marked, origin_of, row_digests, select_rows, with_origin
 from trl_ext.prepare import DataDigest
 from trl_ext.runs.folder import RunFolder
+from trl_ext.runs.private_files import find_private, keep_private
 
 HELD_OUT_FILE, _VERSION = "trl_ext_held_out.json", 1
 _PER_ROW = ("file_of_row", "line_of_row", "source_of_row")
-_TRAINED_PREFIX = "_trl_ext_trained_"  # `push_to_hub` leaves out what starts with an underscore
 
 
 @dataclass(frozen=True)
@@ -76,28 +76,22 @@ class HeldOut:
         held_out = cls.read(run.folder) or cls()
         seen = Seen(held_out=np.array(held_out.digests, np.uint64), is_whole=False, name=run.name)
         with suppress(DataError), stored_json(run.folder / HELD_OUT_FILE, _VERSION) as document:
-            key = Path(document["trained"]["key"]).name  # earlier releases stored none
-            for file in filter(Path.is_file, _trained_files(run, key)):
-                if _key_of(trained := np.fromfile(file, "<u8")) == key:
-                    return replace(seen, trained=trained, is_whole=document["trained"]["is_whole"])
+            stored = document["trained"]  # earlier releases stored none
+            if (trained := find_private(run, "trained", stored["key"])) is not None:
+                return replace(seen, trained=np.frombuffer(trained, "<u8"), is_whole=stored["is_whole"])
         return seen
 
     def write(self, folder: Path) -> None:
         digests = " ".join(f"{value:x}" for value in self.digests)
         document: Row = {"format_version": _VERSION, "key": self.key, "digests": digests}
         if self.seen is not None:
-            trained = self.seen.trained.astype("<u8", copy=False)
-            document["trained"] = {"key": (key := _key_of(trained)), "is_whole": self.seen.is_whole}
-            for file in _trained_files(RunFolder(folder), key)[: 1 + datasets.is_caching_enabled()]:
-                if not file.is_file() or file.stat().st_size != trained.nbytes:
-                    with suppress(OSError):  # without it, a later run says that it doesn't know
-                        file.parent.mkdir(parents=True, exist_ok=True)
-                        trained.tofile(file)
+            key = keep_private(RunFolder(folder), "trained", self.seen.trained.astype("<u8").tobytes())
+            document["trained"] = {"key": key, "is_whole": self.seen.is_whole}
         write_json(folder / HELD_OUT_FILE, document)
 
     @property
     def _folder(self) -> Path:
-        return _in_the_cache(f"held-out-{Path(self.key).name}")
+        return in_the_cache(f"held-out-{Path(self.key).name}")
 
     def cached_rows(self) -> Dataset | None:
         """Return the rows, unless they are gone from the cache or their images have moved."""
@@ -121,16 +115,3 @@ class HeldOut:
         if found < len(wanted):
             warn(f"{len(wanted) - found:,} of the run's {len(wanted):,} held-out rows are no longer in the data.")
         return select_rows(rows, np.flatnonzero(np.isin(digests, wanted)), keep_skipped=False)
-
-
-def _in_the_cache(name: str) -> Path:
-    return Path(datasets.config.HF_DATASETS_CACHE, "trl_ext", name)
-
-
-def _trained_files(run: RunFolder, key: str) -> list[Path]:
-    """A run's checkpoints share its file, as they may be pushed with all that they hold."""
-    return [run.home.folder / f"{_TRAINED_PREFIX}{key}", _in_the_cache(f"trained-{key}")]
-
-
-def _key_of(digests: np.ndarray) -> str:
-    return xxhash.xxh3_64_hexdigest(digests.data)

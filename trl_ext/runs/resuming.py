@@ -19,7 +19,7 @@ from trl_ext.report import Report
 from trl_ext.runs.run import STATE_FILE, Run
 
 _IN_THE_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-_IN_THE_CONFIG = ("lr_scheduler_type", "warmup_steps", "max_grad_norm", "loss_type")
+_IN_THE_CONFIG = ("lr_scheduler_type", "warmup_steps", "max_grad_norm", "loss_type", "replay_fraction")
 _IN_THE_WEIGHTS = ("r", "lora_alpha", "use_rslora")
 _IN_THE_ADAPTER = (*_IN_THE_WEIGHTS, "lora_dropout")
 
@@ -86,7 +86,7 @@ def run_state(
 
 
 def _options(args: TrainingArguments) -> Row:
-    values = {name: getattr(args, name) for name in _IN_THE_OPTIMIZER + _IN_THE_CONFIG}
+    values = {name: getattr(args, name, None) for name in _IN_THE_OPTIMIZER + _IN_THE_CONFIG}
     return {name: getattr(value, "value", value) for name, value in values.items()}
 
 

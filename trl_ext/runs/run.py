@@ -3,8 +3,9 @@
 import glob
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -35,6 +36,7 @@ from trl_ext.render import Renderer
 from trl_ext.report import REPORT_FILE, Report, in_a_frame, report_document
 from trl_ext.runs.folder import RunFolder
 from trl_ext.runs.held_out import HELD_OUT_FILE, HeldOut
+from trl_ext.runs.private_files import find_private, keep_private
 
 STATE_FILE, STATE_VERSION = "trl_ext_state.json", 1
 RECIPE_FILE = "trl_ext_config.yaml"
@@ -100,6 +102,11 @@ class Run(RunFolder):
     def data_options(self) -> Identity:
         return legacy.with_eval_fraction(self.identity, self.recipe)
 
+    def settings(self, defaults: Settings, given: Collection[str] = ()) -> Settings:
+        """Give the data options that aren't `given` the values that they had in the run."""
+        names = {spec.name for spec in fields(Settings)}.difference(given)
+        return replace(defaults, **{name: value for name, value in self.data_options.items() if name in names})
+
     @property
     def optimizer_options(self) -> Row:
         return self.state.get("options") or legacy.optimizer_options(self.folder)
@@ -128,6 +135,12 @@ class Run(RunFolder):
     def chat_template_kwargs(self) -> Row:
         """Return the template's options that all chats were trained with."""
         return self.state.get("chat_template_kwargs") or {}
+
+    @property
+    def replay_samples(self) -> bytes | None:
+        """Return the starting model's samples, unless they are neither in the run's folder nor in the cache."""
+        key = self.state.get("replay_samples")
+        return find_private(self, "replay", key) if key else None
 
     @property
     def held_out(self) -> HeldOut | None:
@@ -299,7 +312,9 @@ class Run(RunFolder):
     def write_reports(self, reports: Mapping[str, Report]) -> None:
         write_json(self.folder / REPORT_FILE, report_document(reports))
 
-    def write_state(self, state: Row, held_out: HeldOut | None) -> None:
+    def write_state(self, state: Row, held_out: HeldOut | None, replay_samples: bytes | None = None) -> None:
+        if replay_samples:
+            state = state | {"replay_samples": keep_private(self, "replay", replay_samples)}
         write_json(self.folder / STATE_FILE, {"format_version": STATE_VERSION} | state)
         if held_out:
             held_out.write(self.folder)

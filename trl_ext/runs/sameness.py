@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+import torch
+
 from trl_ext.core import Json, Row
 from trl_ext.runs.run import Run
 
@@ -25,6 +27,9 @@ _NAMING_THE_DATA = re.compile(
 def option_changes(checkpoint: Run, recipe: Row, defaults: Row, *, is_base_compared: bool) -> list[str]:
     """Describe the changes that a comparison of the checkpoint's identity and its base doesn't show."""
     identity, before, now = checkpoint.identity, defaults | checkpoint.recipe_from_here, defaults | recipe
+    for options in (before, now):  # unset, these are off. Only where there is a GPU is `bf16` on.
+        off = ["replay_fraction", *([] if torch.accelerator.is_available() else ["bf16"])]
+        options |= {name: options[name] or None for name in off}
     compared = set(identity) - {"seed"}
     if identity.get("data"):
         compared |= set(filter(_NAMING_THE_DATA.fullmatch, now))

@@ -1,5 +1,6 @@
 """A run's splits: choosing their rows, preparing them, and keeping their reports."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -302,3 +303,8 @@ def stream_in(dataset: object) -> Stream | None:
 def has_weights(dataset: object) -> bool:
     stream = stream_in(dataset)
     return stream.is_weighted if stream else WEIGHTS in (getattr(dataset, "column_names", None) or ())
+
+
+def planned_steps(args: trl.SFTConfig, report: Report) -> int:
+    """Return the run's optimizer steps, or 0 if they aren't known."""
+    return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * (report.steps_per_epoch or 0))

@@ -24,7 +24,17 @@ from trl_ext.core import (
     untouched,
 )
 from trl_ext.errors import ModelError, warn
-from trl_ext.fold import AS_CONFIGURED, CheckpointLevel, Cut, Scorer, Sequences, Splitter, TokenScores
+from trl_ext.fold import (
+    AS_CONFIGURED,
+    CheckpointLevel,
+    Cut,
+    Scorer,
+    Sequences,
+    SoftBatch,
+    SoftTargets,
+    Splitter,
+    TokenScores,
+)
 from trl_ext.memory import MOST_TOKENS, MemoryPlan, is_out_of_memory
 
 T = TypeVar("T")
@@ -35,6 +45,14 @@ class Scored(NamedTuple):
     loss: Tensor
     scores: list[TokenScores]  # of each batch
     metrics: np.ndarray  # for each batch, over all ranks: its mean entropy, its accuracy and its tokens
+    replay_loss: float  # this rank's weighted KL divergence, which has its gradients and is no part of `loss`
+
+
+class _Work(NamedTuple):
+    sequences: Sequences
+    weights: np.ndarray  # in the loss, of each place
+    batches: Sequence[ModelInputs]
+    soft: SoftTargets | None = None
 
 
 class BatchBuffer(TrainerCallback):
@@ -94,24 +112,34 @@ class OptimizerStep:
         """Return what `stored_capacities` reads from a checkpoint."""
         return {"capacities": self._capacities_of_ranks}
 
-    def score(self, model: nn.Module, batches: Sequence[ModelInputs], weights: Sequence[Tensor]) -> Scored | None:
+    def score(
+        self,
+        model: nn.Module,
+        batches: Sequence[ModelInputs],
+        weights: Sequence[Tensor],
+        replayed: SoftBatch | None = None,
+    ) -> Scored | None:
         """The loss is `sum(weight * nll)`. Return None, having done nothing, if any rank's batches aren't plain."""
-        sequences = Sequences.of(batches)
+        all_batches = [*batches, replayed.inputs] if replayed else batches
+        all_weights = [*weights, replayed.weights] if replayed else weights
+        sequences = Sequences.of(all_batches)
         if on_any_rank(sequences is None) or sequences is None:
             return None
-        flat_weights = np.concatenate([nn.functional.pad(part.cpu(), (0, 1)).numpy().ravel() for part in weights])
+        flat_weights = np.concatenate([nn.functional.pad(part.cpu(), (0, 1)).numpy().ravel() for part in all_weights])
+        work = _Work(sequences, flat_weights, all_batches, replayed.targets if replayed else None)
         if self.hardware.is_sharded:
-            values = self._run_in_lockstep(model, sequences, flat_weights, batches)
+            values = self._run_in_lockstep(model, work)
         else:
             # No micro-batch waits for another rank, so each rank can repeat its own.
             has_gradients = any(weight.grad is not None for weight in self.scorer.model.parameters())
             undo = _refuse_to_repeat if has_gradients else self.scorer.model.zero_grad
             with failing_together():
-                values = self._run_until_it_fits(sequences, flat_weights, batches, undo)
+                values = self._run_until_it_fits(work, undo)
             if torch.is_grad_enabled() and is_distributed():
                 average_gradients(self.scorer.model)
-        loss = torch.tensor(-float(values[0] @ flat_weights), device=self.accelerator.device)
-        return Scored(loss, *self._by_batch(values, batches))
+        own = sum(batch["labels"].numel() for batch in batches)
+        loss = torch.tensor(-float(values[0, :own] @ flat_weights[:own]), device=self.accelerator.device)
+        return Scored(loss, *self._by_batch(values[:, :own], batches), -float(values[0, own:] @ flat_weights[own:]))
 
     def _by_batch(self, values: np.ndarray, batches: Sequence[ModelInputs]) -> tuple[list[TokenScores], np.ndarray]:
         scores, sums = [], []
@@ -150,7 +178,7 @@ class OptimizerStep:
                 )
                 reset_gradients()
                 if sequences := Sequences.of(batches):
-                    self._run_until_it_fits(sequences, np.zeros(ids.numel()), batches, reset_gradients)
+                    self._run_until_it_fits(_Work(sequences, np.zeros(ids.numel()), batches), reset_gradients)
                 del state
             except RuntimeError as error:
                 if not is_out_of_memory(error):
@@ -176,12 +204,11 @@ class OptimizerStep:
             cuts.sort(key=lambda cut: -cut.size)
         return [(cut, plan.level_for(cut.size) if plan else AS_CONFIGURED) for cut in cuts]
 
-    def _run_until_it_fits(
-        self, sequences: Sequences, weights: np.ndarray, batches: Sequence[ModelInputs], undo: Callable[[], None]
-    ) -> np.ndarray:
+    def _run_until_it_fits(self, work: _Work, undo: Callable[[], None]) -> np.ndarray:
+        sequences = work.sequences
         while True:
             try:
-                return self._run(None, sequences, weights, self._schedule(sequences, batches))
+                return self._run(None, work, self._schedule(sequences, work.batches))
             except _OutOfMemory as failure:
                 size, longest = failure.cut.size, int(sequences.lengths[failure.cut.span].max(initial=0))
             clear_device_cache(garbage_collection=True)
@@ -200,12 +227,10 @@ class OptimizerStep:
                 "more gradient checkpointing."
             )
 
-    def _run_in_lockstep(
-        self, model: nn.Module, sequences: Sequences, weights: np.ndarray, batches: Sequence[ModelInputs]
-    ) -> np.ndarray:
+    def _run_in_lockstep(self, model: nn.Module, work: _Work) -> np.ndarray:
         """Each micro-batch gathers the weights, so all ranks run equally many, at the same checkpointing levels."""
         with failing_together():
-            own = self._schedule(sequences, batches)
+            own = self._schedule(work.sequences, work.batches)
         of_ranks = from_every_rank([level for _, level in own])
         schedule = []
         for index in range(max(map(len, of_ranks))):
@@ -213,17 +238,16 @@ class OptimizerStep:
             cut = own[index][0] if index < len(own) else Cut(slice(0, 0), 0)
             schedule.append((cut, max(wanted, key=lambda level: level.slowdown)))
         try:
-            return self._run(model, sequences, weights, schedule)
+            return self._run(model, work, schedule)
         except _OutOfMemory as failure:
             raise ModelError(
                 f"A micro-batch of {failure.cut.size:,} tokens ran out of memory. The ranks of a sharded model can't "
                 "repeat it, as they are inside a collective. Set a lower memory_limit, and resume."
             ) from failure
 
-    def _run(
-        self, wrapper: nn.Module | None, sequences: Sequences, weights: np.ndarray, schedule: Schedule
-    ) -> np.ndarray:
+    def _run(self, wrapper: nn.Module | None, work: _Work, schedule: Schedule) -> np.ndarray:
         """Return the values of `MicroBatchScores` for each position of the batches."""
+        sequences, weights = work.sequences, work.weights
         features = self.scorer.image_features() if sequences.images else None
         parts = [sequences.micro_batch(cut.span) for cut, _ in schedule]
         backward_options = {"scale_wrt_gas": False} if self.hardware.is_deepspeed else {}
@@ -232,7 +256,7 @@ class OptimizerStep:
             part = parts[index]
             try:
                 with self.scorer.scoring_micro_batch(
-                    part, part.weights(weights), level, wrapper, self._around_forward, features
+                    part, part.weights(weights), level, wrapper, self._around_forward, features, work.soft
                 ) as scores:
                     if torch.is_grad_enabled():
                         self.accelerator.backward(scores.loss, **backward_options)

@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Sampler
-from transformers import TrainerState
 from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils import ModelOutput
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
@@ -34,12 +33,13 @@ from trl_ext.core import (
     ProcessingClass,
     Row,
     acting_alone,
+    chat_template_of,
     failing_together,
     is_peft_model,
     untouched,
 )
 from trl_ext.errors import IncompatibleLibrary, warn
-from trl_ext.fold import FoldOptions, Scorer, is_prompt_tuned, other_loss, takes_our_step
+from trl_ext.fold import FoldOptions, Scorer, SoftBatch, is_prompt_tuned, other_loss, takes_our_step
 from trl_ext.load import reading_options
 from trl_ext.memory import EvalMemory, Workload, keep_to, limit_of, plan_before_step_one
 from trl_ext.model import (
@@ -52,7 +52,8 @@ from trl_ext.model import (
     stop_ids_of,
     writing_weights,
 )
-from trl_ext.prepare import Prepared, differences
+from trl_ext.prepare import Prepared
+from trl_ext.replay import Predictor, ReplayPlan, replay_obstacle
 from trl_ext.runs import (
     ModelSource,
     Owner,
@@ -64,17 +65,25 @@ from trl_ext.runs import (
     hide_secrets,
     locked,
     match_token_rows,
-    option_changes,
     require_same_batches,
     run_state,
 )
 from trl_ext.training import batches, model_setup
 from trl_ext.training.collators import Collate, WithImages, WithTokenColumns, collator_for, marker_collator
-from trl_ext.training.data import EvalDatasets, Reports, TrainingData, eval_splits, has_weights, stream_in
+from trl_ext.training.data import (
+    EvalDatasets,
+    Reports,
+    TrainingData,
+    eval_splits,
+    has_weights,
+    planned_steps,
+    stream_in,
+)
 from trl_ext.training.data_mode import choose_data_mode
 from trl_ext.training.guards import AtTrainBegin, BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
 from trl_ext.training.loss import EvalLoss, SourceLosses, WeightedLoss, own_mean, recorded_scores
 from trl_ext.training.pushing import PushingTrainer
+from trl_ext.training.replaying import Replayer, replay_alone
 from trl_ext.training.resuming import ResumingTrainer
 from trl_ext.training.step import BatchBuffer, OptimizerStep, stored_capacities, syncing_at_the_last
 from trl_ext.training.trl_seams import TrlConstructor, as_sft_config, check_seams, overridden
@@ -90,6 +99,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
     model_accepts_loss_kwargs: bool
     model_wrapped: nn.Module
     _batches_take_chats = False
+    _replayer: Replayer | None = None  # from the start of a run that has samples
     _planned: tuple[ModelSource, dict[Hashable, Prepared]] | None = None  # what a plan has loaded and prepared
 
     @wraps(trl.SFTTrainer.__init__, assigned=())  # type: ignore[misc]  # for its signature
@@ -122,6 +132,8 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
         config, rows = given["args"], (given.get("train_dataset"), given.get("eval_dataset"))
         source, done = self._planned or (ModelSource(given["model"], config, given.get("processing_class")), None)
         mode = choose_data_mode(config, rows[0], given.get("data_collator"), source)
+        self._parent = source.run
+        self._borrows_template = bool(config.chat_template_path) and not chat_template_of(source.processing_class)
         constructor = TrlConstructor(given, mode, source)
         data = TrainingData(rows, config, mode, source, self.data_reports, given.get("formatting_func"), done)
         self._data = data
@@ -334,6 +346,8 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
         """Choose the step and its micro-batch sizes, and print them. Refuse a run that doesn't fit."""
         args, checkpoint, is_ours = self.args, self._claim.checkpoint, self._takes_our_step()
         workload = Workload.of(self._data.prepared_as(self.train_dataset), args)
+        if self._replayer and args.replay_fraction:
+            workload = self._replayer.plan.workload(workload, args, args.world_size)
         stored = stored_capacities(checkpoint.state.get("memory_plan") if checkpoint else None, args)
         optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
         optimizer = optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
@@ -352,6 +366,8 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
                 if not self._hardware.is_sharded and (args.device.type != "cpu" or limit_of(args)):
                     step.try_the_largest(plan, has_optimizer_state=bool(optimizer and optimizer.state))
                 self.accelerator.print(plan.line(step.largest_micro_batch(plan)))
+        if self._replayer and not checkpoint:
+            self._replayer.write_samples(self._predictor())
 
     def _eval_memory(self, rows: EvalDatasets, is_ours: bool, loss_only: bool, *, keeps_batches: bool) -> EvalMemory:
         # A subclass may return anything in place of the logits.
@@ -391,14 +407,21 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             self.optimizer.train()
         ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
         shares = self._weighted_loss.shares(due, None if tokens is None else max(float(tokens), 1) / ranks)
-        return self._our_loss(model, due, shares, self._source_losses)
+        return self._our_loss(model, due, shares, self._source_losses, *self._replayed())
 
     def _our_loss(
-        self, model: nn.Module, due: list[ModelInputs], shares: list[Tensor], sources: SourceLosses
+        self,
+        model: nn.Module,
+        due: list[ModelInputs],
+        shares: list[Tensor],
+        sources: SourceLosses,
+        replayed: SoftBatch | None = None,
     ) -> Tensor | None:
         """Return the loss, and note the metrics as TRL's `compute_loss` would for each batch."""
-        if not self._step or not (scored := self._step.score(model, due, shares)):
+        if not self._step or not (scored := self._step.score(model, due, shares, replayed)):
             return None
+        if torch.is_grad_enabled():
+            self._note_replayed(scored.replay_loss)
         metrics = self._metrics["train" if self.model.training else "eval"]
         for batch, scores, (entropy, accuracy, tokens) in zip(due, scored.scores, scored.metrics.tolist(), strict=True):
             sources.add(batch, [scores])
@@ -410,6 +433,8 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
 
     def _take_trls_steps(self, model: nn.Module, due: list[ModelInputs], tokens: Tensor | None) -> Tensor:
         """Run TRL's `training_step` on each batch. Only the last exchanges gradients."""
+        if replayed := self._replayed(self._train_batch_size):
+            self._note_replayed(replay_alone(model, replayed, self.accelerator, self.compute_loss_context_manager))
         parts = list(map(self._for_the_model, due))
         scaling: Row = {}
         # The inputs for images have no row for each row of the batch.
@@ -502,6 +527,45 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             logs.update(self._source_losses.pop_means("loss", names))
         super().log(logs, *args, **kwargs)
 
+    # Replay
+
+    def _replay_plan(self) -> ReplayPlan | None:
+        if not getattr(self.args, "replay_fraction", None):
+            return None
+        data, processing_class = self._data, self.processing_class
+        plan = ReplayPlan.of(processing_class, data.settings, data.train_rows, is_base=self._borrows_template)
+        splits = [None] if data.formatting_func else [data.train_rows, *eval_splits(data.eval_rows).values()]
+        prepared = data.prepared_as(self.train_dataset)
+        return plan.with_earlier_rows(self._parent, splits, prepared, processing_class, data.settings, self.args)
+
+    def _start_replay(self, checkpoint: Run | None) -> None:
+        """Call this before a checkpoint's weights replace the starting model's."""
+        args = self.args
+        if checkpoint and getattr(args, "replay_fraction", 0) is None:
+            args.replay_fraction = checkpoint.optimizer_options.get("replay_fraction")
+        obstacle = "prompt tuning" if is_prompt_tuned(self.model) else replay_obstacle(args, self._hardware)
+        if obstacle and getattr(args, "replay_fraction", None):
+            raise ValueError(f"Replay doesn't work with {obstacle}. Set replay_fraction=0.")
+        self.pop_callback(Replayer)
+        plan = None if obstacle else self._replay_plan()
+        self._replayer = Replayer(plan, args, planned_steps(args, self.data_reports["train"])) if plan else None
+        if self._replayer:
+            self.add_callback(self._replayer)
+        if self._replayer and checkpoint:
+            is_at_hand = self._can_run_bare and not self.state.global_step and self._recorder.began_as(checkpoint)
+            self._replayer.resume(checkpoint, self._predictor() if is_at_hand else None)
+
+    def _predictor(self) -> Predictor:
+        how = (self.args.device, self.accelerator.autocast, limit_of(self.args), self._wrapper)
+        return Predictor(self._bare_model, self._tokenizer, *how)
+
+    def _replayed(self, size: int | None = None) -> list[SoftBatch]:
+        return self._replayer.due(self.state.global_step, size) if self._replayer and self.is_in_train else []
+
+    def _note_replayed(self, loss: float) -> None:
+        if self._replayer and self._replayer.is_due(self.state.global_step):
+            self._metrics["train"]["replay_kl"].append(self._replayer.mean_divergence(self.state.global_step, loss))
+
     # Evaluating
 
     def evaluate(self, eval_dataset: EvalDatasets = None, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -589,6 +653,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             # Evaluating marks the model as prepared. It would then get no DDP wrapper, and each rank would train alone.
             model.__dict__.pop("_is_accelerate_prepared", None)
             self.model_wrapped = model
+        self._start_replay(checkpoint)
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:
         """A warm-up starts at a learning rate of 0, so a run of one step would learn nothing with one."""
@@ -667,39 +732,9 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
                     state = run_state(self._data.identity(rows), stream_in(rows), model, self.args, report)
                     state["readings"] = reading_options(self._data.train_rows)
                     state["memory_plan"] = self._step and self._step.stored_plan()
-                    run.write_state(state, self._data.held_out(is_urgent=bool(self.signals.agreed)))
+                    held_out = self._data.held_out(is_urgent=bool(self.signals.agreed))
+                    run.write_state(state, held_out, self._replayer.stored if self._replayer else None)
                 super().save_model(str(run.folder), _internal_call=True)
         self._reports.save()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-
-class PlannedTrainer(SFTTrainer):
-    """Takes over what a plan has loaded and prepared."""
-
-    def __init__(self, source: ModelSource, done: dict[Hashable, Prepared], **arguments: Any) -> None:
-        self._planned = (source, done)
-        super().__init__(source.run.name, **arguments)
-
-    def differences_from(self, checkpoint: Run, recipe: Row, defaults: Row) -> list[str]:
-        """Say what makes this another run than the checkpoint's: its base, its data, or an option of the `recipe`."""
-        stored, record = checkpoint.identity, checkpoint.record
-        now = self._data.identity(self.train_dataset) | self._data.settings.inherited(stored)  # as resuming would
-        found = differences(stored, now) if stored else ["it doesn't record its data"]
-        if not found and (before := checkpoint.held_out) and before.digests != self._data.held_out().digests:
-            found.append("the held-out rows changed")
-        if not self._recorder.began_as(checkpoint):
-            found.append("the base model changed")
-        # Quantizing hides a small difference between two bases.
-        is_base_compared = bool(
-            self._can_run_bare and record and record.fingerprint and record.fingerprint.untrained
-        ) and not (record and record.quantization)
-        return found + option_changes(checkpoint, recipe, defaults, is_base_compared=is_base_compared)
-
-    def take_up(self, run: Run) -> None:
-        """Become the trainer that saved the run, to do what comes after training."""
-        self._get_ready(run)
-        self._load_from_checkpoint(run.name)
-        self.state = TrainerState(**run.trainer_state)
-        self.state.init_training_references(self, self.state.max_steps, self.state.num_train_epochs, None)
-        self._owner.take_over(run.folder)

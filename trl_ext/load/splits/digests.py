@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,19 @@ import pyarrow.compute as pc
 import xxhash
 from datasets import Dataset
 
-from trl_ext.core import IGNORE, Json, Row, Settings, as_json, column_names, mask_columns, python_rows, read_batches
+from trl_ext.core import (
+    BATCH_ROWS,
+    IGNORE,
+    AnyDataset,
+    Json,
+    Row,
+    Settings,
+    as_json,
+    column_names,
+    mask_columns,
+    python_rows,
+    read_batches,
+)
 from trl_ext.dialects import IMAGE_COLUMNS, SYSTEM_ROLES, Chat, RowReader, Text, images_of, listed_images
 from trl_ext.errors import BadRow
 from trl_ext.images import inspect_image
@@ -50,11 +63,50 @@ def image_paths(dataset: Dataset, settings: Settings) -> list[str]:
     return sorted({path for paths in of_rows for path in paths or ()})
 
 
-def _of_each_row(function: Callable[[Chat | Text], T], dataset: Dataset, settings: Settings) -> Iterator[T | None]:
+class Exchange(NamedTuple):
+    """Digests of an answer and of what the user has said before it, whatever their case and spacing."""
+
+    prompt: int
+    answer: int
+
+
+def row_exchanges(dataset: Dataset, settings: Settings) -> Iterator[list[Exchange] | None]:
+    """Return each row's exchanges. Plain text has none, and None stands for a row that can't be read."""
+    return _of_each_row(_exchanges, dataset, settings)
+
+
+def readable_rows(dataset: AnyDataset, settings: Settings) -> Iterator[Chat | Text | None]:
+    """Read each row of a dataset, or a stream's first rows. None stands for a row that can't be read."""
+    if not isinstance(dataset, Dataset):
+        return islice(_of_each_row(lambda row: row, dataset, settings), BATCH_ROWS)
+    return _of_each_row(lambda row: row, dataset, settings)
+
+
+def _exchanges(row: Chat | Text) -> list[Exchange]:
+    def loosely(content: Json, before: int = 0) -> int:
+        return _digest(" ".join(content.casefold().split()) if isinstance(content, str) else content, before)
+
+    if isinstance(row, Text):
+        if not row.prompt_length:
+            return []
+        prompt, answer = row.text[: row.prompt_length], row.text[row.prompt_length :]
+        return [Exchange(_with_images(loosely(prompt), row.images), loosely(answer))]
+    exchanges, prompt_digest = [], 0
+    for message in row.messages:
+        content = message.get("content", "")
+        if message["role"] == "assistant":
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            exchanges.append(Exchange(prompt_digest, loosely(content, _digest(calls) if calls else 0)))
+        elif message["role"] not in SYSTEM_ROLES:
+            prompt_digest = _with_images(loosely(content, prompt_digest), message.get("images") or ())
+    return exchanges
+
+
+def _of_each_row(function: Callable[[Chat | Text], T], dataset: AnyDataset, settings: Settings) -> Iterator[T | None]:
     names = column_names(dataset)
     reader = RowReader(names, settings, scope_of(dataset, settings, names))
     if not reader.shapes:
-        yield from [None] * len(dataset)
+        yield from [None] * len(dataset) if isinstance(dataset, Dataset) else ()
         return
     for batch in read_batches(dataset, [name for name in names if name in reader.columns]):
         for row in python_rows(batch):

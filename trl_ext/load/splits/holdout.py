@@ -1,6 +1,6 @@
 """Hold evaluation rows out of the training data, so that no held-out answer is also trained."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -14,13 +14,13 @@ from trl_ext.errors import DataError
 from trl_ext.load.loaded import loadings_of
 from trl_ext.load.origin import origin_of, select_rows, with_origin
 from trl_ext.load.scope import finished_shape
-from trl_ext.load.splits.digests import Formatter, Keys, row_keys
+from trl_ext.load.splits.digests import Formatter, Keys, row_exchanges, row_keys
 from trl_ext.load.splits.seen import Seen, note_keys
 from trl_ext.load.splits.split_column import not_split_columns, split_by_column
 
 
 class NothingToHoldOut(DataError):
-    """The model was trained on each row that was drawn."""
+    """No row qualifies, or the model was trained on each that was drawn."""
 
 
 def training_and_held_out(
@@ -80,6 +80,9 @@ def hold_out(
         order = np.lexsort((_ranks(keys, groups, settings.seed), ~np.isin(firsts, groups[was_held_out])))
         if not seen.is_whole and 2 * was_held_out.sum() > len(seen.held_out):
             is_seen |= ~was_held_out  # this is that run's data, of which only these are known to be untrained
+    if settings.hold_out_by == "shared_answer":
+        unfit = {*prefix_rows, *groups[is_seen].tolist()}
+        order = _with_shared_answers(order, firsts, groups, _last_answers(dataset, settings), unfit)
     chosen, room = [], count
     for group in order.tolist():
         if sizes[group] <= room and firsts[group] not in prefix_rows:
@@ -87,7 +90,7 @@ def hold_out(
             if not (room := room - sizes[group]):
                 break
     if not chosen:
-        among = np.arange(len(firsts)) if settings.legacy_hold_out else order
+        among = np.sort(order) if settings.legacy_hold_out else order
         chosen = [among[np.where(np.isin(firsts, list(prefix_rows)), size, sizes)[among].argmin()]]
     is_held_out = np.isin(groups, np.setdiff1d(firsts[chosen], groups[is_seen]))
     if not is_held_out.any():
@@ -99,6 +102,33 @@ def hold_out(
     training.origin.has_hold_out, training.origin.held_out = True, None
     note_keys(training, compress(keys, (~is_held_out).tolist()), settings, formatting_func)
     return training, select_rows(dataset, np.flatnonzero(is_held_out), keep_skipped=False)
+
+
+def _last_answers(dataset: Dataset, settings: Settings) -> list[int | None]:
+    return [exchanges[-1].answer if exchanges else None for exchanges in row_exchanges(dataset, settings)]
+
+
+def _with_shared_answers(
+    order: np.ndarray, firsts: np.ndarray, groups: np.ndarray, answers: list[int | None], unfit: set[int]
+) -> np.ndarray:
+    """Keep of `order` the groups that leave at least half of each of their answers' groups to train on.
+
+    Each answer gives up one group before any gives up a second.
+    """
+    of_group: dict[int, set[int | None]] = defaultdict(set)
+    for first, answer in zip(groups.tolist(), answers, strict=True):
+        of_group[first].add(answer)
+    total = Counter(answer for own in of_group.values() for answer in own if answer is not None)
+    taken: Counter[int | None] = Counter()
+    turns = {}
+    for group in order.tolist():
+        own = of_group[firsts[group]]
+        if firsts[group] not in unfit and all(a is not None and 2 * (taken[a] + 1) <= total[a] for a in own):
+            taken.update(own)
+            turns[group] = max(taken[answer] for answer in own)
+    if not turns:
+        raise NothingToHoldOut("No untrained row shares its answer with another prompt's. Unset hold_out_by.")
+    return np.array(sorted(turns, key=turns.__getitem__))
 
 
 def _ranks(keys: Sequence[Keys | None], groups: np.ndarray, seed: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from datasets import Dataset
 
-from trl_ext.core import Settings
+from trl_ext.core import Row, Settings
 from trl_ext.errors import warn
 from trl_ext.load.origin import origin_of, select_rows
 from trl_ext.load.splits.digests import Formatter, Keys, row_digests, row_keys
@@ -74,4 +74,5 @@ def note_keys(rows: Dataset, keys: Iterable[Keys | None], settings: Settings, fo
 
 def _reading(settings: Settings, formatting_func: Formatter) -> object:
     """Leave out the settings that are chosen once the rows have been read."""
-    return replace(settings, context=None, prompt_as_chat=None, eval_fraction=None), formatting_func
+    chosen_later: Row = dict.fromkeys(("context", "prompt_as_chat", "eval_fraction", "chat_template_kwargs"))
+    return replace(settings, **chosen_later), formatting_func

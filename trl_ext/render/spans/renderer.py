@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -92,7 +92,7 @@ class Renderer:
                 continue
             loss_on = loss_on or self.loss_on(row)
             if isinstance(row, Chat) and not row.left_out and options != {}:
-                options = in_common(options, self._renderer_for(row).grammar.template.kwargs)
+                options = in_common(options, self.template_options(row))
             if isinstance(row, Chat) and any(map(self._may_be_redone, outcome)):
                 texts.long_chats[index] = row
             is_plain = isinstance(row, Text) or (row.is_plain and not row.documents)
@@ -182,7 +182,25 @@ class Renderer:
         return [example._replace(images=images[:count]) for example, count in zip(examples, counts, strict=True)]
 
     def _variant(self, chat: Chat, kwargs: Row | None) -> ChatRenderer:
+        if self.settings.chat_template_kwargs:
+            given = {name: value for name, value in (kwargs or {}).items() if value is not None}
+            kwargs = self.settings.chat_template_kwargs | given
         return self._chat_renderer(bool(chat.tools), json.dumps(kwargs, default=str) if kwargs else "{}")
+
+    def template_options(self, chat: Chat) -> Row:
+        """Return the `chat_template_kwargs` under which a chat is trained."""
+        return self._renderer_for(chat).grammar.template.kwargs
+
+    def thinking_switched_off(self, rows: Iterable[Chat | Text | None]) -> Row:
+        """Return the options that turn thinking off, if it is on for a chat among `rows` that has no reasoning."""
+        with suppress(DataError, BadRow):
+            template = self._chat_renderer(False, "{}").grammar.template
+            off = dict.fromkeys(self._switches(template.jinja, False), False)
+            if off and template.with_options(off).first_prompt() != template.first_prompt():
+                chats = (row for row in rows if isinstance(row, Chat) and not row.left_out)
+                if any(all(self.template_options(chat).get(name) is None for name in off) for chat in chats):
+                    return off
+        return {}
 
     def _renderer_for(self, chat: Chat) -> ChatRenderer:
         """Return a chat's renderer, with thinking on if the row has reasoning and doesn't set that switch itself."""

@@ -1,0 +1,9 @@
+"""Replay: hold a model to its own first predictions on unrelated prompts, and measure how far it has drifted there."""
+
+from trl_ext.replay.drift import Drift, Unrelated, drift_of
+from trl_ext.replay.forms import ChatForms
+from trl_ext.replay.habits import shared_habit
+from trl_ext.replay.plan import ReplayPlan, replay_obstacle
+from trl_ext.replay.predictor import Predictor
+from trl_ext.replay.samples import Pools, Sample
+from trl_ext.replay.writing import Writer

@@ -1,0 +1,41 @@
+"""How far a model has moved from its starting model, on samples that were never replayed."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+
+from trl_ext.replay.predictor import Draws, Predictor
+from trl_ext.replay.samples import Sample
+
+_SHOWN = 2
+
+
+class Unrelated(NamedTuple):
+    """A question that the starting model wrote, with the start of each model's answer."""
+
+    question: str
+    before: str
+    after: str
+
+
+class Drift(NamedTuple):
+    per_token: float  # KL(starting model || model), in nats
+    samples: int
+    examples: list[Unrelated]
+
+
+def drift_of(predictor: Predictor, samples: Sequence[Sample], stops: Collection[int]) -> Drift:
+    """Every rank must call this."""
+    tokenizer, shown = predictor.tokenizer, samples[:_SHOWN]
+
+    def text(tokens: list[int]) -> str:
+        return tokenizer.decode(tokens[:-1]) if tokens[-1] in stops else f"{tokenizer.decode(tokens)}…"
+
+    prompts = [sample.ids[: sample.scored[0]].tolist() for sample in shown]
+    greedy = Draws(torch.zeros(len(shown), max(len(sample.scored) for sample in samples)))
+    examples = [
+        Unrelated(tokenizer.decode(sample.question), text(sample.ids[sample.scored].tolist()), text(answer))
+        for sample, answer in zip(shown, predictor.write(prompts, stops, greedy), strict=True)
+    ]
+    return Drift(predictor.drift(samples), len(samples), examples)
