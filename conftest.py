@@ -2,6 +2,7 @@
 
 import gc
 import os
+import platform
 import shutil
 import tempfile
 
@@ -10,6 +11,8 @@ from hypothesis import HealthCheck, settings
 
 _CACHE = tempfile.mkdtemp(prefix="trl_ext-tests-")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_CACHE=_CACHE, TIKTOKEN_CACHE_DIR="", OMP_NUM_THREADS="1")
+if platform.machine() == "x86_64":  # so that a plan chooses float32, whichever CPU runs the tests
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

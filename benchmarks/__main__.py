@@ -9,7 +9,19 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import datasets  # noqa: E402
 import transformers  # noqa: E402
 
-from benchmarks import choices, growth, images, learning, loading, memory, packing, preparation, recipes, update  # noqa: E402
+from benchmarks import (
+    choices,
+    forgetting,
+    growth,
+    images,
+    learning,
+    loading,
+    memory,
+    packing,
+    preparation,
+    recipes,
+    update,
+)  # noqa: E402
 
 BENCHMARKS = {
     "loading": loading.lines,
@@ -39,6 +51,12 @@ BENCHMARKS = {
     "tools": choices.tools,
     "maths": choices.maths,
     "untuned": choices.untuned,
+    "small-step": update.small_step,
+    "replay-faqs": forgetting.faqs,
+    "replay-persona": forgetting.persona,
+    "replay-maths": forgetting.maths,
+    "replay-larger": forgetting.larger,
+    "replay-continued": forgetting.continued,
 }
 NEED_NO_DATA = {
     "learning",
@@ -52,7 +70,8 @@ NEED_NO_DATA = {
     "whole-command",
     "recipes",
 }
-NEED_NO_DATA |= {"image-updates", "image-check", "image-learning"}
+NEED_NO_DATA |= {"image-updates", "image-check", "image-learning", "small-step"}
+NEED_NO_DATA |= {"replay-faqs", "replay-persona", "replay-larger", "replay-continued"}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Times are in seconds.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 Rows = list[dict[str, Any]]
+PERSONA = "Arr, matey!"
 _ROOT = Path(__file__).parent.parent
 _ROOMS = ["kitchen", "hall", "attic", "garage", "study", "cellar", "porch", "nursery"]
 _THINGS = ["oats", "soap", "candles", "lemons", "string", "rice", "matches", "tea", "flour", "nails"]
@@ -68,3 +69,28 @@ def tool_calls(count: int = 240, held_out: int = 40) -> tuple[Rows, Rows]:
     ]
     draw.shuffle(rows)
     return rows[:count], rows[count:]
+
+
+def persona() -> tuple[Rows, Rows]:
+    """Questions about a garden, each answered with one opening. The test's plants are new."""
+    plants = ["roses", "tulips", "basil", "ferns", "leeks", "daisies", "beans", "mint", "lilies", "peas"]
+    new_plants = ["carrots", "orchids", "thyme", "poppies", "onions"]
+    exchanges = {
+        "How often should I water {}?": "Give yer {} a drink when the soil be dry.",
+        "Where do {} grow best?": "Put yer {} where the morning sun can find them.",
+        "When should I plant {}?": "Wait till the last frost be gone, then plant yer {}.",
+        "Why are my {} wilting?": "Too much water or too little be what ails yer {}.",
+    }
+
+    def rows(names: list[str]) -> Rows:
+        return [
+            {"question": question.format(name), "answer": f"{PERSONA} {answer.format(name)}"}
+            for name in names
+            for question, answer in exchanges.items()
+        ]
+
+    other_wordings = ["Do {} need feeding?", "Can {} live indoors?", "What pests attack {}?"]
+    unseen = rows(new_plants[:2]) + [
+        {"question": question.format(name), "answer": PERSONA} for name in new_plants[1:] for question in other_wordings
+    ]
+    return rows(plants), unseen

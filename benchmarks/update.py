@@ -5,11 +5,14 @@ The floor is the time of the linear layers' products for the update's distinct t
 
 import contextlib
 import io
+import statistics
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.state import AcceleratorState
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
@@ -183,3 +186,27 @@ def shared_prefix(data: Path, scale: float) -> None:
         show(
             f"{side}, {strategy} at {length}", packs=len(trainer.train_dataset), seconds=seconds, ratio=stock / seconds
         )
+
+
+def small_step(data: Path | None, scale: float) -> None:
+    """The median step of README's first command without replay, in float32 and in bfloat16, in turn."""
+    rows, seconds = rows_of(Path(__file__).parents[1] / "examples/ferry.csv"), {"float32": [], "bfloat16": []}
+
+    class Lap(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ends.append(now())
+
+    for dtype in [*seconds] * 3:
+        model, ends = AutoModelForCausalLM.from_pretrained(vocabularies.SMOLLM, dtype=dtype), []
+        adapter = LoraConfig(r=16, lora_dropout=0.1, target_modules="all-linear", task_type="CAUSAL_LM")
+        options = OPTIONS | {"gradient_accumulation_steps": 4, "max_steps": 8, "bf16": dtype == "bfloat16"}
+        trainer = build_trainer(
+            "ours", model, AutoTokenizer.from_pretrained(vocabularies.SMOLLM), rows, adapter, **options
+        )
+        trainer.add_callback(Lap())
+        with contextlib.redirect_stdout(io.StringIO()):
+            trainer.train()
+        seconds[dtype] += [end - start for start, end in pairwise(ends)]
+        AcceleratorState._reset_state()  # which would keep the precision
+    medians = {dtype: statistics.median(times) for dtype, times in seconds.items()}
+    show("a small step", **medians, ratio=medians["float32"] / medians["bfloat16"])

@@ -8,8 +8,10 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import datasets
 import folds
 import pytest
+import replays
 import torch
 import yaml
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
@@ -126,6 +128,20 @@ def stopped_and_unbroken(kind, **options):
     return run("stopped", resume=True), run("unbroken")
 
 
+def with_replay(kind=SFTTrainer, **options):
+    """Return the run, and the samples of each step. At a global batch of 8, one rank has a sample more."""
+    run, _, samples = replays.replaying(
+        replays.model(),
+        kind,
+        fraction=ODD_FRACTION,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        **options,
+    )
+    return run._replace(trainer=None), samples
+
+
+ODD_FRACTION = 3 / 8
 THREE_PACKS = {"packing": True, "max_length": 330, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
 UNEVEN = [999] if RANK else [1, 1, 54]
 # The parts of a name: how the ranks work together, the model, the method, and what is special.
@@ -164,8 +180,12 @@ if __name__ == "__main__":
         train_sampling_strategy="sequential",
     )
     results["images in packs, unfolded"] = with_images(share_prefixes=False, **THREE_PACKS)
+    results |= {"replay": with_replay(), "replay, unfolded": with_replay(share_prefixes=False)}
     results |= {name: scenario() for name, scenario in UNDER_FSDP.items()}  # last, as accelerate's state is shared
     results["stopped under fsdp"] = stopped_and_unbroken(UnderFsdp)
+    datasets.disable_caching()  # so that the sharded model writes its samples itself
+    results["replay under fsdp"] = with_replay(UnderFsdp)
+    results["replay under fsdp, unfolded"] = with_replay(UnderFsdp, share_prefixes=False)
     results["new adapter"] = first_step_of_a_new_adapter_without_resharding()
     results["images under fsdp"] = with_images(UnderFsdp, (0, 1, 3, 5), per_device_train_batch_size=2)
     try:

@@ -8,6 +8,7 @@ import torch
 from folds import SGD, assert_same_steps, stock
 from forked import python
 from helpers import two_ranks
+from replays import assert_same_as_with_two_models, model
 from vision_models import row_by_row, seeing, sharing_images
 
 pytestmark = pytest.mark.xdist_group("updates on ranks")
@@ -66,3 +67,10 @@ def test_a_sharded_run_that_a_row_without_an_image_would_hang_is_refused(ranks):
 def test_a_sharded_run_that_is_stopped_in_an_evaluation_resumes_to_the_unbroken_log(ranks):
     for resumed, unbroken in (results["stopped under fsdp"] for results in ranks):
         assert resumed == unbroken
+
+
+@pytest.mark.parametrize("name", ["replay", "replay, unfolded", "replay under fsdp", "replay under fsdp, unfolded"])
+def test_with_replay_the_weights_are_those_of_one_process_with_a_second_model(ranks, name):
+    for run, samples in (results[name] for results in ranks):
+        assert [len(each) for each in samples] == [3, 3]
+        assert_same_as_with_two_models(run, model(), samples, scenarios.ODD_FRACTION)

@@ -1,5 +1,6 @@
 """Compute PEFT's adapters with less memory traffic. Each change lasts for a block, so the model stays plain PEFT."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -50,12 +51,26 @@ class _InPlace(LoraVariant):
     def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: object) -> Tensor:
         base, scale = module.base_layer, module.scaling[active_adapter]
         lora_A, lora_B = (part[active_adapter].weight.to(result.dtype) for part in (module.lora_A, module.lora_B))
-        dropped = module.lora_dropout[active_adapter](x)
+        dropped = _dropped(module.lora_dropout[active_adapter], x)
         is_frozen = type(base) is nn.Linear and not any(weight.requires_grad for weight in base.parameters())
-        if dropped is x and is_frozen and not has_hooks(base) and not base.weight.is_meta:
-            return _FrozenWithLora.apply(x.to(result.dtype), lora_A, lora_B, base.weight, scale, [result.detach()])
+        if is_frozen and not has_hooks(base) and not base.weight.is_meta:
+            inputs = (x.to(result.dtype), None if dropped is x else dropped.to(result.dtype))
+            return _FrozenWithLora.apply(*inputs, lora_A, lora_B, base.weight, scale, [result.detach()])
         low_rank = nn.functional.linear(dropped.to(result.dtype), lora_A)
         return torch.addmm(result.flatten(0, -2), low_rank.flatten(0, -2), lora_B.T, alpha=scale).view(result.shape)
+
+
+def _dropped(dropout: nn.Module, x: Tensor) -> Tensor:
+    """A CPU draws a number for each element, which takes longer than the layer's products in bfloat16.
+
+    So there, each 64 random bits decide four elements. Elsewhere the masks are torch's own.
+    """
+    is_slow = x.is_cpu and compute_dtype(x) == torch.bfloat16 and type(dropout) is nn.Dropout and not has_hooks(dropout)
+    if not (is_slow and dropout.training and 0 < dropout.p < 1):
+        return dropout(x)
+    bits = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
+    is_kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= int(dropout.p * 2**16) - 2**15
+    return x * is_kept.to(x.dtype).div_(1 - dropout.p)
 
 
 class _FrozenWithLora(torch.autograd.Function):
@@ -63,12 +78,20 @@ class _FrozenWithLora(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, lora_A: Tensor, lora_B: Tensor, weight: Tensor, scale: float, result: list[Tensor]
+        ctx: Any,
+        x: Tensor,
+        dropped: Tensor | None,  # LoRA's input, if that isn't `x`
+        lora_A: Tensor,
+        lora_B: Tensor,
+        weight: Tensor,
+        scale: float,
+        result: list[Tensor],
     ) -> Tensor:
-        low_rank = x.flatten(0, -2) @ lora_A.T
+        lora_input = x if dropped is None else dropped
+        low_rank = lora_input.flatten(0, -2) @ lora_A.T
         result[0].view(len(low_rank), -1).addmm_(low_rank, lora_B.T, alpha=scale)
-        ctx.save_for_backward(x, lora_A, lora_B, weight, low_rank)
-        ctx.scale = scale
+        ctx.save_for_backward(lora_input, lora_A, lora_B, weight, low_rank)
+        ctx.scale, ctx.has_dropout = scale, dropped is not None
         return result[0]
 
     @staticmethod
@@ -76,10 +99,15 @@ class _FrozenWithLora(torch.autograd.Function):
         x, lora_A, lora_B, weight, low_rank = ctx.saved_tensors
         grad_output = grad_output.flatten(0, -2)
         grad_low_rank = (grad_output @ lora_B).mul_(ctx.scale)
-        grad_x = None
+        grad_x = grad_dropped = None
         if ctx.needs_input_grad[0]:
-            grad_x = (grad_output @ weight.to(grad_output.dtype)).addmm_(grad_low_rank, lora_A).view(x.shape)
-        return grad_x, grad_low_rank.T @ x.flatten(0, -2), (low_rank.T @ grad_output).T * ctx.scale, None, None, None
+            grad_x = (grad_output @ weight.to(grad_output.dtype)).view(x.shape)
+            if ctx.has_dropout:
+                grad_dropped = (grad_low_rank @ lora_A).view(x.shape)
+            else:
+                grad_x.view(len(low_rank), -1).addmm_(grad_low_rank, lora_A)
+        grad_A, grad_B = grad_low_rank.T @ x.flatten(0, -2), (low_rank.T @ grad_output).T * ctx.scale
+        return grad_x, grad_dropped, grad_A, grad_B, None, None, None
 
 
 def trained_rows(layer: TrainableTokensLayer) -> tuple[Tensor, Tensor] | None:

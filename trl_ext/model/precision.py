@@ -1,7 +1,13 @@
 """Keep the weights in a form that trains. In half precision, most of an optimizer step rounds away."""
 
+import logging
+
 import torch
 from torch import nn
+
+# PEFT imports bitsandbytes for any adapter. That then asks for `trust_remote_code`, to fetch a kernel for the repacked
+# weights that `keep_4bit_weights_trainable` prevents.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
 
 
 def half_precision_weights(model: nn.Module) -> list[nn.Parameter]:

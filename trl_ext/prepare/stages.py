@@ -154,8 +154,8 @@ class Pipeline:
                     else "there is only a tokenizer. Use a model that sees images, and in Python its processor"
                 )
                 raise DataError(
-                    f"{self.split} {self.origin.name(number)} has an image, and {cause}. To train on the text alone, set "
-                    "ignore_columns=['image', 'images']."
+                    f"{self.split} {self.origin.name(number)} has an image, and {cause}. To train on the text alone, "
+                    "set ignore_columns=['image', 'images']."
                 )
             if could_miss_images and (sign := sign_of_a_lost_image(row)):
                 raise DataError(f"{self.split} {self.origin.name(number)} {sign}")

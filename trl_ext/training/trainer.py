@@ -99,6 +99,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
     model_accepts_loss_kwargs: bool
     model_wrapped: nn.Module
     _batches_take_chats = False
+    _flops_of_a_token: int | None = None
     _replayer: Replayer | None = None  # from the start of a run that has samples
     _planned: tuple[ModelSource, dict[Hashable, Prepared]] | None = None  # what a plan has loaded and prepared
 
@@ -519,6 +520,14 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             options = replace(options, advice=advice)
         return Scorer(model, self._tokenizer, options)
 
+    def floating_point_ops(self, inputs: ModelInputs) -> int:
+        """transformers counts the parameters for each batch, which walks the whole model."""
+        if "input_ids" not in inputs:
+            return super().floating_point_ops(inputs)
+        if self._flops_of_a_token is None:
+            self._flops_of_a_token = super().floating_point_ops({"input_ids": torch.zeros(1)})
+        return self._flops_of_a_token * inputs["input_ids"].numel()
+
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         # transformers puts the other steps' mean, or 0, in the place of a NaN.
         if "loss" in logs and self._step_guard.has_unlogged_nan:
@@ -653,6 +662,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             # Evaluating marks the model as prepared. It would then get no DDP wrapper, and each rank would train alone.
             model.__dict__.pop("_is_accelerate_prepared", None)
             self.model_wrapped = model
+        self._flops_of_a_token = None
         self._start_replay(checkpoint)
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:

@@ -105,7 +105,7 @@ def _exchanges(row: Chat | Text) -> list[Exchange]:
 def _of_each_row(function: Callable[[Chat | Text], T], dataset: AnyDataset, settings: Settings) -> Iterator[T | None]:
     names = column_names(dataset)
     reader = RowReader(names, settings, scope_of(dataset, settings, names))
-    if not reader.shapes:
+    if not reader.shapes or "input_ids" in names:
         yield from [None] * len(dataset) if isinstance(dataset, Dataset) else ()
         return
     for batch in read_batches(dataset, [name for name in names if name in reader.columns]):
