@@ -52,6 +52,7 @@ BENCHMARKS = {
     "maths": choices.maths,
     "untuned": choices.untuned,
     "small-step": update.small_step,
+    "quickstart": forgetting.quickstart,
     "replay-faqs": forgetting.faqs,
     "replay-persona": forgetting.persona,
     "replay-maths": forgetting.maths,
@@ -71,7 +72,7 @@ NEED_NO_DATA = {
     "recipes",
 }
 NEED_NO_DATA |= {"image-updates", "image-check", "image-learning", "small-step"}
-NEED_NO_DATA |= {"replay-faqs", "replay-persona", "replay-larger", "replay-continued"}
+NEED_NO_DATA |= {"quickstart", "replay-faqs", "replay-persona", "replay-larger", "replay-continued"}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Times are in seconds.")

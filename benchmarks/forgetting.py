@@ -3,8 +3,13 @@
 import contextlib
 import io
 import json
+import os
+import re
 import statistics
+import subprocess
+import sys
 import tempfile
+import time
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
@@ -20,6 +25,7 @@ from benchmarks import tasks
 from benchmarks.common import gsm8k, show, timed, vocabularies
 
 UNRELATED = (Path(__file__).parent / "unrelated.txt").read_text().splitlines()  # model-written
+FERRY = re.compile(r"ferry|crowns|deck|Pier|Gull|kiosk|[Ss]ailing|travel free|[Bb]oat|ticket")
 SEEDS = (0, 1, 2)
 
 
@@ -38,9 +44,9 @@ class Judge:
         chat = [{"role": "user", "content": question}]
         return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
 
-    def answers(self, model: Any, questions: list[str]) -> list[str]:
+    def answers(self, model: Any, questions: list[str], room: int = 32) -> list[str]:
         inputs = self.tokenizer(list(map(self.prompt, questions)), padding=True, return_tensors="pt")
-        written = model.generate(**inputs, max_new_tokens=32, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+        written = model.generate(**inputs, max_new_tokens=room, do_sample=False)[:, inputs["input_ids"].shape[1] :]
         return self.tokenizer.batch_decode(written, skip_special_tokens=True)
 
     @torch.no_grad()
@@ -64,11 +70,13 @@ judge_of = cache(Judge)
 
 
 def train(model: Any, rows: tasks.Rows, folder: Path, **options: Any) -> tuple[trl_ext.Run, float]:
-    """Return the run and its seconds, from reading the data to the verdict."""
+    """Return the run and its CPU seconds, from reading the data to the verdict."""
     folder.mkdir()
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     with contextlib.redirect_stdout(io.StringIO()):
-        return timed(lambda: trl_ext.train(model, folder / "rows.jsonl", output_dir=folder / "run", **options))[::-1]
+        start = time.process_time()
+        run = trl_ext.train(model, folder / "rows.jsonl", output_dir=folder / "run", **options)
+    return run, time.process_time() - start
 
 
 @contextlib.contextmanager
@@ -91,7 +99,7 @@ def compare(
     rows: tuple[tasks.Rows, tasks.Rows],
     model: str = vocabularies.SMOLLM,
     seeds: tuple[int, ...] = SEEDS,
-    samples: int = 96,
+    samples: int = 160,
     is_right: Any = str.__eq__,
     **options: Any,
 ) -> None:
@@ -100,17 +108,19 @@ def compare(
     before, figures = judge.loss(judge.load(model), test), defaultdict(list)
     cache_samples(model, training, samples)
     for seed in seeds:
-        for fraction in (0, 0.25):
+        for fraction in (0, 0.5):
             with scratch() as folder:
                 run, seconds = train(
                     model, training, folder / "a", seed=seed, replay_fraction=fraction, eval_fraction=0, **options
                 )
                 tuned = judge.load(model, run)
             answers = judge.answers(tuned, [row["question"] for row in test]) if is_right else []
+            unrelated = judge.answers(tuned, UNRELATED) if name == "ferry" else []
             found = {
                 "drift": judge.drift(tuned),
                 "fall": before - judge.loss(tuned, test),
                 "right": sum(is_right(answer, row["answer"]) for answer, row in zip(answers, test, strict=False)),
+                "of_the_ferry": sum(bool(FERRY.search(each)) for each in unrelated),
                 "seconds": seconds,
             }
             show(f"{name}, seed {seed}, replay {fraction}", **found)
@@ -171,3 +181,18 @@ def continued(data: Path | None, scale: float) -> None:
         report("first run", parent)
         for name, options in {"continued": {}, "continued, replay 0": {"replay_fraction": 0}}.items():
             report(name, train(parent, new, folder / name, **options)[0])
+
+
+def quickstart(data: Path | None, scale: float) -> None:
+    """Time README's first command with an empty cache, and ask its export the unrelated questions."""
+    with scratch() as folder:
+        ferry, run = Path(__file__).parents[1] / "examples/ferry.csv", folder / "run"
+        command = [sys.executable, "-m", "trl_ext", "train", vocabularies.SMOLLM, ferry, "--output_dir", run]
+        environment = os.environ | {"HF_DATASETS_CACHE": str(folder / "cache")}
+        seconds, _ = timed(lambda: subprocess.run(command, env=environment, check=True))
+        print(trl_ext.export(run, folder / "export"))
+        judge, export = judge_of(vocabularies.SMOLLM), AutoModelForCausalLM.from_pretrained(folder / "export")
+        answers = judge.answers(export, UNRELATED, 64)
+    for question, answer in zip(UNRELATED, answers, strict=True):
+        print(f"{question} -> {answer!r}")
+    show("README's first command", seconds=seconds, of_the_ferry=sum(bool(FERRY.search(each)) for each in answers))

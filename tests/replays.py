@@ -67,7 +67,7 @@ def with_two_models(start, samples_of_steps, data_loss=None, fraction=FRACTION):
     for samples in samples_of_steps:
         loss = (data_loss or _loss_of_the_rows)(model)
         kl = sum(divergence(start, model, sample) for sample in samples) / len(samples)
-        (loss + fraction * kl).backward()
+        (loss + fraction / 2 * kl).backward()
         torch.optim.SGD([w for w in model.parameters() if w.requires_grad], RATE).step()
         model.zero_grad()
         logs.append((loss.item(), kl.item()))

@@ -66,7 +66,7 @@ def test_a_habit_is_what_nearly_all_answers_share(answers, habit):
 
 def test_replay_is_on_for_facts_and_off_for_a_persona_and_the_plan_says_why(base):
     plan = trl_ext.plan(base, faq())
-    assert plan.config.replay_fraction == 0.25
+    assert plan.config.replay_fraction == 0.5
     assert "stay as it was on unrelated prompts. --replay_fraction 0 changes it everywhere" in repr(plan)
     persona = faq(pairs=[(f"Q{n}?", f"Arr! {fact}") for n, fact in enumerate(FACTS)])
     for options in ({}, {"packing": True}, {"dataset_streaming": True, "max_steps": 2}):
@@ -185,13 +185,13 @@ def test_the_plan_says_if_the_parents_rows_cant_be_found(parent, change):
 def test_a_habit_that_the_parent_has_learned_is_no_reason_to_forget_its_rows(base, parent):
     old, new = ([(f"{start}{n}?", json.dumps({"n": n})) for n in range(5)] for start in "AB")
     extractor = trl_ext.train(base, faq("old.csv", old), output_dir="extractor", **QUICK)
-    assert trl_ext.plan(extractor, faq("new.csv", new)).config.replay_fraction == 0.25
+    assert trl_ext.plan(extractor, faq("new.csv", new)).config.replay_fraction == 0.5
     assert trl_ext.plan(parent, "new.csv").config.replay_fraction == 0
 
 
 def test_the_recipe_repeats_a_run_with_replay(base):
     trl_ext.train(base, faq(), output_dir="first", **QUICK)
-    assert yaml.safe_load(Path("first/trl_ext_config.yaml").read_text())["replay_fraction"] == 0.25
+    assert yaml.safe_load(Path("first/trl_ext_config.yaml").read_text())["replay_fraction"] == 0.5
     shutil.move("first", "moved")
     assert main(["train", "--config", "moved/trl_ext_config.yaml"]) == 0
     torch.testing.assert_close(

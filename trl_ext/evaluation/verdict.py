@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trl_ext.core import Row
 from trl_ext.evaluation.answers import Answer
 from trl_ext.evaluation.views import answer_lines, labelled_lines, unrelated_parts
-from trl_ext.replay import Drift
+from trl_ext.replay import USUAL_FRACTION, Drift
 
 _ANSWERS_PRINTED = 3
 _MUCH_DRIFT = 0.3
@@ -42,7 +42,9 @@ def answer_verdict(answers: list[Answer], *, is_held_out: bool) -> Iterator[str]
 
 def drift_alarm(drift: Drift | None, replay_fraction: float | None) -> Iterator[str]:
     if drift and not drift.per_token < _MUCH_DRIFT:
-        fix = "a higher --replay_fraction, or fewer epochs" if replay_fraction else "--replay_fraction 0.25"
+        fix = (
+            "a higher --replay_fraction, or fewer epochs" if replay_fraction else f"--replay_fraction {USUAL_FRACTION}"
+        )
         yield (
             f"The model has changed much on unrelated prompts: its drift is {drift.per_token:.2f}. If the data isn't "
             f"meant for every prompt, train again with {fix}."

@@ -34,6 +34,7 @@ from trl_ext.planning.options import Choice, Options, Request
 from trl_ext.planning.templates import control_tokens_of
 from trl_ext.prepare import Prepared
 from trl_ext.render import Renderer
+from trl_ext.replay import USUAL_FRACTION
 from trl_ext.runs import Run, configured_checkpoint
 
 _LEAST_ROWS_FOR_A_HOLD_OUT, _HELD_OUT_ROWS = 400, (40, 500)
@@ -42,7 +43,6 @@ _SMALL_DATA_ROWS, _SMALL_DATA_DROPOUT = 400, 0.1
 _SHORT_RUN_ROWS, _SHORT_RUN_RATE = 2000, 2  # fewer rows than that get a few hundred optimizer steps at most
 _BATCH_ROWS, _MOST_TRAINED_TOKENS = (4, 64), 1 << 16
 _ROWS_FOR_A_SHARED_ANSWER, _MOST_SHARED_ANSWERS = 8, 16
-_REPLAY_FRACTION = 0.25
 _EVALUATIONS, _LOGS = 5, 40
 
 
@@ -170,11 +170,11 @@ def from_the_answers(obstacle: str | None, habit: str | None) -> Choice:
     if habit:
         return Choice(
             {"replay_fraction": 0},
-            f"nearly all answers {habit}, so the data is meant for every prompt; --replay_fraction {_REPLAY_FRACTION} "
+            f"nearly all answers {habit}, so the data is meant for every prompt; --replay_fraction {USUAL_FRACTION} "
             "would keep the model as it was on unrelated prompts",
         )
     reason = "the answers show no new opening, ending or form, so unrelated prompts keep their answers"
-    return Choice({"replay_fraction": _REPLAY_FRACTION}, reason)
+    return Choice({"replay_fraction": USUAL_FRACTION}, reason)
 
 
 def from_the_examples(

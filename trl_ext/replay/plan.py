@@ -20,6 +20,10 @@ from trl_ext.replay.samples import Pools, Sample, soft_batch
 from trl_ext.replay.writing import Writer, longest_sample
 from trl_ext.runs import HeldOut, Run, data_seed
 
+USUAL_FRACTION = 0.5
+_WEIGHT_OF_A_SAMPLE = (
+    0.5  # beside an example's. A higher one leaves less drift, and fewer right answers to new wordings.
+)
 _LEAST_SAMPLES, _MOST_SAMPLES = 32, 256
 _SHORT_ROW = 512  # An earlier row may have this many tokens, or as many as the longest example.
 
@@ -99,7 +103,8 @@ class ReplayPlan:
     def rows_of_step(self, pools: Pools, step: int, args: trl.SFTConfig) -> list[tuple[Sample, float]]:
         """Return the samples of an optimizer step, on all ranks, each with the weight of its mean KL divergence."""
         batch, own, earlier = self.in_a_step(args, len(pools.earlier), args.world_size)
-        rows = [(sample, args.replay_fraction / own) for sample in _drawn(pools.own, step, own, data_seed(args))]
+        weight = _WEIGHT_OF_A_SAMPLE * args.replay_fraction / own
+        rows = [(sample, weight) for sample in _drawn(pools.own, step, own, data_seed(args))]
         return rows + [(sample, 1 / batch) for sample in _drawn(pools.earlier, step, earlier, data_seed(args))]
 
     def batches(self, pools: Pools, step: int, args: trl.SFTConfig, size: int | None) -> list[SoftBatch]:

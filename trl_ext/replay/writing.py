@@ -20,8 +20,11 @@ from trl_ext.replay.predictor import Draws, Predictor
 from trl_ext.replay.samples import Passage, Pools, Sample
 
 _METHOD = 1  # Increment when the same model would give other samples.
-_QUESTION_TOKENS, _ANSWER_TOKENS = 32, 32
-_UNREPLAYED, _BLOCK, _MOST_BLOCKS = 16, 64, 8  # in questions that are begun
+_QUESTION_TOKENS = 20
+# A model drifts most in an answer's first tokens, so half of the answers are short. If all were, it would stray later on.
+_SHORT_ANSWER_TOKENS, _LONG_ANSWER_TOKENS = 8, 40
+_BLOCK, _MOST_BLOCKS = 64, 12  # in questions that are begun
+_UNREPLAYED = 16
 _FIRST_TEMPERATURES = (4.0, 1.5)  # At 1, most questions open with the same two words.
 _TOKENS_OF_A_FORM = 8192  # in a block's prompts, which bounds the work under a long system prompt
 _OPENING_TOKENS = 4  # of plain text, which stand for its question
@@ -29,7 +32,7 @@ _WHOLE_SENTENCES = re.compile(r".*[.?!。？！]", re.DOTALL)
 
 
 def longest_sample(forms: ChatForms) -> int:
-    return max((form.length for form in forms.forms), default=2) + _QUESTION_TOKENS + _ANSWER_TOKENS
+    return max((form.length for form in forms.forms), default=2) + _QUESTION_TOKENS + _LONG_ANSWER_TOKENS
 
 
 class Writer:
@@ -103,8 +106,11 @@ class Writer:
         if not (self._can_chat and (questions := self._questions(block))):
             return []
         prompts = [form.encode(form.render(question)) for question, form in self._dealt(questions, block)]
-        draws = _uniforms(2 * block + 1, len(prompts), _ANSWER_TOKENS) * (block > 0)
-        answers = self.predictor.write(prompts, self._stops, Draws(draws))
+        answers = self.predictor.write(
+            prompts, self._stops, _draws_of_answers(block, len(prompts), _LONG_ANSWER_TOKENS)
+        )
+        if block:  # in pairs, as the forms alternate too
+            answers = [answer[:_SHORT_ANSWER_TOKENS] if at % 4 < 2 else answer for at, answer in enumerate(answers)]
         passages = list(map(_passage, prompts, answers))
         texts = [self.tokenizer.encode(question, add_special_tokens=False) for question in questions]
         return self.predictor.samples_of(passages, texts[: len(passages)])
@@ -114,13 +120,13 @@ class Writer:
         served, default = self.forms.forms[0], self.forms.forms[-1]
         most = max(_TOKENS_OF_A_FORM // served.length, 2)
         if not block or served is default:
-            return [(question, served) for question in questions[:most]]
+            return [(question, served) for question in questions[: most if block else min(most, _UNREPLAYED)]]
         return [(question, default if at % 2 or at >= 2 * most else served) for at, question in enumerate(questions)]
 
     def _questions(self, block: int) -> list[str]:
         form = self.forms.forms[-1]
         before, after = form.around_the_question
-        count = _BLOCK if block else _UNREPLAYED
+        count = _BLOCK if block else 2 * _UNREPLAYED  # about half of them end in time
         ends = {*self._stops, *self.tokenizer.added_tokens_decoder}
         draws = Draws(_uniforms(2 * block, count, _QUESTION_TOKENS), _FIRST_TEMPERATURES)
         questions = []
@@ -129,7 +135,7 @@ class Writer:
             text, has_ended, _ = text.partition(after.strip()) if after.strip() else (text, "", "")
             if not (has_ended or tokens[-1] in ends):
                 text = "".join(_WHOLE_SENTENCES.findall(text))
-            # Text may take more tokens when it is encoded again.
+            # Text may take more tokens once it is encoded again, and in its template.
             if 0 < len(form.encode(text.strip())) <= _QUESTION_TOKENS - 2:
                 questions.append(text.strip())
         return list(dict.fromkeys(questions))
@@ -140,13 +146,17 @@ class Writer:
         draws = Draws(_uniforms(2 * block, count, _OPENING_TOKENS), _FIRST_TEMPERATURES)
         openings = self.predictor.write([start] * count, (), draws)
         prompts = [start + opening for opening in openings]
-        room = int(min(_ANSWER_TOKENS, self._positions - len(prompts[0])))
-        texts = self.predictor.write(prompts, self._stops, Draws(_uniforms(2 * block + 1, count, room) * (block > 0)))
+        room = int(min(_LONG_ANSWER_TOKENS, self._positions - len(prompts[0])))
+        texts = self.predictor.write(prompts, self._stops, _draws_of_answers(block, count, room))
         return self.predictor.samples_of(list(map(_passage, prompts, texts)), openings)
 
 
 def _uniforms(seed: int, rows: int, tokens: int) -> torch.Tensor:
     return torch.rand(rows, tokens, generator=torch.Generator().manual_seed(seed))
+
+
+def _draws_of_answers(block: int, rows: int, tokens: int) -> Draws:
+    return Draws(_uniforms(2 * block + 1, rows, tokens) if block else torch.zeros(rows, tokens))
 
 
 def _passage(prompt: list[int], answer: list[int]) -> Passage:
