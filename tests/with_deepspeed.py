@@ -23,18 +23,18 @@ def write_config(stage):
     )
 
 
-def launch(stage, model, **options):
+def launch(stage, model, more="", **options):
     write_jsonl("data.jsonl", numbered_chats(40))
     write_config(stage)
     flags = (
         f"{FLAGS} --model_name_or_path {model} --per_device_train_batch_size 2 --deepspeed zero.json --output_dir zero"
     )
-    return python(*two_ranks(), "-m", "trl_ext", "train", *flags.split(), DS_ACCELERATOR="cpu", **options)
+    return python(*two_ranks(), "-m", "trl_ext", "train", *flags.split(), *more.split(), DS_ACCELERATOR="cpu", **options)
 
 
-def losses(folder):
+def losses(folder, key="loss"):
     history = json.loads(Path(folder, "trainer_state.json").read_text())["log_history"]
-    return [entry["loss"] for entry in history if "loss" in entry]
+    return [entry[key] for entry in history if key in entry]
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -55,6 +55,15 @@ def test_two_ranks_give_the_losses_of_one_plain_process(stage, model_folder):
     assert losses("zero") == pytest.approx(losses("plain"), rel=1e-3)
     assert json.loads(Path("zero/trl_ext_model.json").read_text())["fingerprint"]
     assert main(["export", "zero", "--output_dir", "exported"]) == 0
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_with_replay_two_ranks_give_the_losses_of_one_plain_process(stage, model_folder):
+    launch(stage, model_folder, "--replay_fraction 0.75", HF_DATASETS_CACHE="cache")  # so the ranks write the samples
+    flags = f"{FLAGS} --model_name_or_path {model_folder} --per_device_train_batch_size 4 --replay_fraction 0.75"
+    assert main(["train", *flags.split(), "--output_dir", "plain"]) == 0
+    assert losses("zero") == pytest.approx(losses("plain"), rel=1e-3)
+    assert losses("zero", "replay_kl")[1:] == pytest.approx(losses("plain", "replay_kl")[1:], rel=1e-2)
 
 
 def test_the_probe_refuses_a_leaking_model_that_is_sharded():

@@ -204,6 +204,8 @@ def _precision(options: Options, forecast: Forecast) -> Choice:
     is_open = not on_gpu and not options.given & {"bf16", "fp16", "dtype"}
     if is_open and options.values.get("bf16", cpu_has_bfloat16()):
         base = half if options.trains_lora or options.run.is_adapter else "float32"
+        if options.run.record and options.run.record.dtype == "float32":  # rounding would undo part of that run
+            base = "float32"
         if base == "float32" or forecast.fits_in(base):
             reason = "this CPU has instructions for bfloat16; the trained weights stay in float32"
             return Choice({"dtype": base, "bf16": True}, reason)

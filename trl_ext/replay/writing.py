@@ -21,7 +21,7 @@ from trl_ext.replay.samples import Passage, Pools, Sample
 
 _METHOD = 1  # Increment when the same model would give other samples.
 _QUESTION_TOKENS = 20
-# A model drifts most in an answer's first tokens, so half of the answers are short. If all were, it would stray later on.
+# A model drifts most in an answer's first tokens, so half the answers are short. If all were, it would stray later.
 _SHORT_ANSWER_TOKENS, _LONG_ANSWER_TOKENS = 8, 40
 _BLOCK, _MOST_BLOCKS = 64, 12  # in questions that are begun
 _UNREPLAYED = 16
