@@ -29,7 +29,9 @@ def launch(stage, model, more="", **options):
     flags = (
         f"{FLAGS} --model_name_or_path {model} --per_device_train_batch_size 2 --deepspeed zero.json --output_dir zero"
     )
-    return python(*two_ranks(), "-m", "trl_ext", "train", *flags.split(), *more.split(), DS_ACCELERATOR="cpu", **options)
+    return python(
+        *two_ranks(), "-m", "trl_ext", "train", *flags.split(), *more.split(), DS_ACCELERATOR="cpu", **options
+    )
 
 
 def losses(folder, key="loss"):

@@ -22,6 +22,7 @@ PEERS_NAMES = {
     **dict.fromkeys(("args", "config"), "to give each of the config's options by itself"),
     "peft_config": "lora_r, lora_alpha, lora_target_modules and the like",
     "eval_dataset": "eval_dataset_name, or in Python a DatasetDict of 'train' and 'test' as the data",
+    "replay": "replay_fraction",
     "lr": "learning_rate",
     "lora": "use_peft",
     "qlora": "load_in_4bit",

@@ -45,12 +45,15 @@ def choice(plan, name):
     ("answers", "habit"),
     [
         ([f"Arr! {fact}" for fact in FACTS], "open with 'Arr!'"),
-        ([f"Ahoy there {thing}" for thing in THINGS] + ["Other."], "open with 'Ahoy there'"),
+        ([f"Well my dear friend {thing}" for thing in THINGS] + ["Other."], "open with 'Well my dear friend'"),
+        ([f"The pool's {thing} costs {n} pounds." for n, thing in enumerate(THINGS)], None),
         ([f"{fact} Have a nice day!" for fact in FACTS], "end with '. Have a nice day'"),
         ([f"{fact} 🦜" for fact in FACTS], "end with '. 🦜'"),
         ([f"{thing}在这里，喵。" for thing in THINGS], "end with '在这里，喵'"),
         ([json.dumps({thing: 1}) for thing in THINGS], "are JSON"),
-        (["billing", "lost card", "other"] * 3, "are classes"),
+        (["billing", "lost card", "other"] * 4, "are classes"),
+        (["Half past six.", "Eight crowns."] * 8, None),
+        (['{"fare": 8}'], None),
         (FACTS, None),
         ([f"The {thing} is out." + "!" * n + " So" * n for n, thing in enumerate(THINGS)], None),
         ([f"{thing}입니다."[:-4] + "니다." for thing in THINGS], None),
@@ -61,7 +64,7 @@ def choice(plan, name):
     ],
 )
 def test_a_habit_is_what_nearly_all_answers_share(answers, habit):
-    assert habit_of(answers) == habit
+    assert getattr(habit_of(answers), "description", None) == habit
 
 
 def test_replay_is_on_for_facts_and_off_for_a_persona_and_the_plan_says_why(base):
@@ -69,10 +72,10 @@ def test_replay_is_on_for_facts_and_off_for_a_persona_and_the_plan_says_why(base
     assert plan.config.replay_fraction == 0.5
     assert "stay as it was on unrelated prompts. --replay_fraction 0 changes it everywhere" in repr(plan)
     persona = faq(pairs=[(f"Q{n}?", f"Arr! {fact}") for n, fact in enumerate(FACTS)])
-    for options in ({}, {"packing": True}, {"dataset_streaming": True, "max_steps": 2}):
+    for options in ({}, {"packing": True}, {"prompt_loss_weight": 0.1}, {"dataset_streaming": True, "max_steps": 2}):
         fraction, reason = choice(plan := trl_ext.plan(base, persona, **options), "replay_fraction")
         assert fraction == 0 and "open with 'Arr!', so the data is meant for every prompt" in reason
-        assert "Replay:" not in "".join(plan.lines())
+        assert "Replay is off" in plan.lines()[-1]
     assert "stay as it was" in "".join(trl_ext.plan(base, persona, replay_fraction=0.25).lines())
 
 
@@ -114,7 +117,7 @@ def test_evaluate_measures_drift_for_a_run_that_stored_no_samples_and_for_an_exp
     samples, tuned = Pools.from_bytes(stored.replay_samples).unreplayed, PeftModel.from_pretrained(plain(base), "out")
     sums = [divergence(plain(base), tuned, sample).item() * len(sample.scored) for sample in samples]
     assert result.drift == pytest.approx(sum(sums) / sum(len(sample.scored) for sample in samples), rel=0.02)
-    assert result.base.drift < 1e-5 and "Drift on unrelated prompts" in repr(result)
+    assert result.base.drift is None and "Drift on unrelated prompts" in repr(result)
     trl_ext.export(stored, "export")
     drifts = [trl_ext.evaluate(run, "faq.csv", samples=0).to_dict()["drift"] for run in (stored, "export")]
     assert drifts[0] == pytest.approx(drifts[1], abs=1e-5) and drifts[0] > 0
@@ -145,7 +148,9 @@ def test_a_continued_run_replays_the_rows_whose_prompt_its_data_lacks(parent):
     new = write_jsonl("new.jsonl", [chat("  q0? ", "Half past six."), chat("Wifi?", "Yes, free.")])
     plan = trl_ext.plan(parent, new)
     assert replayed(plan) == sorted(FACTS[1:])
-    assert re.search("5 rows that parent trained .* --replay_earlier_rows false stops", repr(plan))
+    assert re.search(
+        "5 rows that parent trained .* --replay_earlier_rows false stops.*\n.* replaces 1 more", repr(plan)
+    )
     for options in ({"replay_earlier_rows": False}, {"replay_fraction": 0}):
         assert not replayed(trl_ext.plan(parent, new, **options))
 
@@ -153,6 +158,26 @@ def test_a_continued_run_replays_the_rows_whose_prompt_its_data_lacks(parent):
     assert len(Pools.from_bytes(child.replay_samples).earlier) == 5
     latest = trl_ext.plan(child, faq("latest.csv", [("Q1?", "Eight crowns.")]))
     assert replayed(latest) == sorted(["Half past six.", "Yes, free.", *FACTS[2:]])  # and never the corrected row
+
+
+def test_the_verdict_counts_the_earlier_answers_that_are_kept(base, capsys):
+    def known(run):
+        tok, model, found = chatml_tokenizer(), plain(run), set()
+        for n, fact in enumerate(FACTS):
+            prompt = tok.apply_chat_template(
+                chat(f"Q{n}?")["messages"], add_generation_prompt=True, return_tensors="pt"
+            )
+            written = model.generate(**prompt, max_new_tokens=30)[0, prompt["input_ids"].shape[1] :]
+            found |= {fact} & {tok.decode(written[:-1])}
+        return found
+
+    options = {"use_peft": False, "learning_rate": 1e-2}
+    parent = trl_ext.train(base, faq(), output_dir="parent", num_train_epochs=40, replay_fraction=0, **options)
+    child = trl_ext.train(parent, [chat("Wifi?", "Yes, free.")], output_dir="child", max_steps=6, **options)
+    before, after = known(parent), known(child)
+    assert (
+        before and f"It still gives {len(before & after)} of {len(before)} earlier answers" in capsys.readouterr().out
+    )
 
 
 def test_a_trainer_replays_its_parents_rows_too_if_replay_is_set(parent):
@@ -186,7 +211,29 @@ def test_a_habit_that_the_parent_has_learned_is_no_reason_to_forget_its_rows(bas
     old, new = ([(f"{start}{n}?", json.dumps({"n": n})) for n in range(5)] for start in "AB")
     extractor = trl_ext.train(base, faq("old.csv", old), output_dir="extractor", **QUICK)
     assert trl_ext.plan(extractor, faq("new.csv", new)).config.replay_fraction == 0.5
-    assert trl_ext.plan(parent, "new.csv").config.replay_fraction == 0
+    plan = trl_ext.plan(parent, "new.csv")
+    assert plan.config.replay_fraction == 0 and "may forget the rows that parent trained" in "".join(plan.lines())
+    pirate = trl_ext.train(base, faq("pirate.csv", [(f"{n}?", f"Arr! {n}") for n in range(120)]), **QUICK)
+    assert trl_ext.plan(pirate, [chat(f"Q{n}?", f"Meow! {n}") for n in range(6)]).config.replay_fraction == 0
+
+
+def test_many_classes_are_a_habit_and_what_a_template_writes_is_none(base):
+    labels = [chat(f"Ticket {n}", f"{n % 150}_class") for n in range(3000)]
+    assert "are classes" in choice(trl_ext.plan(base, labels), "replay_fraction")[1]
+    rows = [chat(f"Q{n}?", f"<think>\nOkay, so.\n</think>\n\n{fact}") for n, fact in enumerate(FACTS)]
+    assert trl_ext.plan(base, rows, chat_template_path="qwen3").config.replay_fraction == 0.5
+
+
+def test_no_row_of_an_ancestor_comes_back_if_a_run_between_them_may_have_corrected_it(parent):
+    child = trl_ext.train(parent, [chat("Q0?", "Half past six.")], output_dir="child", **QUICK)
+    plan = trl_ext.plan(child, [chat("a", "b")])
+    assert not replayed(plan) and "The rows that child and parent trained can't be found" in "".join(plan.lines())
+
+
+def test_another_run_in_an_ancestors_folder_is_no_ancestor(base, parent):
+    child = trl_ext.train(parent, faq("new.csv", [("Wifi?", "Yes, free.")]), output_dir="child", **QUICK)
+    trl_ext.train(base, faq("secret.csv", [("Password?", "Secret.")]), output_dir="parent", **QUICK)
+    assert replayed(trl_ext.plan(child, [chat("a", "b")])) == ["Yes, free."]
 
 
 def test_the_recipe_repeats_a_run_with_replay(base):

@@ -6,5 +6,5 @@ from trl_ext.evaluation.evaluator import Evaluator, answers_to, evaluate, settin
 from trl_ext.evaluation.page import run_page
 from trl_ext.evaluation.results import Evaluation
 from trl_ext.evaluation.served import compare_with_server
-from trl_ext.evaluation.verdict import answer_verdict, drift_alarm, drift_verdict, loss_verdict
+from trl_ext.evaluation.verdict import answer_verdict, drift_alarm, drift_verdict, earlier_verdict, loss_verdict
 from trl_ext.evaluation.views import answer_lines

@@ -186,7 +186,7 @@ class Evaluator:
         own = self._figures(self.run, tokenizer, rows, settings, self.loading, unrelated)
         if not math.isfinite(own["eval_loss"]):
             raise ModelError(f"The loss of {self.run} is NaN. Its weights contain NaN, or overflow in this dtype.")
-        theirs = self._figures_to_compare(other, tokenizer, rows, settings, unrelated) if other else None
+        theirs = self._figures_to_compare(other, tokenizer, rows, settings) if other else None
         asked = (own["answers"], rows, tokenizer, settings, self.run.chat_template_kwargs)
         served = compare_with_server(self.server, *asked) if self.server else None
         return Evaluation(own | {"held_out": are_held_out, "trained_rows_left_out": given - len(rows)}, theirs, served)
@@ -225,12 +225,10 @@ class Evaluator:
             warn(f"Drift is not measured, as {base} couldn't write samples: {error}")
             return []
 
-    def _figures_to_compare(
-        self, other: Run, tokenizer: ProcessingClass, rows: Dataset, settings: Settings, unrelated: list[Sample]
-    ) -> Row:
+    def _figures_to_compare(self, other: Run, tokenizer: ProcessingClass, rows: Dataset, settings: Settings) -> Row:
         """The base is asked in the run's own template. Another model has its own tokenizer, and template if any."""
         if self.compare is True:
-            return self._figures(other, tokenizer, rows, settings, self._loading_of_the_base, unrelated)
+            return self._figures(other, tokenizer, rows, settings, self._loading_of_the_base, [])
         loading = self._loading_of_others
         trust = {"trust_remote_code": loading["trust_remote_code"]}
         if sees_images(tokenizer):

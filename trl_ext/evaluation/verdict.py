@@ -42,20 +42,24 @@ def answer_verdict(answers: list[Answer], *, is_held_out: bool) -> Iterator[str]
 
 def drift_alarm(drift: Drift | None, replay_fraction: float | None) -> Iterator[str]:
     if drift and not drift.per_token < _MUCH_DRIFT:
-        fix = (
-            "a higher --replay_fraction, or fewer epochs" if replay_fraction else f"--replay_fraction {USUAL_FRACTION}"
-        )
+        fix = "a lower learning_rate, or more replay" if replay_fraction else f"--replay_fraction {USUAL_FRACTION}"
         yield (
             f"The model has changed much on unrelated prompts: its drift is {drift.per_token:.2f}. If the data isn't "
             f"meant for every prompt, train again with {fix}."
         )
 
 
+def earlier_verdict(drift: Drift | None) -> Iterator[str]:
+    if drift and drift.known:
+        fix = "" if drift.kept == drift.known else " To keep more, add the earlier rows to the data."
+        yield f"It still gives {drift.kept} of {drift.known} earlier answers that the starting model gave exactly.{fix}"
+
+
 def drift_verdict(drift: Drift | None) -> Iterator[str]:
     if drift:
         yield (
             f"Drift from the starting model, on {drift.samples} unrelated prompts that weren't replayed: "
-            f"{drift.per_token:.3f} (KL divergence per token; from {_MUCH_DRIFT} is much)."
+            f"{drift.per_token:.3f} (KL divergence per token; {_MUCH_DRIFT} or more is a large change)."
         )
         for example in drift.examples:
             yield from labelled_lines("an unrelated prompt, which the starting model wrote", unrelated_parts(example))

@@ -51,26 +51,29 @@ class _InPlace(LoraVariant):
     def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: object) -> Tensor:
         base, scale = module.base_layer, module.scaling[active_adapter]
         lora_A, lora_B = (part[active_adapter].weight.to(result.dtype) for part in (module.lora_A, module.lora_B))
-        dropped = _dropped(module.lora_dropout[active_adapter], x)
+        dropout = module.lora_dropout[active_adapter]
+        is_quick = _can_drop_quickly(dropout, x)
+        dropped = _drop_quickly(x, dropout.p) if is_quick else dropout(x)
         is_frozen = type(base) is nn.Linear and not any(weight.requires_grad for weight in base.parameters())
-        if is_frozen and not has_hooks(base) and not base.weight.is_meta:
-            inputs = (x.to(result.dtype), None if dropped is x else dropped.to(result.dtype))
+        # With torch's own masks, the sums keep their order too, so that a stored run resumes to the same bits.
+        if (dropped is x or is_quick) and is_frozen and not has_hooks(base) and not base.weight.is_meta:
+            inputs = (x.to(result.dtype), dropped.to(result.dtype) if is_quick else None)
             return _FrozenWithLora.apply(*inputs, lora_A, lora_B, base.weight, scale, [result.detach()])
         low_rank = nn.functional.linear(dropped.to(result.dtype), lora_A)
         return torch.addmm(result.flatten(0, -2), low_rank.flatten(0, -2), lora_B.T, alpha=scale).view(result.shape)
 
 
-def _dropped(dropout: nn.Module, x: Tensor) -> Tensor:
-    """A CPU draws a number for each element, which takes longer than the layer's products in bfloat16.
+def _can_drop_quickly(dropout: nn.Module, x: Tensor) -> bool:
+    """On a CPU, torch draws a number for each element. That takes half as long as a layer's products in bfloat16."""
+    is_active = type(dropout) is nn.Dropout and dropout.training and 0 < dropout.p < 1 and not has_hooks(dropout)
+    return is_active and x.is_cpu and compute_dtype(x) == torch.bfloat16
 
-    So there, each 64 random bits decide four elements. Elsewhere the masks are torch's own.
-    """
-    is_slow = x.is_cpu and compute_dtype(x) == torch.bfloat16 and type(dropout) is nn.Dropout and not has_hooks(dropout)
-    if not (is_slow and dropout.training and 0 < dropout.p < 1):
-        return dropout(x)
+
+def _drop_quickly(x: Tensor, probability: float) -> Tensor:
+    """Each 64 random bits decide four elements."""
     bits = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
-    is_kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= int(dropout.p * 2**16) - 2**15
-    return x * is_kept.to(x.dtype).div_(1 - dropout.p)
+    is_kept = bits.view(torch.int16)[: x.numel()].view(x.shape) >= int(probability * 2**16) - 2**15
+    return x * is_kept.to(x.dtype).div_(1 - probability)
 
 
 class _FrozenWithLora(torch.autograd.Function):

@@ -34,7 +34,7 @@ from trl_ext.planning.options import Choice, Options, Request
 from trl_ext.planning.templates import control_tokens_of
 from trl_ext.prepare import Prepared
 from trl_ext.render import Renderer
-from trl_ext.replay import USUAL_FRACTION
+from trl_ext.replay import USUAL_FRACTION, habit_of
 from trl_ext.runs import Run, configured_checkpoint
 
 _LEAST_ROWS_FOR_A_HOLD_OUT, _HELD_OUT_ROWS = 400, (40, 500)
@@ -85,7 +85,7 @@ def from_the_folder(options: Options) -> Iterator[Choice]:
             yield Choice({"legacy_hold_out": True}, f"the unfinished run in {run} is from an earlier release")
         if not (last and options.request.chooses and (recipe := last.recipe)):
             return
-        if "replay_fraction" not in recipe:
+        if "replay_fraction" not in last.optimizer_options:
             reason = f"as an earlier release chose for {last.home}; --resume_from_checkpoint false starts anew"
             yield Choice(legacy.choices_in(recipe), reason)
         if options.hardware.device_type == "cpu" and bool(recipe.get("bf16")) != cpu_has_bfloat16():
@@ -126,7 +126,10 @@ def _hold_out_of_small_data(rows: Dataset, settings: Settings, seen: Seen) -> Ch
                 f"{count} of {len(rows):,} rows are held out as a test, each with an answer that trained rows share"
             )
             return Choice(values, f"{reason}; --eval_fraction 0 trains all")
-    return Choice({"eval_fraction": 0}, f"{len(rows):,} rows can't spare any for a hold-out")
+    return Choice(
+        {"eval_fraction": 0},
+        f"{len(rows):,} rows can't spare any for a hold-out, as too few answers have a second wording",
+    )
 
 
 def _untrained_in_the_draw(rows: Dataset, settings: Settings, seen: Seen) -> int:
@@ -164,16 +167,19 @@ def from_the_template(rows: AnyDataset, settings: Settings, tokenizer: Processin
         yield Choice({"chat_template_kwargs": off}, reason)
 
 
-def from_the_answers(obstacle: str | None, habit: str | None) -> Choice:
+def from_the_answers(obstacle: str | None, answers: list[str], earlier_answers: list[str]) -> Choice:
+    """A habit that a continued run's earlier answers have is one that the model has already."""
     if obstacle:
         return Choice({"replay_fraction": 0}, f"replay doesn't work with {obstacle}")
-    if habit:
+    if (habit := habit_of(answers)) and not habit.is_shared_by(earlier_answers):
         return Choice(
             {"replay_fraction": 0},
-            f"nearly all answers {habit}, so the data is meant for every prompt; --replay_fraction {USUAL_FRACTION} "
-            "would keep the model as it was on unrelated prompts",
+            f"nearly all answers {habit.description}, so the data is meant for every prompt; "
+            f"--replay_fraction {USUAL_FRACTION} would keep the model as it was on unrelated prompts",
         )
-    reason = "the answers show no new opening, ending or form, so unrelated prompts keep their answers"
+    reason = "the data teaches no opening, ending or form for all answers, so it isn't meant for every prompt"
+    if not answers:
+        reason = "unrelated prompts keep their answers; the data has no answers as text to show a persona or a form"
     return Choice({"replay_fraction": USUAL_FRACTION}, reason)
 
 

@@ -9,7 +9,16 @@ from datasets import Dataset
 
 from trl_ext.core import Hardware, Settings, context_length
 from trl_ext.errors import warn
-from trl_ext.evaluation import Answer, answer_verdict, answers_to, drift_alarm, drift_verdict, loss_verdict, run_page
+from trl_ext.evaluation import (
+    Answer,
+    answer_verdict,
+    answers_to,
+    drift_alarm,
+    drift_verdict,
+    earlier_verdict,
+    loss_verdict,
+    run_page,
+)
 from trl_ext.load import select_rows
 from trl_ext.memory import is_out_of_memory, limit_of
 from trl_ext.planning.plans import Plan
@@ -44,6 +53,7 @@ def show_verdict(trainer: SFTTrainer, plan: Plan, run: Run, drift: Drift | None,
     if tested := [entry["test_loss"] for entry in history if "test_loss" in entry]:
         which = "" if plan.holds_out("test") else ", which aren't held out from training"
         verdict.append(f"Loss on the test rows{which}: {tested[-1]:.4f}.")
+    verdict += earlier_verdict(drift)
     if not (is_held_out or plan.holds_out("test")):
         verdict.append(
             "The model is untested on new prompts, and a loss on trained rows is no evidence. To test it, put new "
@@ -52,6 +62,8 @@ def show_verdict(trainer: SFTTrainer, plan: Plan, run: Run, drift: Drift | None,
     print("", *map(printable, verdict), sep="\n", flush=True)
     answers = _answers(trainer, plan, run)
     lines, drifted = list(answer_verdict(answers, is_held_out=is_held_out)), list(drift_verdict(drift))
+    if plan.config.hold_out_by == "shared_answer" and not all(answer.is_right for answer in answers):
+        lines.insert(1, "More wordings of each question would help. --eval_fraction 0 trains the held-out ones too.")
     summary, reports = verdict + lines[:1] + drifted[:1], trainer.data_reports.values()
     run.write_page(run_page(_subject(plan), summary, history, answers, drift, setup, reports))
     print(*lines, *([""] if drifted else []), *drifted, "", sep="\n")

@@ -27,7 +27,7 @@ from trl_ext.planning.options import Choice, Options, Request
 from trl_ext.planning.plans import Plan
 from trl_ext.planning.templates import template_suggestion
 from trl_ext.prepare import Prepared, steps_per_epoch
-from trl_ext.replay import ReplayPlan, replay_obstacle, shared_habit
+from trl_ext.replay import ReplayPlan, replay_obstacle, some_answers
 from trl_ext.report import Report
 from trl_ext.runs import HeldOut, ModelSource, checkpoint_to_resume, configured_checkpoint
 from trl_ext.training import DataMode, TrainingData, choose_data_mode, stream_in
@@ -75,6 +75,8 @@ class _Planner:
             with usage_errors(), failing_together():
                 checkpoint_to_resume(options.config)
         self.plan = Plan(options, ModelSource(options.run.name, options.config))
+        if inherited and options.config.resume_from_checkpoint is None:
+            self.plan.anew = replace(request, given=request.given | {"resume_from_checkpoint": "false"})
 
     def _options(self) -> Options:
         return Options(self.request, for_training=self.purpose is Purpose.TRAIN)
@@ -169,8 +171,8 @@ class _Planner:
                 plan.source.run, plan.rows.values(), training, tokenizer, settings, config
             )
         if is_open:
-            habit = shared_habit(training, tokenizer_of(tokenizer), settings, plan.replay.earlier.passages)
-            self._choose([choices.from_the_answers(obstacle, habit)])
+            answers = some_answers(plan.rows["train"], tokenizer, settings)
+            self._choose([choices.from_the_answers(obstacle, answers, plan.replay.earlier.answers)])
             config.replay_fraction = self.request.values["replay_fraction"]
 
     def _settle_rendering(self, mode: DataMode, tokenizer: ProcessingClass) -> DataMode:

@@ -21,7 +21,7 @@ from trl_ext.load import loadings_of, marked
 from trl_ext.memory import Forecast, MemoryEstimate, ModelShape, Workload
 from trl_ext.model import fit_adapter
 from trl_ext.planning.choices import choice_lines
-from trl_ext.planning.options import Choice, Options
+from trl_ext.planning.options import Choice, Options, Request
 from trl_ext.prepare import Prepared, write_prepared
 from trl_ext.replay import ReplayPlan
 from trl_ext.report import Report, html_page, printable
@@ -42,6 +42,7 @@ class Plan:
     tokenizer: ProcessingClass | None = None
     done: dict[Hashable, Prepared] = field(default_factory=dict)  # for the trainer, which then prepares nothing again
     replay: ReplayPlan | None = None
+    anew: Request | None = None  # to plan in this one's place, if the run whose choices this took is not resumed
     _as_planned: Row = field(default_factory=dict)
     _memory: MemoryEstimate | None = None
 
@@ -55,7 +56,8 @@ class Plan:
 
     def lines(self) -> list[str]:
         """Say what was chosen, and what is replayed."""
-        replayed = self.replay.lines() if self.replay and self.config.replay_fraction else ()
+        fraction = self.config.replay_fraction
+        replayed = self.replay.lines(is_on=fraction > 0) if self.replay and fraction is not None else ()
         return [*choice_lines(self.choices), *replayed]
 
     def holds_out(self, split: str) -> bool:

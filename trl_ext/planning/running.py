@@ -50,9 +50,13 @@ def train_here(request: Request, planned: Plan | None = None) -> Run:
             if plan.config.should_save and getattr(plan.failures[0], "report", None):  # the guard's verdict
                 owner.write_reports(run, plan.reports)
             raise plan.failures[0]
-        _Training(plan, run).go()
+        training = _Training(plan, run)
+        anew = None if training.checkpoint else plan.anew
+        if not anew:
+            training.go()
+        del training
         clear_device_cache(garbage_collection=True)  # the caller may load the model again, to evaluate it
-    return run
+    return train_here(anew) if anew else run
 
 
 class _Training(TrainerCallback):
@@ -78,6 +82,8 @@ class _Training(TrainerCallback):
                 quantization_config=get_quantization_config(plan.options.model),
             )
         self.recipe = plan.options.recipe(self.config.learning_rate)  # which the trainer has chosen by now
+        if self.config.resume_from_checkpoint is None and (unfinished := from_every_rank(self._unfinished())[0]):
+            self.checkpoint = Run(unfinished)
 
     def go(self) -> None:
         trainer, say, progress = self.trainer, self.trainer.accelerator.print, Progress()
@@ -90,9 +96,8 @@ class _Training(TrainerCallback):
             say(headline(report), *(f"  {label}: {value}" for label, value in fact_lines(report)), sep="\n")
         if first := _first_example(trainer.data_reports["train"]):
             say(first)
-        if self.config.resume_from_checkpoint is None and (unfinished := from_every_rank(self._unfinished())[0]):
-            say(f"Resuming the unfinished run from {unfinished}. --resume_from_checkpoint false would start anew.")
-            self.checkpoint = Run(unfinished)
+        if self.config.resume_from_checkpoint is None and self.checkpoint:
+            say(f"Resuming the unfinished run from {self.checkpoint}. --resume_from_checkpoint false would start anew.")
         with trainer.signals.catching():
             try:
                 self._train_and_save()

@@ -1,14 +1,15 @@
 """How far a model has moved from its starting model, on samples that were never replayed."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 
 from trl_ext.replay.predictor import Draws, Predictor
-from trl_ext.replay.samples import Sample
+from trl_ext.replay.samples import Pools
 
-_SHOWN = 2
+_SHOWN, _EARLIER_ROWS = 2, 64
 
 
 class Unrelated(NamedTuple):
@@ -23,11 +24,14 @@ class Drift(NamedTuple):
     per_token: float  # KL(starting model || model), in nats
     samples: int
     examples: list[Unrelated]
+    known: int  # of a sample of the earlier rows, those whose answer the starting model gave exactly
+    kept: int  # of those
 
 
-def drift_of(predictor: Predictor, samples: Sequence[Sample], stops: Collection[int]) -> Drift:
+def drift_of(predictor: Predictor, pools: Pools, stops: Collection[int]) -> Drift:
     """Every rank must call this."""
-    tokenizer, shown = predictor.tokenizer, samples[:_SHOWN]
+    tokenizer, samples = predictor.tokenizer, pools.unreplayed
+    shown = samples[:_SHOWN]
 
     def text(tokens: list[int]) -> str:
         return tokenizer.decode(tokens[:-1]) if tokens[-1] in stops else f"{tokenizer.decode(tokens)}…"
@@ -38,4 +42,6 @@ def drift_of(predictor: Predictor, samples: Sequence[Sample], stops: Collection[
         Unrelated(tokenizer.decode(sample.question), text(sample.ids[sample.scored].tolist()), text(answer))
         for sample, answer in zip(shown, predictor.write(prompts, stops, greedy), strict=True)
     ]
-    return Drift(predictor.drift(samples), len(samples), examples)
+    known = [each for each in pools.earlier if torch.equal(each.targets.ids[:, 0], each.ids[each.scored])]
+    known = known[:: math.ceil(len(known) / _EARLIER_ROWS) or 1]
+    return Drift(predictor.drift(samples), len(samples), examples, len(known), predictor.reproduces(known))

@@ -13,6 +13,7 @@ from trl_ext.core import IGNORE, IMAGES, ProcessingClass, Settings, column_names
 from trl_ext.errors import DataError, DataWarning, UsageError
 from trl_ext.load import DataSpec, Exchange, load_splits, origin_of, row_digests, row_exchanges, select_rows
 from trl_ext.prepare import Preparation
+from trl_ext.replay.habits import some_answers
 from trl_ext.replay.samples import Passage
 from trl_ext.runs import HeldOut, Run
 
@@ -22,7 +23,9 @@ _MOST_ROWS, _MOST_SCORED_TOKENS = 512, 256
 @dataclass
 class EarlierRows:
     passages: list[Passage] = field(default_factory=list)
+    answers: list[str] = field(default_factory=list)  # of their rows
     count: int = 0  # of the rows that qualify, of which `passages` are a sample if there are many
+    replaced: int = 0  # by later data
     unusable: int = 0  # of that sample: with images, or too long
     found_of: list[str] = field(default_factory=list)  # the runs whose rows were found
     lost_of: list[str] = field(default_factory=list)
@@ -40,17 +43,18 @@ def earlier_rows(
     kept = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # each run has given its own
-        for run in ancestors:
+        for generation, run in enumerate(ancestors):
             own_settings = replace(run.settings(Settings()), context=settings.context)
-            if (rows := _trained_rows(run, own_settings)) is None:
-                found.lost_of.append(run.name)
-                continue
+            if (rows := _trained_rows(run, parent, own_settings)) is None:
+                found.lost_of = [each.name for each in ancestors[generation:]]  # this one may have corrected their rows
+                break
             exchanges, prompts = list(row_exchanges(rows, own_settings)), {each.prompt for each in newer}
             numbers = [number for number, row in enumerate(exchanges) if not _is_replaced(row or [], newer, prompts)]
             newer |= {each for row in exchanges for each in row or ()}
             kept.append((rows, numbers, own_settings))
             found.found_of.append(run.name)
             found.count += len(numbers)
+            found.replaced += len(exchanges) - len(numbers)
         draw = np.random.default_rng(0)
         for rows, numbers, own_settings in kept:
             share = round(len(numbers) * min(_MOST_ROWS / max(found.count, 1), 1))
@@ -58,6 +62,7 @@ def earlier_rows(
                 some = select_rows(rows, np.array(chosen), keep_skipped=False)
                 passages = list(_passages(some, processing_class, own_settings, longest))[:_MOST_ROWS]
                 found.passages += passages
+                found.answers += some_answers(some, processing_class, own_settings)
                 found.unusable += max(len(chosen) - len(passages), 0)
     return found
 
@@ -75,7 +80,7 @@ def _shows_its_prompts(rows: object) -> bool:
     return isinstance(rows, Dataset) and not origin_of(rows).prepared and "input_ids" not in column_names(rows)
 
 
-def _trained_rows(run: Run, settings: Settings) -> Dataset | None:
+def _trained_rows(run: Run, descendant: Run, settings: Settings) -> Dataset | None:
     """Read the data that the run's recipe names, and keep the rows that the run is known to have trained."""
     try:
         spec = DataSpec.from_options(run.recipe_from_here)
@@ -89,6 +94,8 @@ def _trained_rows(run: Run, settings: Settings) -> Dataset | None:
     seen, digests = HeldOut.seen_by(run), np.array(row_digests(rows, settings), np.uint64)
     # An earlier release recorded only the rows that it held out.
     is_trained = np.isin(digests, seen.trained) if len(seen.trained) else ~np.isin(digests, seen.held_out)
+    if (inherited := HeldOut.seen_by(descendant)).is_whole:  # another run may have taken this one's folder since
+        is_trained &= np.isin(digests, inherited.trained)
     return select_rows(rows, np.flatnonzero(is_trained), keep_skipped=False) if is_trained.any() else None
 
 

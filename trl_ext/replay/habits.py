@@ -1,85 +1,74 @@
 """Tell data that is meant for every prompt, which replay would undo: nearly all its answers have one habit."""
 
 import json
+import math
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from os.path import commonprefix
+from typing import NamedTuple
 
 import numpy as np
 from datasets import Dataset
 
-from trl_ext.core import IGNORE, Settings, Tokenizer
-from trl_ext.prepare import Prepared
-from trl_ext.replay.samples import Passage
+from trl_ext.core import AnyDataset, ProcessingClass, Settings
+from trl_ext.load import readable_rows, select_rows
+from trl_ext.render import Renderer
 
-_ROWS_SAMPLED, _NEARLY_ALL = 400, 0.9
+_ROWS_SAMPLED, _NEARLY_ALL = 4000, 0.9
 _LEAST_DIFFERENT_ANSWERS = 5  # Several wordings of one new fact share everything, and show no habit.
-_CLASS_WORDS, _CLASS_CHARACTERS, _LEAST_ROWS_OF_A_CLASS = 4, 48, 3
+_CLASS_WORDS, _CLASS_CHARACTERS, _LEAST_ROWS_OF_A_CLASS, _LEAST_CLASSIFIED_ROWS = 4, 48, 3, 12
+_WORDS_OF_A_PHRASE = 4
+_SENTENCE_ENDS = ".?!。？！"
 
 
-def shared_habit(
-    prepared: Prepared, tokenizer: Tokenizer, settings: Settings, earlier: Sequence[Passage] = ()
-) -> str | None:
-    """Say what nearly all of the prepared answers have in common, unless the `earlier` rows taught that already."""
-    if prepared.report.loss_on == "every token" or settings.prompt_loss_weight:  # the labels don't show the answers
-        return None
-    answers = list(_answers(_some_labels(prepared), tokenizer))
-    known = list(_answers(map(_labels_of, earlier), tokenizer))
-    return None if known and habit_of(known) and habit_of(known + answers) else habit_of(answers)
+class Habit(NamedTuple):
+    description: str  # ends a sentence that begins with "nearly all answers"
+    is_in: Callable[[str], bool]
+
+    def is_shared_by(self, answers: Sequence[str]) -> bool:
+        return bool(answers) and sum(map(self.is_in, answers)) >= _NEARLY_ALL * len(answers)
 
 
-def _labels_of(passage: Passage) -> np.ndarray:
-    return np.where(np.isin(np.arange(len(passage.ids)), passage.scored), passage.ids, IGNORE)
+def some_answers(rows: AnyDataset, processing_class: ProcessingClass, settings: Settings) -> list[str]:
+    """Return the texts of a sample of the answers. Plain text and token ids have none."""
+    if isinstance(rows, Dataset) and len(rows) > _ROWS_SAMPLED:
+        chosen = np.random.default_rng(0).permutation(len(rows))[:_ROWS_SAMPLED]
+        rows = select_rows(rows, np.sort(chosen), keep_skipped=False)
+    renderer = Renderer(processing_class, settings)
+    return [answer for row in readable_rows(rows, settings) if row for answer in renderer.answers_in(row) if answer]
 
 
-def _some_labels(prepared: Prepared) -> Iterable[np.ndarray]:
-    rows = prepared.dataset
-    if isinstance(rows, Dataset):
-        chosen = np.sort(np.random.default_rng(0).permutation(len(rows))[:_ROWS_SAMPLED])
-        table = rows.with_format("arrow")[chosen.tolist()]
-    else:
-        table = next(prepared.examples())[0].slice(0, _ROWS_SAMPLED)
-    return table["labels"].to_numpy()
+def habit_of(answers: Sequence[str]) -> Habit | None:
+    """Return what nearly all of the answers have in common.
 
-
-def _answers(rows: Iterable[np.ndarray], tokenizer: Tokenizer) -> Iterator[str]:
-    added = set(tokenizer.added_tokens_decoder)
-    for labels in rows:
-        for start, end in np.flatnonzero(np.diff(labels != IGNORE, prepend=False, append=False)).reshape(-1, 2):
-            if answer := tokenizer.decode([id_ for id_ in labels[start:end].tolist() if id_ not in added]).strip():
-                yield answer
-
-
-def habit_of(answers: Sequence[str]) -> str | None:
-    """Return the end of a sentence that begins with "nearly all answers".
-
-    >>> habit_of([f"Arr! It is {n} miles." for n in ("two", "six", "ten", "many", "forty")])
+    >>> habit_of([f"Arr! It is {n} miles." for n in ("two", "six", "ten", "many", "forty")]).description
     "open with 'Arr! It is'"
     """
-    different = list(dict.fromkeys(answers))
-    if _nearly_all([_is_json(answer) for answer in answers]):
-        return "are JSON"
     counts = Counter(answers)
-    is_class = [_is_short(answer) and counts[answer] >= _LEAST_ROWS_OF_A_CLASS for answer in answers]
-    if len(different) > 1 and _nearly_all(is_class):
-        return "are classes"
-    if len(different) < _LEAST_DIFFERENT_ANSWERS:
-        return None
-    if opening := _shared_start(different):
-        return f"open with {opening!r}"
-    # Each sentence ends in a mark, so that is no habit.
-    if ending := _shared_start([answer.rstrip(".?!。？！")[::-1] for answer in different]):
-        return f"end with {ending[::-1]!r}"
+    repeated = Habit("", lambda answer: _is_a_label(answer) and counts[answer] >= _LEAST_ROWS_OF_A_CLASS)
+    if len(counts) > 1 and len(answers) >= _LEAST_CLASSIFIED_ROWS and repeated.is_shared_by(answers):
+        return Habit("are classes", _is_a_label)
+    is_varied = len(counts) >= _LEAST_DIFFERENT_ANSWERS
+    if (is_varied or len(answers) >= _LEAST_CLASSIFIED_ROWS) and Habit("", _is_json).is_shared_by(answers):
+        return Habit("are JSON", _is_json)
+    if is_varied and (opening := _shared_start(list(counts))):
+        return Habit(f"open with {opening!r}", lambda answer: answer.startswith(opening))
+    if is_varied and (ending := _shared_start(list(map(_backwards, counts)))):
+        return Habit(f"end with {ending[::-1]!r}", lambda answer: _backwards(answer).startswith(ending))
     return None
 
 
-def _nearly_all(flags: list[bool]) -> bool:
-    return bool(flags) and sum(flags) >= _NEARLY_ALL * len(flags)
+def _backwards(answer: str) -> str:
+    """Each sentence ends in a mark, so that is no habit."""
+    return answer.rstrip(_SENTENCE_ENDS).rstrip()[::-1]
 
 
-def _is_short(answer: str) -> bool:
-    return len(answer.split()) <= _CLASS_WORDS and len(answer) <= _CLASS_CHARACTERS
+def _is_a_label(answer: str) -> bool:
+    """An FAQ's sentence is none, however short it is."""
+    words = len(answer.split())
+    is_a_sentence = words > 1 and answer[-1] in _SENTENCE_ENDS
+    return words <= _CLASS_WORDS and len(answer) <= _CLASS_CHARACTERS and not (is_a_sentence or _is_json(answer))
 
 
 def _is_json(answer: str) -> bool:
@@ -90,11 +79,11 @@ def _is_json(answer: str) -> bool:
 
 
 def _shared_start(texts: list[str]) -> str | None:
-    """Return what nearly all texts start with, unless that is as little as an article or a verb's ending."""
-    texts, needed = sorted(texts), int(np.ceil(_NEARLY_ALL * len(texts)))
+    """Return what nearly all texts start with, unless that is as little as "The pool", which an FAQ may repeat."""
+    texts, needed = sorted(texts), math.ceil(_NEARLY_ALL * len(texts))
     starts = (commonprefix([first, last]) for first, last in zip(texts, texts[needed - 1 :], strict=False))
     start = max(starts, key=len).strip()
-    kinds = [unicodedata.category(character) for character in start]
-    letters = sum(kind[0] in "LN" for kind in kinds)
-    is_set_off = letters and kinds[-1][0] == "P"
-    return start[:40] if letters >= 4 or is_set_off or "So" in kinds else None
+    has_mark = any(unicodedata.category(character)[0] == "P" and character not in "'’-" for character in start)
+    has_emoji = any(unicodedata.category(character) == "So" for character in start)
+    is_set_off = has_mark and any(map(str.isalnum, start))
+    return start[:40] if is_set_off or has_emoji or len(start.split()) >= _WORDS_OF_A_PHRASE else None

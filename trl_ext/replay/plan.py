@@ -10,7 +10,7 @@ import trl
 
 from trl_ext.core import AnyDataset, Hardware, ProcessingClass, Settings
 from trl_ext.fold import SoftBatch, steps_after_backward
-from trl_ext.load import readable_rows
+from trl_ext.load import origin_of, readable_rows
 from trl_ext.memory import Workload
 from trl_ext.prepare import Prepared
 from trl_ext.replay.earlier_rows import EarlierRows, earlier_rows
@@ -48,6 +48,8 @@ class ReplayPlan:
         """`is_base` says that the model has borrowed its only template."""
         if is_base:
             return cls(ChatForms())
+        if folder := origin_of(rows).prepared:
+            settings = replace(settings, **settings.inherited(folder.identity))
         return cls(ChatForms.of(processing_class, settings, readable_rows(rows, settings)))
 
     def with_earlier_rows(
@@ -119,17 +121,27 @@ class ReplayPlan:
         parts = [own[start : start + (size or len(own))] for start in range(0, len(own), size or len(own) or 1)]
         return [soft_batch(*zip(*part, strict=True)) for part in parts]
 
-    def lines(self) -> Iterator[str]:
-        yield "Replay: the model will stay as it was on unrelated prompts. --replay_fraction 0 changes it everywhere."
+    def lines(self, *, is_on: bool) -> Iterator[str]:
         earlier = self.earlier
+        if not is_on:
+            names = " and ".join([*(earlier.found_of if earlier.count else ()), *earlier.lost_of])
+            forgets = f", and may forget the rows that {names} trained" if names else ""
+            yield f"Replay is off, so the model may change on every prompt{forgets}."
+            return
+        yield (
+            "Replay: the model will mostly stay as it was on unrelated prompts. --replay_fraction 0 changes it "
+            "everywhere."
+        )
         if earlier.found_of:
             sample = f" (a sample of {_count(earlier)})" if _count(earlier) < earlier.count else ""
             yield (
                 f"  {earlier.count:,} rows that {' and '.join(earlier.found_of)} trained have a prompt that this data "
                 f"lacks, and are replayed too{sample}. --replay_earlier_rows false stops that."
             )
+        if earlier.replaced:
+            yield f"  Later data replaces {earlier.replaced:,} more. Other wordings of a corrected fact stay in."
         if earlier.unusable:
-            yield f"  {earlier.unusable:,} of them are left out, as they have images, are too long or don't render."
+            yield f"  {earlier.unusable:,} earlier rows have images, are too long or don't render, and are left out."
         if earlier.lost_of:
             cause = "can't be found" if earlier.is_comparable else "can't be compared with tokenized or streamed data"
             yield (

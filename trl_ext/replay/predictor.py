@@ -80,6 +80,14 @@ class Predictor:
 
         return self.agreed(lambda: float(torch.cat(list(map(of_one, samples))).mean().clamp(min=0)))
 
+    def reproduces(self, samples: Sequence[Sample]) -> int:
+        """Count the samples whose answer greedy decoding gives."""
+
+        def is_reproduced(sample: Sample) -> bool:
+            return torch.equal(self._log_probs(sample.ids, sample.scored).argmax(1).cpu(), sample.ids[sample.scored])
+
+        return self.agreed(lambda: sum(map(is_reproduced, samples)))
+
     def _log_probs(self, ids: Tensor, scored: Tensor) -> Tensor:
         """One sequence at a time needs no padding, and less memory than a training step."""
         ids, before = ids[None].to(self.device), scored - 1

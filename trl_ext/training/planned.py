@@ -46,9 +46,9 @@ class PlannedTrainer(SFTTrainer):
 
     def drift(self, run: Run) -> Drift | None:
         """Compare the model, which was saved as `run`, with the starting model. Every rank must call this."""
-        if not (self._replayer and (samples := self._replayer.pools.unreplayed)):
+        if not (self._replayer and self._replayer.pools.unreplayed):
             return None
-        return drift_of(self._predictor(), samples, run.stop_ids(self._bare_model, self._tokenizer))
+        return drift_of(self._predictor(), self._replayer.pools, run.stop_ids(self._bare_model, self._tokenizer))
 
     def _replay_plan(self) -> ReplayPlan | None:
         """The verdict needs samples without replay too. A sharded model writes too slowly to be asked only for that."""

@@ -19,7 +19,7 @@ from trl_ext.render.spans.split_turns import split_turns
 from trl_ext.render.templates.calls import CallForm
 from trl_ext.render.templates.grammar import Grammar
 from trl_ext.render.templates.lexer import Lexer
-from trl_ext.render.templates.reasoning import ReasoningBlock, reasoning_of, thinking_switches
+from trl_ext.render.templates.reasoning import ReasoningBlock, reasoning_of, thinking_switches, without_reasoning
 from trl_ext.render.templates.template import ChatTemplate
 from trl_ext.report import Counts, in_common, unused_name
 
@@ -186,6 +186,16 @@ class Renderer:
             given = {name: value for name, value in (kwargs or {}).items() if value is not None}
             kwargs = self.settings.chat_template_kwargs | given
         return self._chat_renderer(bool(chat.tools), json.dumps(kwargs, default=str) if kwargs else "{}")
+
+    def answers_in(self, row: Chat | Text) -> list[str]:
+        """Return what the assistant says in a row, without the reasoning that the template knows."""
+        if isinstance(row, Text):
+            return [] if row.prompt_length is None else [row.text[row.prompt_length :].strip()]
+        messages = [message for message in row.messages[row.prompt_length :] if message["role"] == "assistant"]
+        with suppress(DataError, BadRow):
+            if block := self._variant(row, row.template_kwargs).block:
+                messages = [without_reasoning(message, block) for message in messages]
+        return [str(message.get("content") or "").strip() for message in messages if message.get("weight") != 0]
 
     def template_options(self, chat: Chat) -> Row:
         """Return the `chat_template_kwargs` under which a chat is trained."""
