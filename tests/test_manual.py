@@ -119,7 +119,7 @@ def kernel():
     [
         (
             "1_file_to_model",
-            ["40 in = 40 kept", "before,", "Answers that stop", "It stops on", "Answer:"],
+            ["35 in = 35 kept", "before,", "Answers that stop", "It stops on", "Answer:"],
         ),
         (
             "2_why_is_my_loss_0",

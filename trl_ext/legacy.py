@@ -46,8 +46,8 @@ def with_learning_rate(recipe: Row) -> Row:
 
 def choices_in(recipe: Row) -> Row:
     """Return what the two-argument form of 0.2.0 chose, where today's may choose otherwise."""
-    kept = {name: recipe[name] for name in ("eval_fraction", "learning_rate", "lora_dropout") if name in recipe}
-    return kept | {"replay_fraction": 0, "chat_template_kwargs": None}
+    unknown_then = {"replay_fraction": 0, "chat_template_kwargs": None}
+    return unknown_then | {name: recipe[name] for name in (*unknown_then, "learning_rate") if name in recipe}
 
 
 def optimizer_options(checkpoint: Path) -> Row:

@@ -121,7 +121,7 @@ def test_qlora_is_chosen_where_the_base_does_not_fit(command, limit, expected):
     AutoConfig.for_model("llama", **sizes).save_pretrained("7b")
     chatml_tokenizer().save_pretrained("7b")
     found = choices(command, f"7b faq.jsonl --bf16 true --memory_limit {limit}")
-    assert (found["dtype"], found.get("load_in_4bit"), found["learning_rate"]) == ("bfloat16", expected, 4.2e-4)
+    assert (found["dtype"], found.get("load_in_4bit"), found["learning_rate"]) == ("bfloat16", expected, 6e-4)
 
 
 def test_the_best_checkpoint_is_kept_and_the_page_has_curves_by_source_and_wrong_answers_first(command):
@@ -146,7 +146,7 @@ def test_the_best_checkpoint_is_kept_and_the_page_has_curves_by_source_and_wrong
 def test_wrong_answers_come_first():
     from trl_ext.evaluation import Answer, answer_lines
 
-    right = Answer("row 0", 0, "Q", "A", "A", True, True, None, None, False, 1, 9)
+    right = Answer("row 0", 0, "Q", "A", "A", True, True, None, None, False, 1, 9, "Q")
     answers = [right._asdict(), right._replace(row="row 1", text="B", is_exact=False)._asdict()]
     marks = [line for line in answer_lines([answers], 2) if line.startswith("--")]
     assert marks == ["-- row 1: DIFFERS from the reference", "-- row 0: equals the reference"]

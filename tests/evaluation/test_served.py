@@ -158,7 +158,7 @@ def comparison(name, rows, reply, **options):
     for ids, labels in zip(examples["input_ids"], examples["labels"], strict=True):
         trained = [at for at, label in enumerate(labels) if label != -100]
         prompt, text = tok.decode(ids[: trained[0]]), tok.decode(ids[trained[0] : trained[-1]])
-        answers.append(Answer("row", 0, prompt, text, text, True, True, None, None, False, 1, 99)._asdict())
+        answers.append(Answer("row", 0, prompt, text, text, True, True, None, None, False, 1, 99, "")._asdict())
     return compare_with_server(Replying(reply), answers, dataset(rows), tok, Settings(**options))
 
 

@@ -44,7 +44,7 @@ def test_an_export_generates_the_scored_answers_from_the_trained_prompt():
     assert tok.decode(written).removesuffix("<|im_end|>") == answer["text"]
     assert "think" not in prompt(tok, enable_thinking=True) and "think" not in prompt(trainer.processing_class)
 
-    sent = _request(Chat(rows[0]["messages"], None, OFF | {"day": 1}), None, trl_ext.Run("out").chat_template_kwargs)
+    sent = _request(Chat(rows[0]["messages"]), None, OFF | {"day": 1}, trl_ext.Run("out").chat_template_kwargs)
     assert sent["chat_template_kwargs"] == {"day": 1}  # so a server that ignores the default fails its check
 
     conversation = Conversation(trl_ext.Run("out"), None, trust_remote_code=False)

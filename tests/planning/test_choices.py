@@ -115,6 +115,8 @@ def test_small_data_holds_out_other_wordings_which_never_choose_the_checkpoint(m
     assert [entry["step"] for entry in run.log_history if "eval_loss" in entry] == [0, 3]
     assert main(["train", "--config", "run/trl_ext_config.yaml", "--output_dir", "again"]) == 0
     assert trl_ext.Run("again").held_out.digests == run.held_out.digests and trl_ext.evaluate(run, samples=0).rows == 2
+    resumed = trl_ext.plan(model_folder, data, output_dir="run", resume_from_checkpoint="true")
+    assert len(resumed.rows["eval"]) == 2 and not resumed.config.load_best_model_at_end
     assert list(trl_ext.plan(model_folder, data, eval_fraction=0).splits) == ["train"]
     assert list(trl_ext.plan(model_folder, wordings([1] * 16)).splits) == ["train"]
 

@@ -77,6 +77,25 @@ def test_the_same_command_resumes_the_stopped_run_and_ends_as_the_unbroken_one(m
     assert_equals_the_unbroken_run(OUTPUT_DIR)
 
 
+def test_a_run_that_doesnt_resume_the_stopped_one_gets_todays_choices():
+    shutil.copytree("stopped", OUTPUT_DIR)
+    assert trl_ext.plan("model", "faq.csv").config.replay_fraction == 0
+    Path("faq.csv").write_text("question,answer\nWhen?,At six in the morning.\n")
+    recipe = trl_ext.train("model", "faq.csv", max_steps=2).recipe
+    assert (recipe["replay_fraction"], recipe["legacy_hold_out"], recipe["eval_fraction"]) == (0.5, None, 0)
+
+
+def test_small_data_of_a_stopped_run_gets_no_hold_out_and_the_runs_learning_rate():
+    shutil.copytree("stopped", OUTPUT_DIR)
+    Path("faq.csv").write_text("".join(Path("faq.csv").read_text().splitlines(keepends=True)[:40]))
+    recipe = Path(OUTPUT_DIR, "trl_ext_config.yaml")
+    recipe.write_text(recipe.read_text().replace("learning_rate: 0.002", "learning_rate: 0.00042"))
+    for options in ({}, {"resume_from_checkpoint": "true"}):
+        plan = trl_ext.plan("model", "faq.csv", **options)
+        assert (plan.config.learning_rate, plan.config.replay_fraction) == (0.00042, 0)
+    assert "eval" not in trl_ext.plan("model", "faq.csv").splits
+
+
 def test_the_same_model_and_data_get_the_same_choices():
     assert FACTS["choices"].items() <= choices().items()
 

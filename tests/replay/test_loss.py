@@ -46,7 +46,7 @@ class OwnLoss(SFTTrainer):
 
 
 def with_scaled_logits():
-    return tiny_model(chatml_tokenizer(), "granite", logits_scaling=0.5, initializer_range=0.3)
+    return tiny_model(chatml_tokenizer(), "granite", logits_scaling=0.8, initializer_range=0.3)
 
 
 CASES = {

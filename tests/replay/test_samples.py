@@ -48,7 +48,11 @@ def test_a_chat_model_writes_questions_and_answers_them_under_its_template():
         prompt = tok.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
         assert sample.ids[: len(prompt)].tolist() == prompt
         assert sample.scored.tolist() == list(range(len(prompt), len(sample.ids)))
-    assert sum(any(thing in text for thing in THINGS) and text.endswith(".<|im_end|>") for text in texts(samples)) > 6
+    assert sum(any(thing in text for thing in THINGS) and "assistant\nOh" in text for text in texts(samples)) > 6
+    assert {text.endswith(".<|im_end|>") for text in texts(samples)} == {
+        True,
+        False,
+    }  # half of the answers are cut short
     questions = [{tok.decode(sample.question) for sample in pool} for pool in (samples, made.unreplayed())]
     assert questions[1] and not questions[0] & questions[1]
 

@@ -85,7 +85,7 @@ def from_the_folder(options: Options) -> Iterator[Choice]:
             yield Choice({"legacy_hold_out": True}, f"the unfinished run in {run} is from an earlier release")
         if not (last and options.request.chooses and (recipe := last.recipe)):
             return
-        if "replay_fraction" not in last.optimizer_options:
+        if last.identity.get("legacy_hold_out"):
             reason = f"as an earlier release chose for {last.home}; --resume_from_checkpoint false starts anew"
             yield Choice(legacy.choices_in(recipe), reason)
         if options.hardware.device_type == "cpu" and bool(recipe.get("bf16")) != cpu_has_bfloat16():
@@ -95,12 +95,14 @@ def from_the_folder(options: Options) -> Iterator[Choice]:
 def from_the_rows(options: Options, splits: dict[str, AnyDataset], seen: Seen) -> Iterator[Choice]:
     config, given, rows = options.config, options.given, splits["train"]
     strategy = "epoch" if config.save_strategy == "epoch" else "steps"
+    is_wanted = config.eval_strategy != "no" or "eval_steps" in given or options.values.get("load_best_model_at_end")
+    if "eval" in splits and config.hold_out_by == "shared_answer" and not is_wanted:
+        return  # they are too few to choose a checkpoint, also for a run that takes them from the one it resumes
     if "eval" in splits:
         yield Choice({"eval_strategy": strategy}, "the held-out rows are scored during the run")
         return
     if "eval_fraction" in options.values or not isinstance(rows, Dataset) or origin_of(rows).prepared:
         return
-    is_wanted = config.eval_strategy != "no" or "eval_steps" in given or options.values.get("load_best_model_at_end")
     if len(rows) < _LEAST_ROWS_FOR_A_HOLD_OUT and not is_wanted:
         yield _hold_out_of_small_data(rows, Settings.from_args(config), seen)
         return

@@ -161,15 +161,15 @@ class _Planner:
         """A run without replay needs its plan too, to measure drift."""
         plan, config, training = self.plan, self.plan.config, self.plan.splits["train"]
         is_open = self.request.chooses and "replay_fraction" not in self.request.values
+        is_base = not chat_template_of(plan.source.processing_class)
+        plan.replay = ReplayPlan.of(tokenizer, settings, plan.rows["train"], is_base=is_base)
+        if not (is_open or config.replay_fraction):
+            return
         obstacle = replay_obstacle(config, plan.options.hardware)
         if obstacle and config.replay_fraction:
             raise UsageError(f"Replay doesn't work with {obstacle}. Set replay_fraction=0.")
-        is_base = not chat_template_of(plan.source.processing_class)
-        plan.replay = ReplayPlan.of(tokenizer, settings, plan.rows["train"], is_base=is_base)
-        if is_open or config.replay_fraction:
-            plan.replay = plan.replay.with_earlier_rows(
-                plan.source.run, plan.rows.values(), training, tokenizer, settings, config
-            )
+        splits = plan.rows.values()
+        plan.replay = plan.replay.with_earlier_rows(plan.source.run, splits, training, tokenizer, settings, config)
         if is_open:
             answers = some_answers(plan.rows["train"], tokenizer, settings)
             self._choose([choices.from_the_answers(obstacle, answers, plan.replay.earlier.answers)])
