@@ -2,7 +2,9 @@
 
 import sys
 
+import helpers
 import pytest
+import torch
 from folds import adapter, model
 from helpers import chat, dataset, numbered_chats, trainer, write_jsonl
 from peaks import peak_bytes, room_of
@@ -131,3 +133,21 @@ def test_an_evaluation_outside_training_keeps_to_the_limit():
     with room_of(built, limit):
         assert peak_bytes(lambda: found.append(built.evaluate(rows)["eval_loss"])) <= limit
     assert found[1] == pytest.approx(found[0], abs=1e-5)
+
+
+MANY_SHAPES = """
+import psutil, torch
+from trl_ext.memory import keep_to
+keep_to(1 << 30, torch.device("cpu"))
+weight, before = torch.ones(576, 576, dtype=torch.bfloat16), psutil.Process().memory_info().rss
+for tokens in range(20, 420):
+    torch.ones(tokens, 576, dtype=torch.bfloat16) @ weight
+print(psutil.Process().memory_info().rss - before)
+"""
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="no plan chooses bfloat16 on this CPU")
+def test_under_a_limit_micro_batches_of_many_sizes_leave_no_kernels_behind():
+    unset = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"}  # an earlier test's limit has set these
+    script = f"import os\nfor name in {unset}: os.environ.pop(name, None){MANY_SHAPES}"
+    assert int(helpers.python("-c", script).stdout) < 80 << 20

@@ -38,8 +38,13 @@ def _host_memory() -> int:
 
 def keep_to(limit: int | None, device: torch.device) -> None:
     """Under a limit on a CPU, let freed tensors leave the process. glibc would keep those of up to 32 MiB."""
-    if limit and device.type == "cpu" and _GLIBC:
+    if not (limit and device.type == "cpu"):
+        return
+    if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    # In bfloat16, oneDNN and torch would keep 0.6 MiB for each of 1,024 shapes. They read these at their first product.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "32")
 
 
 def used_and_free(device: torch.device) -> tuple[int, int]:

@@ -21,9 +21,8 @@ from trl_ext.replay.writing import Writer, longest_sample
 from trl_ext.runs import HeldOut, Run, data_seed
 
 USUAL_FRACTION = 0.5
-_WEIGHT_OF_A_SAMPLE = (
-    0.5  # beside an example's. A higher one leaves less drift, and fewer right answers to new wordings.
-)
+# Beside an example's. A higher weight leaves less drift, and fewer right answers to new wordings.
+_WEIGHT_OF_A_SAMPLE = 0.5
 _LEAST_SAMPLES, _MOST_SAMPLES = 32, 256
 _SHORT_ROW = 512  # An earlier row may have this many tokens, or as many as the longest example.
 
@@ -98,9 +97,8 @@ class ReplayPlan:
         """Return how many samples a run needs, so that none comes twice before it must."""
         if not args.replay_fraction:
             return 0
-        return min(
-            max(self.in_a_step(args, 0, args.world_size)[1] * (steps or _MOST_SAMPLES), _LEAST_SAMPLES), _MOST_SAMPLES
-        )
+        drawn = self.in_a_step(args, 0, args.world_size)[1] * (steps or _MOST_SAMPLES)
+        return min(max(drawn, _LEAST_SAMPLES), _MOST_SAMPLES)
 
     def rows_of_step(self, pools: Pools, step: int, args: trl.SFTConfig) -> list[tuple[Sample, float]]:
         """Return the samples of an optimizer step, on all ranks, each with the weight of its mean KL divergence."""
