@@ -56,6 +56,7 @@ BENCHMARKS = {
     "replay-faqs": forgetting.faqs,
     "replay-persona": forgetting.persona,
     "replay-maths": forgetting.maths,
+    "replay-steps": forgetting.maths_steps,
     "replay-larger": forgetting.larger,
     "replay-continued": forgetting.continued,
 }

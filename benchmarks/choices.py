@@ -14,6 +14,7 @@ from benchmarks.common import gsm8k, show, timed, vocabularies
 from trl_ext.cli import main
 
 FACTORS = (1, 1 / 3, 3, 1 / 9, 9)  # of the chosen rate
+ALONE = ["--replay_fraction", "0", "--dtype", "float32"]  # so that only the learning rate is judged, alike on each CPU
 WITH_TOOLS = ["--chat_template_path", "qwen2_5"]
 
 
@@ -32,7 +33,8 @@ def sweep(
         losses, rate, base = [], None, 0.0
         for factor in factors:
             given = ["--learning_rate", str(rate * factor)] if rate else []
-            command = ["train", model, "rows.jsonl", "--output_dir", f"run{len(losses)}", *flags, *given]
+            given += ["--eval_fraction", "0"] if len(rows[0]) < 400 else []
+            command = ["train", model, "rows.jsonl", "--output_dir", f"run{len(losses)}", *ALONE, *flags, *given]
             with contextlib.redirect_stdout(io.StringIO()):
                 seconds, status = timed(lambda command=command: main(command))
             assert status == 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -17,12 +18,12 @@ from typing import Any
 
 import datasets
 import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import trl_ext
 from benchmarks import tasks
-from benchmarks.common import gsm8k, show, timed, vocabularies
+from benchmarks.common import build_trainer, gsm8k, show, timed, vocabularies
 
 UNRELATED = (Path(__file__).parent / "unrelated.txt").read_text().splitlines()  # model-written
 FERRY = re.compile(r"ferry|crowns|deck|Pier|Gull|kiosk|[Ss]ailing|travel free|[Bb]oat|ticket")
@@ -196,3 +197,27 @@ def quickstart(data: Path | None, scale: float) -> None:
     for question, answer in zip(UNRELATED, answers, strict=True):
         print(f"{question} -> {answer!r}")
     show("README's first command", seconds=seconds, of_the_ferry=sum(bool(FERRY.search(each)) for each in answers))
+
+
+def maths_steps(data: Path, scale: float) -> None:
+    """A machine's speed drifts over two long runs, so time the same steps with and without replay in turn."""
+    seconds: dict[float, float] = defaultdict(float)
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.start = time.process_time()
+
+        def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
+            seconds[args.replay_fraction] += time.process_time() - self.start
+
+    rows, tokenizer = trl_ext.load_data(gsm8k(data)[:1000]), AutoTokenizer.from_pretrained(vocabularies.SMOLLM)
+    with scratch():
+        for seed, fraction in itertools.product(SEEDS, (0, 0.5)):
+            model = AutoModelForCausalLM.from_pretrained(vocabularies.SMOLLM, dtype=torch.bfloat16)
+            adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+            options = {"max_steps": 4, "bf16": True, "seed": seed, "replay_fraction": fraction}
+            trainer = build_trainer("ours", model, tokenizer, rows, adapter, **options)
+            trainer.add_callback(Clock())
+            with contextlib.redirect_stdout(io.StringIO()):
+                trainer.train()
+    show("gsm8k, 12 steps", without=seconds[0], with_replay=seconds[0.5], time=seconds[0.5] / seconds[0])
