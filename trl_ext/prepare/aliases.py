@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-import datasets
+from trl_ext.core import in_the_cache
 
 _ALIAS = re.compile(r"local-[0-9a-f]{16}")
 
@@ -35,4 +35,4 @@ def revealed(name: str) -> str | None:
 
 
 def _file_of(alias: str) -> Path:
-    return Path(datasets.config.HF_DATASETS_CACHE, "trl_ext", alias)
+    return in_the_cache(alias)

@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -48,18 +48,13 @@ class Predictor:
     memory_limit: int | None = None
     wrapper: nn.Module | None = None  # what runs the model, if that is sharded
 
-    def agreed(self, work: Callable[[], T]) -> T:
+    def _agreed(self, work: Callable[[], T]) -> T:
         """Return the main process's result on every rank. The others only work if the model is sharded."""
         results = []
-        with failing_together(), self._running():
+        with failing_together(), untouched(self.model, self.device), self.autocast():
             if is_main_process() or self.wrapper is not None:
                 results = [work()]
         return from_every_rank(results if is_main_process() else [])[0][0]
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        with untouched(self.model, self.device), self.autocast():
-            yield
 
     def samples_of(self, passages: Sequence[Passage], questions: Sequence[list[int]] = ()) -> list[Sample]:
         """Note the model's predictions on the passages."""
@@ -69,7 +64,7 @@ class Predictor:
             log_probs, likeliest = all_log_probs.topk(min(_LIKELIEST, all_log_probs.shape[1]))
             return Sample(*passage, likeliest.int().cpu(), log_probs.cpu(), torch.tensor(question, dtype=torch.long))
 
-        return self.agreed(lambda: list(map(sample, passages, questions or [[]] * len(passages))))
+        return self._agreed(lambda: list(map(sample, passages, questions or [[]] * len(passages))))
 
     def drift(self, samples: Sequence[Sample]) -> float:
         """Return KL(starting model || this model), as a mean over the samples' scored positions."""
@@ -78,7 +73,7 @@ class Predictor:
             log_probs = self._log_probs(sample.ids, sample.scored).gather(1, sample.targets.ids.to(self.device))
             return sample.targets.divergence(log_probs.cpu())
 
-        return self.agreed(lambda: float(torch.cat(list(map(of_one, samples))).mean().clamp(min=0)))
+        return self._agreed(lambda: float(torch.cat(list(map(of_one, samples))).mean().clamp(min=0)))
 
     def reproduces(self, samples: Sequence[Sample]) -> int:
         """Count the samples whose answer greedy decoding gives."""
@@ -86,7 +81,7 @@ class Predictor:
         def is_reproduced(sample: Sample) -> bool:
             return torch.equal(self._log_probs(sample.ids, sample.scored).argmax(1).cpu(), sample.ids[sample.scored])
 
-        return self.agreed(lambda: sum(map(is_reproduced, samples)))
+        return self._agreed(lambda: sum(map(is_reproduced, samples)))
 
     def _log_probs(self, ids: Tensor, scored: Tensor) -> Tensor:
         """One sequence at a time needs no padding, and less memory than a training step."""
@@ -129,7 +124,7 @@ class Predictor:
                     parts = map(partial(of_rows, prefill_chunk_size=None), spans)
                 return list(chain.from_iterable(parts))
 
-        return self.agreed(of_all)
+        return self._agreed(of_all)
 
     @cached_property
     def _batcher(self) -> Batcher:

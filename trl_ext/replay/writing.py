@@ -47,6 +47,10 @@ class Writer:
 
     def unreplayed(self) -> list[Sample]:
         """Return samples to measure drift on. Their answers are greedy, to be shown beside the tuned model's."""
+        return self._first_block
+
+    @cached_property
+    def _first_block(self) -> list[Sample]:
         return self._cached(0)
 
     def own(self, count: int) -> list[Sample]:
