@@ -13,6 +13,7 @@ from datasets import Dataset
 from vocabularies import chatml_tokenizer, tiny_model
 
 from trl_ext import SFTConfig, SFTTrainer, prepare_dataset
+from trl_ext.metrics import Answer
 
 ROOT = Path(__file__).parent.parent
 TIDE = {
@@ -45,6 +46,15 @@ def numbered_chats(count):
 
 def call(arguments, name="tide", id="call00001"):
     return {"type": "function", "id": id, "function": {"name": name, "arguments": arguments}}
+
+
+def answer(expected, prediction, row="row", **further):
+    """What a model that stops has answered, without reasoning or calls."""
+    texts = {"reference": expected, "expected": expected} | dict.fromkeys(
+        ("text", "generated", "prediction"), prediction
+    )
+    flags = {"stops": True, "is_exact": expected == prediction, "is_right": expected == prediction}
+    return Answer(**dict.fromkeys(Answer._fields) | {"row": row, "turn": 0} | texts | flags | further)
 
 
 def config(**options):

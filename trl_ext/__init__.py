@@ -7,7 +7,7 @@ from trl_ext.errors import DataError, MaskedDataError, library_imports
 
 if TYPE_CHECKING:
     from trl_ext.config import SFTConfig
-    from trl_ext.evaluation import evaluate
+    from trl_ext.evaluation import evaluate, predict
     from trl_ext.exporting import export
     from trl_ext.load import DatasetConfig, load_data
     from trl_ext.planning import Plan, plan, train
@@ -31,6 +31,7 @@ __all__ = [
     "pack_dataset",
     "plan",
     "plan_packs",
+    "predict",
     "prepare_dataset",
     "train",
 ]

@@ -12,6 +12,7 @@ from transformers.utils import is_torch_xla_available
 from trl_ext.core import AUTO, CHOICES, Row, Settings, as_names, as_size, is_weight, resolved_template
 from trl_ext.errors import require_choice, require_positive
 from trl_ext.legacy import PICKLED_CLASSES
+from trl_ext.metrics import MetricOption, name_of, require_metric
 
 CHECKPOINT_MINUTES = 30.0
 _SAMPLERS = trl.SFTConfig.__dataclass_fields__["train_sampling_strategy"].metadata["choices"]
@@ -20,8 +21,10 @@ _SAMPLERS = trl.SFTConfig.__dataclass_fields__["train_sampling_strategy"].metada
 _DEFAULT_RATES = [float("2e-5")]
 if TYPE_CHECKING:
     _Rate = float
+    _Metric = MetricOption
 else:  # argparse goes by the annotation, and must let "auto" through to `__post_init__`
     _Rate = float | str | None
+    _Metric = str | None
 
 
 def __getattr__(name: str) -> type:
@@ -204,6 +207,15 @@ class SFTConfig(trl.SFTConfig):
         default=True, metadata={"help": "With replay, a run that continues another also replays that one's rows."}
     )
 
+    # Evaluation
+    metric: _Metric = field(
+        default=None,
+        metadata={
+            "help": "Judge generated answers at each evaluation: auto, classes, json, tool_calls, number or text; or "
+            "your own function of the prediction and the reference, or its name as FILE.py:FUNCTION."
+        },
+    )
+
     # The run
     upcast_trainable_weights: bool = field(
         default=True,
@@ -236,7 +248,7 @@ class SFTConfig(trl.SFTConfig):
             self.learning_rate = _DEFAULT_RATES[_DEFAULT_RATES.index(rate)]
 
     def to_dict(self) -> dict[str, Any]:
-        values = super().to_dict()
+        values = super().to_dict() | {"metric": name_of(self.metric)}
         if self.learning_rate is _DEFAULT_RATES[0]:  # no trainer has chosen one yet
             values["learning_rate"] = AUTO
         if isinstance(values["model_init_kwargs"], dict):
@@ -275,6 +287,7 @@ class SFTConfig(trl.SFTConfig):
         elif self.bf16 is None and not self.use_cpu and _lacks_bfloat16():
             self.bf16 = False
             self.fp16: bool = True
+        require_metric(self.metric)
         if self.memory_limit is not None:
             as_size("memory_limit", self.memory_limit)
         chooses_checkpointing = self._leaves_checkpointing_open()

@@ -10,14 +10,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from helpers import TIDE, call, chat, dataset, say, write_jsonl
+from helpers import TIDE, answer, call, chat, dataset, say, write_jsonl
 from servers import compared, free_port, transformers_serve
 from vocabularies import chatml_tokenizer, small_tokenizer, template, tiny_model, tokenizer
 
 from trl_ext import SFTConfig, prepare_dataset
 from trl_ext.cli import main
 from trl_ext.core import Settings
-from trl_ext.evaluation import Answer, compare_with_server
+from trl_ext.evaluation import compare_with_server
 from trl_ext.evaluation.server import Refused, Reply
 from trl_ext.exporting.ollama import modelfile
 
@@ -158,7 +158,7 @@ def comparison(name, rows, reply, **options):
     for ids, labels in zip(examples["input_ids"], examples["labels"], strict=True):
         trained = [at for at, label in enumerate(labels) if label != -100]
         prompt, text = tok.decode(ids[: trained[0]]), tok.decode(ids[trained[0] : trained[-1]])
-        answers.append(Answer("row", 0, prompt, text, text, True, True, None, None, False, 1, 99, "")._asdict())
+        answers.append(answer(text, text, prompt=prompt, prompt_tokens=1, room=99)._asdict())
     return compare_with_server(Replying(reply), answers, dataset(rows), tok, Settings(**options))
 
 

@@ -15,6 +15,7 @@ from transformers import BitsAndBytesConfig
 from vocabularies import chatml_tokenizer, small_tokenizer, template, tiny_model
 
 import trl_ext
+from trl_ext.answering import Engine
 from trl_ext.core import Settings
 from trl_ext.errors import ModelError
 from trl_ext.load import load_data, readable_rows
@@ -32,7 +33,7 @@ def cache(monkeypatch, tmp_path):
 def writer(model, rows=(), **settings):
     tok, settings = chatml_tokenizer(), Settings(**settings)
     forms = ChatForms.of(tok, settings, readable_rows(load_data(rows), settings) if rows else ())
-    return Writer(Predictor(model, tok, model.device), forms)
+    return Writer(Predictor(Engine(model, tok, model.device)), forms)
 
 
 def texts(samples):

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from trl_ext.cli.flags import FAILED, PASSED
 from trl_ext.cli.parsing import parse
-from trl_ext.core import write_text
+from trl_ext.core import Row, write_text
 from trl_ext.errors import UsageError, usage_errors, warn
 from trl_ext.planning import Purpose, make_plan
 from trl_ext.report import alarms, html_page, print_report, printable, report_document
@@ -42,7 +42,8 @@ def run(arguments: list[str]) -> int:
         if overlap := report.events.get("also_in_train"):
             warnings.append(f"{overlap.count:,} evaluation rows are also in the training data.")
     if asked.json:
-        further = {"memory": memory and asdict(memory), "choices": [choice._asdict() for choice in plan.choices]}
+        further: Row = {"memory": memory and asdict(memory), "choices": [choice._asdict() for choice in plan.choices]}
+        further["task"] = plan.task and {"kind": plan.task.kind, "classes": plan.task.classes}
         print(json.dumps(report_document(reports) | {key: part for key, part in further.items() if part}, indent=2))
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):

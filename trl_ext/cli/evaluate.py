@@ -11,13 +11,13 @@ from trl_ext.core import write_text
 from trl_ext.errors import usage_errors
 from trl_ext.planning import evaluate_request
 
-_PASSED_ON = ("samples", "max_new_tokens", "server", "server_model", "server_timeout")
+_PASSED_ON = ("samples", "suspects", "max_new_tokens", "server", "server_model", "server_timeout")
 
 
 def run(arguments: list[str]) -> int:
     with redirect_stdout(sys.stderr):
         request, asked = parse("evaluate", arguments)
-        compare = asked.compare == "" or asked.compare or False  # the flag alone means the base
+        compare = [True] if asked.compare == [] else asked.compare or []  # the flag alone means the base
         result = evaluate_request(request, compare=compare, **{name: getattr(asked, name) for name in _PASSED_ON})
     if asked.html:
         with usage_errors(f"Can't write --html {asked.html}: "):

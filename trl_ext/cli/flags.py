@@ -9,7 +9,8 @@ COMMANDS = {
     "check": "Show what would be trained. Needs the tokenizer, but no weights and no GPU.",
     "prepare": "Tokenize and pack once, into --output_dir, for `train` to take as --dataset_name.",
     "train": "Fine-tune a model, on all visible GPUs. Given MODEL DATA, it chooses each option that isn't set.",
-    "evaluate": "Score a model, an adapter or a checkpoint on the held-out rows, and let it answer some.",
+    "evaluate": "Score a model, an adapter or a checkpoint on the held-out rows, and judge its answers.",
+    "predict": "Let a run or an export answer each row of a file, and write the rows with their predictions.",
     "chat": "Talk to a run or an export. Each line of a piped input is a question of its own.",
     "export": "Write a run as a plain transformers model or as GGUF, and check it against the run.",
 }
@@ -18,6 +19,11 @@ TAKE_TRLS_OPTIONS = ("check", "prepare", "train", "evaluate")
 
 _RUN = {"metavar": "RUN", "help": "The output_dir of a run, one of its checkpoints, or an export."}
 _TRUST = {"action": "store_true", "help": "Run the code that comes with the model."}
+_ROOM = {"type": int, "metavar": "N", "help": "Room for an answer. Unset, twice the longest that is known."}
+_OF_A_SERVER: dict[str, dict[str, Any]] = {
+    "--server_model": {"metavar": "NAME", "help": "The model's name on the server. Unset, the only one it has."},
+    "--server_timeout": {"type": float, "default": 300, "metavar": "SECONDS", "help": "For each answer (300)."},
+}
 _OWN: dict[str, dict[str, dict[str, Any]]] = {
     "check": {
         "--rows": {"nargs": "+", "metavar": "ROW", "help": "Show these rows in full, from 0: 3 7, 3,7 or 10-12."},
@@ -30,17 +36,45 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
         "--html": {"metavar": "FILE", "help": "Also write the report as one self-contained page."},
     },
     "evaluate": {
-        "--samples": {"type": int, "default": 32, "metavar": "N", "help": "How many answers to generate (32)."},
-        "--max_new_tokens": {"type": int, "metavar": "N", "help": "Room for an answer. Unset, twice its reference."},
-        "--compare": {"nargs": "?", "const": "", "metavar": "MODEL", "help": "Also evaluate the base, or this model."},
+        "--samples": {"type": int, "metavar": "N", "help": "The most answers to generate (1,000)."},
+        "--max_new_tokens": _ROOM,
+        "--compare": {"nargs": "*", "metavar": "MODEL", "help": "Also evaluate the base, or these runs or models."},
+        "--suspects": {
+            "metavar": "FILE",
+            "help": "Rank the training rows by how likely they are wrong, into a CSV file.",
+        },
         "--server": {
             "metavar": "URL",
             "help": "Check that this OpenAI-compatible server answers as the run does. TRL_EXT_SERVER_KEY has its key.",
         },
-        "--server_model": {"metavar": "NAME", "help": "The model's name on the server. Unset, the only one it has."},
-        "--server_timeout": {"type": float, "default": 300, "metavar": "SECONDS", "help": "For each answer (300)."},
+        **_OF_A_SERVER,
         "--json": {"action": "store_true", "help": "Print the result alone, as JSON."},
         "--html": {"metavar": "FILE", "help": "Also write the result, with all its answers, as one page."},
+    },
+    "predict": {
+        "run": _RUN,
+        "data": {"metavar": "DATA", "help": "A file, a folder or a glob, with the run's columns. It needs no answers."},
+        "--output": {"required": True, "metavar": "FILE", "help": "A new .csv, .tsv, .jsonl or .parquet file."},
+        "--prompt": {
+            "metavar": "TEMPLATE",
+            "help": 'The columns that make the prompt, as in "{text}". Unset, the run\'s.',
+        },
+        "--metric": {
+            "metavar": "KIND",
+            "help": "classes chooses among the run's classes, and text lets it write freely.",
+        },
+        "--max_new_tokens": _ROOM,
+        "--on_bad_rows": {
+            "choices": ("error", "drop"),
+            "default": "error",
+            "help": "drop leaves such a row unanswered.",
+        },
+        "--encoding": {"metavar": "NAME", "help": "The encoding of text files, if not guessed rightly."},
+        "--image_folder": {"metavar": "FOLDER", "help": "Where images' paths start, if not at the file."},
+        "--memory_limit": {"metavar": "SIZE", "help": "What the process may use, such as 8GiB."},
+        "--server": {"metavar": "URL", "help": "Ask this OpenAI-compatible server. TRL_EXT_SERVER_KEY has its key."},
+        **_OF_A_SERVER,
+        "--trust_remote_code": _TRUST,
     },
     "export": {
         "run": _RUN,
@@ -86,6 +120,7 @@ MAIN_OPTIONS = {
         "processor_init_kwargs JSON": "For images, the processor's settings, such as the size that it scales to.",
         "eval_fraction SHARE": "Hold out this part of the rows.",
         "eval_dataset_name NAME": "Evaluate on this data instead.",
+        "metric KIND": "How answers are judged: classes, json, tool_calls, number, text, or FILE.py:FUNCTION.",
         "assistant_only_loss BOOL": "Train only the answers. That is the default.",
         "max_length N": "The most tokens in an example or a pack. Unset, nothing is cut.",
         "overlong_strategy NAME": "truncate, drop, error, split or split_turns.",

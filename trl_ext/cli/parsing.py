@@ -28,13 +28,15 @@ def parse(command: str, arguments: list[str]) -> tuple[Request, argparse.Namespa
         parser.print_help()
         raise SystemExit(0)
     asked, flags = own_parser(command).parse_known_args(arguments)
+    if len(compared := getattr(asked, "compare", None) or []) > 1 and Path(compared[-1]).is_file():
+        flags.append(asked.compare.pop())  # no model is a file, so that is DATA
     recipe_file = Path(asked.config) if asked.config else None
     recipe = _read_recipe(recipe_file, actions) if recipe_file else {}
 
     for name in _MARKERS:  # YAML has done its own unescaping
         actions[name].type = _marker
     for name in _TEMPLATES:
-        actions[name].type = _template
+        actions[name].type = template
     # argparse leaves a name alone if the namespace has it, so only the flags that are there replace the mark.
     namespace, stray = parser.parse_known_args(flags, argparse.Namespace(**dict.fromkeys(actions, ...)))
     refuse_unknown([flag for flag in stray if flag.startswith("-")], [*actions, *vars(asked)], "option")
@@ -71,7 +73,7 @@ def _marker(text: str) -> str:
     return codecs.decode(text.encode("latin-1", "backslashreplace"), "unicode_escape")
 
 
-def _template(text: str) -> str:
+def template(text: str) -> str:
     r"""Only \n is a newline, and \\ a backslash, so that \boxed{{}} stays as it is."""
     return re.sub(r"\\([n\\])", lambda found: "\n" if found[1] == "n" else "\\", text)
 

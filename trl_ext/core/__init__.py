@@ -51,6 +51,7 @@ from trl_ext.core.ranks import (
     is_main_process,
     main_first,
     on_any_rank,
+    rank_and_ranks,
 )
 from trl_ext.core.settings import (
     AUTO,
@@ -70,6 +71,7 @@ from trl_ext.core.storage import (
     discard,
     in_the_cache,
     is_over_budget,
+    new_file,
     new_folder,
     open_arrow,
     require_unused,

@@ -27,6 +27,10 @@ def is_main_process() -> bool:
     return not _has_ranks() or PartialState().is_main_process
 
 
+def rank_and_ranks() -> tuple[int, int]:
+    return (PartialState().process_index, PartialState().num_processes) if is_distributed() else (0, 1)
+
+
 @contextmanager
 def acting_alone() -> Iterator[None]:
     """Let no function of this module wait for the other ranks in the block."""

@@ -2,25 +2,38 @@
 
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from datasets import Dataset, IterableDataset
 from transformers import AutoTokenizer, PreTrainedModel
 
-from trl_ext.core import AnyDataset, ProcessingClass, Row, Settings, Tokenizer, context_length, tokenizer_of
+from trl_ext.answering import MOST_QUESTIONS, Answerer, Engine, Survey, questions_of, room_for
+from trl_ext.core import (
+    AnyDataset,
+    ProcessingClass,
+    Row,
+    Settings,
+    Tokenizer,
+    acting_alone,
+    context_length,
+    tokenizer_of,
+)
 from trl_ext.errors import DataError, ModelError, warn
-from trl_ext.evaluation.answers import Answer, answer
-from trl_ext.evaluation.examples import held_out_questions, single_examples
-from trl_ext.evaluation.results import Evaluation, figures
-from trl_ext.evaluation.scores import score
+from trl_ext.evaluation.results import Evaluation, answer_figures, differences, loss_figures
+from trl_ext.evaluation.scores import score, single_examples
 from trl_ext.evaluation.served import compare_with_server
 from trl_ext.evaluation.server import Server
+from trl_ext.evaluation.suspects import write_suspects
+from trl_ext.evaluation.tables import require_new_table
+from trl_ext.evaluation.tasks import for_these, prepared_again, task_of
 from trl_ext.fold import FoldOptions, Scorer
-from trl_ext.images import Vision, sees_images
+from trl_ext.images import sees_images
 from trl_ext.load import (
     STREAMED_ROWS,
     DataSpec,
@@ -34,21 +47,25 @@ from trl_ext.load import (
     origin_of,
     readable_rows,
 )
+from trl_ext.metrics import Metric, MetricOption, Task
 from trl_ext.model import Capacity, load_processor
 from trl_ext.prepare import Preparation
 from trl_ext.render import Renderer
 from trl_ext.replay import ChatForms, Pools, Predictor, Sample, Writer
-from trl_ext.runs import HeldOut, Run
+from trl_ext.runs import HeldOut, Run, trained_among, trained_rows
 
-_KEY_VARIABLE = "TRL_EXT_SERVER_KEY"
+_SERVER_SAMPLES = 32
+Compared = bool | str | os.PathLike[str]  # True is the base
 
 
 def evaluate(
     run: str | os.PathLike[str],
     data: object = None,
     *,
-    compare: bool | str = False,
-    samples: int = 32,
+    compare: Compared | Sequence[Compared] = False,
+    metric: MetricOption = None,
+    samples: int | None = None,
+    suspects: str | os.PathLike[str] | None = None,
     max_new_tokens: int | None = None,
     batch_size: int = 8,
     trust_remote_code: bool = False,
@@ -56,13 +73,15 @@ def evaluate(
     server_model: str | None = None,
     server_timeout: float = 300,
 ) -> Evaluation:
-    """Score a run, a checkpoint or an export, and let it answer some rows.
+    """Score a run, a checkpoint or an export, and judge its answers by its task.
 
     Args:
         data: A dataset, or what `load_data` takes. Unset, or if it is the run's own data, the run's held-out rows.
-        compare: True to also evaluate the base, or the name of another model.
-        samples: How many answers to generate.
-        max_new_tokens: Room for an answer. Unset, about twice its reference.
+        compare: True to also evaluate the base, the name of another model, or a list of those.
+        metric: A kind of answers in place of the inferred one, or a function of the prediction and the reference.
+        samples: The most answers to generate. Unset, 1,000.
+        suspects: A new CSV file for the run's training rows, ranked by how likely they are wrong.
+        max_new_tokens: Room for an answer. Unset, about twice the longest that is known.
         server: The URL of an OpenAI-compatible server, whose answers are compared with the run's.
     """
     if not isinstance(run, str | os.PathLike):
@@ -71,20 +90,17 @@ def evaluate(
         )
     run = Run.of_model(run)
     trust: Row = {"trust_remote_code": trust_remote_code}
-    evaluator = Evaluator(run, samples, max_new_tokens, compare, batch_size, trust)
+    evaluator = Evaluator(run, samples, max_new_tokens, compare, Metric.of(metric), suspects, batch_size, trust)
     if server is not None:
         evaluator.connect(server, server_model, server_timeout)
     settings = replace(settings_of_run(run, Settings()), eval_fraction=None)
-    splits = {}
-    if isinstance(data, str | os.PathLike):
-        splits = load_as_the_run_did(DataSpec(os.fspath(data)), settings, run.readings)
-    elif data is not None:
+    splits: dict[str, AnyDataset] = {}
+    spec = None
+    if data is not None:
         spec = DataSpec("", rows=data, train_split="all")
-        splits = (
-            {"train": data}
-            if isinstance(data, AnyDataset) and loadings_of(data)
-            else load_as_the_run_did(spec, settings, run.readings)
-        )
+        spec = DataSpec(os.fspath(data)) if isinstance(data, str | os.PathLike) else spec
+        is_loaded = isinstance(data, AnyDataset) and loadings_of(data)
+        splits = {"train": data} if is_loaded else load_as_the_run_did(spec, settings, run.readings)
     elif named := run.data_to_evaluate():
         splits = load_splits(DataSpec.from_options(named), settings, only_eval=True)
         splits.pop("test", None)  # the run's held-out rows are the validation rows
@@ -93,7 +109,7 @@ def evaluate(
         load = load_processor if has_images(rows, settings) else AutoTokenizer.from_pretrained
         return load(run.tokenizer_source, **trust)
 
-    return evaluator.evaluate(splits, settings, load_tokenizer)
+    return evaluator.evaluate(splits, settings, load_tokenizer, spec)
 
 
 def settings_of_run(run: Run, settings: Settings, given: Collection[str] = ()) -> Settings:
@@ -127,11 +143,19 @@ def _rows_to_evaluate(run: Run, splits: dict[str, AnyDataset], settings: Setting
             return rows, True
     if "test" in loaded:
         return loaded["test"], True
+    if "eval" not in loaded and _are_all_new(loaded["train"], run, settings):
+        return loaded["train"], True
     if "eval" not in loaded:
         cause = "The run's held-out rows aren't in this data" if held_out else "No rows are held out"
         fix = " Name no data to evaluate on the held-out rows." if held_out else ""
         warn(f"{cause}, so all of the data is evaluated. If the model was trained on it, that flatters it.{fix}")
     return loaded.get("eval", loaded.get("train")), "eval" in loaded
+
+
+def _are_all_new(rows: Dataset, run: Run, settings: Settings) -> bool:
+    seen = HeldOut.seen_by(run)
+    is_known = seen.is_whole and len(seen.trained) and not origin_of(rows).prepared
+    return bool(is_known) and not seen.leave_out(rows, settings)[1]
 
 
 def _untrained(rows: Dataset, runs: list[Run], settings: Settings, are_held_out: bool) -> tuple[Dataset, bool]:
@@ -150,9 +174,11 @@ def _untrained(rows: Dataset, runs: list[Run], settings: Settings, are_held_out:
 @dataclass
 class Evaluator:
     run: Run
-    samples: int
+    samples: int | None
     max_new_tokens: int | None
-    compare: bool | str  # True for the base, or another model's name
+    compare: Compared | Sequence[Compared]
+    metric: Metric
+    suspects: str | os.PathLike[str] | None
     batch_size: int
     loading: Row  # for `Run.load_model`
     mixed_precision: torch.dtype | None = None
@@ -161,42 +187,82 @@ class Evaluator:
     server: Server | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        if self.samples < 0 or (self.max_new_tokens is not None and self.max_new_tokens < 1):
+        if (self.samples or 0) < 0 or (self.max_new_tokens is not None and self.max_new_tokens < 1):
             raise ValueError("samples must be at least 0, and max_new_tokens at least 1.")
+        if self.suspects:
+            require_new_table(Path(self.suspects))
 
     def connect(self, url: str, model: str | None, timeout: float) -> None:
         """Find the server to compare with. That comes first, so that one which isn't there costs no wait."""
-        if not self.samples:
+        if self.samples == 0:
             raise ValueError("A server is checked by its answers, so --samples must be at least 1.")
-        self.server = Server(url, model, timeout, os.environ.get(_KEY_VARIABLE))
-        self.server.find_model(self.run.name)
+        self.server = Server.found(url, model, timeout, self.run.name)
 
+    @acting_alone()
     def evaluate(
-        self, splits: dict[str, AnyDataset], settings: Settings, load_tokenizer: Callable[[Dataset], ProcessingClass]
+        self,
+        splits: dict[str, AnyDataset],
+        settings: Settings,
+        load_tokenizer: Callable[[Dataset], ProcessingClass],
+        named: DataSpec | None,
     ) -> Evaluation:
+        """`named` is the data that the user gave, of which `splits` are those to evaluate on."""
         rows, are_held_out = _rows_to_evaluate(self.run, splits, settings)
-        tokenizer = load_tokenizer(rows)
-        if self.server and sees_images(tokenizer):
+        trained = self._trained_rows(named, splits, settings) if self.suspects else None
+        processor = load_tokenizer(rows)
+        if self.server and sees_images(processor):
             raise ValueError("The rows have images, and a server is only asked with text. Name rows without any.")
-        other, given = self._other_model(), len(rows)
-        if are_held_out or other:
-            rows, are_untrained = _untrained(rows, [self.run, *filter(None, [other])], settings, are_held_out)
+        others, given = self._other_models(), len(rows)
+        if are_held_out or others:
+            rows, are_untrained = _untrained(rows, [self.run, *(run for run, _ in others)], settings, are_held_out)
             are_held_out &= are_untrained
         unrelated = _stored_samples(self.run) or self._samples_of_the_base(rows, settings)
-        own = self._figures(self.run, tokenizer, rows, settings, self.loading, unrelated)
+        task, by = self._task(rows, processor, settings)
+        own = self._figures(self.run, processor, rows, settings, self.loading, task, unrelated, trained)
         if not math.isfinite(own["eval_loss"]):
             raise ModelError(f"The loss of {self.run} is NaN. Its weights contain NaN, or overflow in this dtype.")
-        theirs = self._figures_to_compare(other, tokenizer, rows, settings) if other else None
-        asked = (own["answers"], rows, tokenizer, settings, self.run.chat_template_kwargs)
-        served = compare_with_server(self.server, *asked) if self.server else None
-        return Evaluation(own | {"held_out": are_held_out, "trained_rows_left_out": given - len(rows)}, theirs, served)
+        own["task"] = {"kind": task.kind, "description": task.description, "by": by, "classes": task.classes}
+        compared = [self._figures_to_compare(*other, processor, rows, settings, task) for other in others]
+        for other in compared:
+            other["differences"] = differences(own, other, task, self.metric)
+        asked = (own["answers"][: self.samples or _SERVER_SAMPLES], rows, processor, settings)
+        served = compare_with_server(self.server, *asked, self.run.chat_template_kwargs) if self.server else None
+        own |= {"held_out": are_held_out, "trained_rows_left_out": given - len(rows)}
+        return Evaluation(own, compared, served)
 
-    def _other_model(self) -> Run | None:
-        if self.compare is not True:
-            return Run.of_model(self.compare) if self.compare else None
-        if not (base := self.run.trained_from):
+    def _task(self, rows: Dataset, processor: ProcessingClass, settings: Settings) -> tuple[Task, str]:
+        """Return the task, and what decided its kind."""
+        kind = self.metric.kind
+        if task := task_of(self.run, kind, processor, settings):
+            return task, "--metric" if kind else "the training rows"
+        with suppress(DataError):  # evaluating them says what is wrong
+            task = Survey(prepared_again(rows, processor, settings)).task(kind)
+        # Choosing only among the classes of these very rows would flatter the model.
+        return replace(task or Task(kind or "text"), branches={}), "--metric" if kind else "the evaluated rows"
+
+    def _trained_rows(self, named: DataSpec | None, splits: dict[str, AnyDataset], settings: Settings) -> Dataset:
+        """The data that the user names may be the training data, or only rows to evaluate on."""
+        settings, rows = replace(settings, eval_fraction=None), splits.get("train") if len(splits) == 1 else None
+        if named and rows is None:
+            with suppress(DataError, ValueError):
+                plain = replace(named, needs_eval=False, eval_name=None)
+                rows = load_as_the_run_did(plain, settings, self.run.readings, only_eval=False)["train"]
+        given = trained_among(rows, self.run, settings) if named and isinstance(rows, Dataset) else None
+        own = trained_rows(self.run, settings)
+        if not (found := [each for each in (given, own) if each is not None]):
+            raise DataError(
+                f"The training rows of {self.run} can't be found. Name its data after it. No stream will do."
+            )
+        is_known = len(HeldOut.seen_by(self.run).trained)  # otherwise any rows pass for trained ones
+        return max(found, key=len) if is_known else found[-1]
+
+    def _other_models(self) -> list[tuple[Run, bool]]:
+        """Return each model to compare with, and whether it is the base."""
+        names = [self.compare] if isinstance(self.compare, bool | str | os.PathLike) else list(self.compare or ())
+        base = self.run.trained_from or ""
+        if True in names and not base:
             raise ValueError(f"{self.run} doesn't say what it was tuned from. Name the model to compare it with.")
-        return Run(base)
+        return [(Run(base), True) if name is True else (Run.of_model(name), False) for name in names if name]
 
     @property
     def _loading_of_others(self) -> Row:
@@ -207,28 +273,30 @@ class Evaluator:
         record = self.run.record
         return (record.loading_options() | {"revision": record.revision} if record else {}) | self._loading_of_others
 
-    def _predictor(self, model: PreTrainedModel, tokenizer: Tokenizer) -> Predictor:
+    def _engine(self, model: PreTrainedModel, tokenizer: Tokenizer) -> Engine:
         autocast = partial(torch.autocast, model.device.type, self.mixed_precision, bool(self.mixed_precision))
-        return Predictor(model, tokenizer, model.device, autocast, self.memory_limit)
+        return Engine(model, tokenizer, model.device, autocast, self.memory_limit)
 
     def _samples_of_the_base(self, rows: Dataset, settings: Settings) -> list[Sample]:
         """Let the base write the samples that measure drift, for a run that has none stored."""
-        if not (self.samples and (name := self.run.trained_from)):
+        if self.samples == 0 or not (name := self.run.trained_from):
             return []
         base, loading = Run(name), self._loading_of_the_base
         try:
             access = {key: loading[key] for key in ("trust_remote_code", "revision", "token") if key in loading}
             processor, model = base.load_processing_class(**access), base.load_model(**loading)
             forms = ChatForms.of(processor, settings, readable_rows(rows, settings))
-            return Writer(self._predictor(model, tokenizer_of(processor)), forms).unreplayed()
+            return Writer(Predictor(self._engine(model, tokenizer_of(processor))), forms).unreplayed()
         except Exception as error:  # the other figures need no base
             warn(f"Drift is not measured, as {base} couldn't write samples: {error}")
             return []
 
-    def _figures_to_compare(self, other: Run, tokenizer: ProcessingClass, rows: Dataset, settings: Settings) -> Row:
+    def _figures_to_compare(
+        self, other: Run, is_base: bool, tokenizer: ProcessingClass, rows: Dataset, settings: Settings, task: Task
+    ) -> Row:
         """The base is asked in the run's own template. Another model has its own tokenizer, and template if any."""
-        if self.compare is True:
-            return self._figures(other, tokenizer, rows, settings, self._loading_of_the_base, [])
+        if is_base:
+            return self._figures(other, tokenizer, rows, settings, self._loading_of_the_base, task) | {"label": "base"}
         loading = self._loading_of_others
         trust = {"trust_remote_code": loading["trust_remote_code"]}
         if sees_images(tokenizer):
@@ -238,7 +306,12 @@ class Evaluator:
         if "input_ids" in rows.column_names and theirs.get_vocab() != tokenizer.get_vocab():
             raise DataError(f"The rows are tokenized already, and {other} has another vocabulary. Give it the text.")
         theirs.chat_template = theirs.chat_template or tokenizer.chat_template
-        return self._figures(other, theirs, rows, settings, loading, _stored_samples(other))
+        if (own := other.task) and own.kind == task.kind:
+            task = replace(task, branches=own.branches)
+        elif _spelling(theirs) != _spelling(tokenizer):
+            task = replace(task, branches={})
+        found = self._figures(other, theirs, rows, settings, loading, task, _stored_samples(other))
+        return found | {"label": other.name}
 
     def _figures(
         self,
@@ -247,49 +320,42 @@ class Evaluator:
         rows: Dataset,
         settings: Settings,
         loading: Row,
-        unrelated: list[Sample],
+        task: Task,
+        unrelated: Sequence[Sample] = (),
+        trained: Dataset | None = None,
     ) -> Row:
         model, tokenizer = run.load_model(**loading), tokenizer_of(processor)
         if len(tokenizer) > Capacity(model).vocabulary and not run.record:
             model.resize_token_embeddings(len(tokenizer))  # a base, under a template that adds tokens
-        settings = _for_these(rows, replace(settings, context=context_length(model.config)))
+        settings = for_these(rows, replace(settings, context=context_length(model.config)))
         prepared = Preparation(rows, processor, settings, "eval").run()
-        predictor = self._predictor(model, tokenizer)
-        options = FoldOptions(share_prefixes=self.share_prefixes and not prepared.vision, autocast=predictor.autocast)
-        how = (self.batch_size, prepared.vision, self.memory_limit, self.samples and (self.max_new_tokens or 1024))
-        scores = score(Scorer(model, tokenizer, options), *single_examples(prepared, settings), *how)
-        sizes: Row = {"count": self.samples, "batch_size": self.batch_size, "memory_limit": self.memory_limit}
-        answers = answers_to(rows, model, processor, settings, run, **sizes, max_new_tokens=self.max_new_tokens)
-        drift = predictor.drift(unrelated) if unrelated else None
-        return figures(run.name, scores, answers, prepared.report.sources) | {"drift": drift}
+        engine, stops = self._engine(model, tokenizer), run.stop_ids(model, tokenizer)
+        options = FoldOptions(share_prefixes=self.share_prefixes and not prepared.vision, autocast=engine.autocast)
+        engine.scorer, engine.vision = Scorer(model, tokenizer, options), prepared.vision
+        count = MOST_QUESTIONS if self.samples is None else self.samples
+        questions = questions_of(prepared, stops, count)
+        room = self.max_new_tokens or room_for(task, questions)
+        how = (self.batch_size, prepared.vision, self.memory_limit, room if questions else 0)
+        scores = score(engine.scorer, *single_examples(prepared, settings), *how)
+        answerer = Answerer(engine, Renderer(processor, settings), stops, task)
+        found = {"model": run.name, "is_capped": len(questions) == count} | loss_figures(
+            scores, prepared.report.sources
+        )
+        found |= answer_figures(answerer.answers(questions, room), task, self.metric)
+        found["drift"] = Predictor(engine).drift(unrelated) if unrelated else None
+        if trained is not None and self.suspects:
+            training = prepared_again(trained, processor, settings)
+            engine.vision = training.vision
+            path = Path(self.suspects)
+            written = write_suspects(path, training, answerer, run.row_losses, self.samples, self.max_new_tokens)
+            found["suspects"] = {"file": str(path), "rows": written}
+        return found
+
+
+def _spelling(processor: ProcessingClass) -> object:
+    """Return what decides the tokens of a class."""
+    return processor.chat_template, tokenizer_of(processor).get_vocab()
 
 
 def _stored_samples(run: Run) -> list[Sample]:
     return Pools.from_bytes(stored).unreplayed if (stored := run.replay_samples) else []
-
-
-def _for_these(rows: Dataset, settings: Settings) -> Settings:
-    options = ("weight_column", "source_column")
-    absent: Row = {option: None for option in options if getattr(settings, option) not in rows.column_names}
-    return replace(settings, shuffle_dataset=False, source_shares=None, **absent)
-
-
-def answers_to(
-    rows: Dataset,
-    model: PreTrainedModel,
-    processor: ProcessingClass,
-    settings: Settings,
-    run: Run,
-    *,
-    count: int,
-    batch_size: int,
-    max_new_tokens: int | None = None,
-    longest: int = 1024,
-    memory_limit: int | None = None,
-) -> list[Answer]:
-    """Let a model, which was saved as `run`, answer `count` of the rows' prompts."""
-    tokenizer = tokenizer_of(processor)
-    stops, calls = run.stop_ids(model, tokenizer), Renderer(processor, settings).call_form()
-    questions = held_out_questions(rows, processor, _for_these(rows, settings), stops, count)
-    vision = Vision(processor) if any(question.images for question in questions) else None
-    return answer(model, tokenizer, questions, stops, calls, batch_size, max_new_tokens, longest, vision, memory_limit)

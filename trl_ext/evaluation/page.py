@@ -9,8 +9,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from trl_ext.core import Row
-from trl_ext.evaluation.answers import Answer
-from trl_ext.evaluation.views import exchanges, page, unrelated_parts
+from trl_ext.evaluation.views import exchanges, figure_table, matrix_of, page, unrelated_parts
 from trl_ext.replay import Drift
 from trl_ext.report import Report, html_page
 
@@ -38,7 +37,8 @@ def run_page(
     subject: str,
     summary: list[str],
     logs: list[Row],
-    answers: list[Answer],
+    judged: Row | None,
+    suspects: list[Row],
     drift: Drift | None,
     setup: list[str],
     reports: Iterable[Report],
@@ -49,7 +49,10 @@ def run_page(
         summary=summary,
         unrelated=list(map(unrelated_parts, drift.examples if drift else ())),
         charts=list(_charts(logs)),
-        exchanges=list(exchanges([[answer._asdict() for answer in answers]])),
+        table=judged and [["", "after training, with 95% confidence intervals"], *figure_table([judged])],
+        matrix=judged and matrix_of(judged["confusion"], judged["classes"]),
+        suspects=suspects,
+        exchanges=list(exchanges([judged])) if judged else [],
         setup=setup,
         data=Markup(html_page(reports, standalone=False)),
     )

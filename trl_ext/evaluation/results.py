@@ -1,26 +1,24 @@
 """Sum up a model's scores and answers."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
 from trl_ext.core import Row
-from trl_ext.evaluation.answers import Answer
 from trl_ext.evaluation.scores import Score
 from trl_ext.evaluation.served import Comparison
 from trl_ext.evaluation.views import as_page, as_text
+from trl_ext.metrics import Answer, Metric, Task, confusion, difference, figures_of
 from trl_ext.prepare import source_id
 from trl_ext.report import in_a_frame, one_line
 
 _ROWS_SHOWN = 5
+_OF_CALLS = ("tool_calls_parsed", "tool_calls_right", "tool_arguments_right")
 
 
-def figures(name: str, scores: list[Score], answers: list[Answer], sources: Iterable[str]) -> Row:
-    def share(flags: list[bool]) -> float | None:
-        return sum(flags) / len(flags) if flags else None
-
+def loss_figures(scores: list[Score], sources: Iterable[str]) -> Row:
     def loss_of(parts: list[Score]) -> float:
         return sum(part.loss for part in parts) / (sum(part.weight for part in parts) or 1)
 
@@ -31,44 +29,64 @@ def figures(name: str, scores: list[Score], answers: list[Answer], sources: Iter
     by_row: dict[str, list[Score]] = defaultdict(list)
     for example in scores:
         by_row[example.row].append(example)
-    losses = {row: loss_of(parts) for row, parts in by_row.items()}
-    tokens, calls = sum(example.tokens for example in scores), [answer for answer in answers if answer.expected_tool]
+    losses, tokens = {row: loss_of(parts) for row, parts in by_row.items()}, sum(example.tokens for example in scores)
     return {
-        "model": name,
         "eval_loss": loss_of(scores),
         **by_source,
         "token_accuracy": sum(example.correct for example in scores) / tokens,
         "rows": len(by_row),
         "trained_tokens": tokens,
-        "generated": len(answers),
-        "stopped": share([answer.stops for answer in answers]),
-        "exact_match": share([answer.is_exact for answer in answers]),
-        "tool_calls": len(calls),
-        "tool_calls_parsed": share([answer.tool is not None for answer in calls]),
-        "tool_calls_right": share([answer.tool == answer.expected_tool for answer in calls]),
-        "tool_arguments_right": share([answer.has_right_arguments for answer in calls]),
         "highest_loss": [
             {"row": row, "loss": losses[row]} for row in sorted(losses, key=lambda row: -losses[row])[:_ROWS_SHOWN]
         ],
+    }
+
+
+def answer_figures(answers: Sequence[Answer], task: Task, metric: Metric) -> Row:
+    figures = figures_of(answers, task, metric)
+    metrics = {name: figure.value for name, figure in figures.items()}
+    return {
+        "metrics": metrics,
+        "intervals": {name: list(figure.interval()) for name, figure in figures.items()},
+        "confusion": confusion(answers) if task.kind == "classes" else None,
+        "generated": len(answers),
+        "exact_match": sum(answer.is_exact for answer in answers) / len(answers) if answers else None,
+        "tool_calls": sum(answer.expected_tool is not None for answer in answers),
+        **{name: metrics.get(name) for name in ("stopped", *_OF_CALLS)},
         "answers": [answer._asdict() for answer in answers],
     }
 
 
-class Evaluation(SimpleNamespace):
-    """A model's figures as attributes, such as `eval_loss`.
+def differences(own: Row, other: Row, task: Task, metric: Metric) -> Row:
+    """Return each of our figures minus the other model's, over the prompts that both were asked."""
+    sides = [{(each["row"], each["turn"]): Answer(**each) for each in result["answers"]} for result in (own, other)]
+    common = [key for key in sides[0] if key in sides[1]]
+    ours, theirs = (figures_of([side[key] for key in common], task, metric) for side in sides)
+    found = {name: difference(ours[name], theirs[name]) for name in ours if name in theirs and name != "majority_share"}
+    return {
+        name: {"difference": value, "interval": [low, high], "is_clear": low > 0 or high < 0, "answers": len(common)}
+        for name, (value, (low, high)) in found.items()
+    }
 
-    `base` is the compared model's evaluation, and `server` the comparison with a server, if there is one.
+
+class Evaluation(SimpleNamespace):
+    """A model's figures as attributes, such as `eval_loss` and `metrics`.
+
+    `compared` has the other models' evaluations, of which `base` is the first. `server` is the comparison with a
+    server, if there is one.
     """
 
-    def __init__(self, figures: Row, base: Row | None = None, server: Comparison | None = None) -> None:
-        super().__init__(**figures, base=base and Evaluation(base), server=server)
+    def __init__(self, figures: Row, compared: Sequence[Row] = (), server: Comparison | None = None) -> None:
+        others = list(map(Evaluation, compared))
+        super().__init__(**figures, compared=others, base=others[0] if others else None, server=server)
 
     def to_dict(self) -> Row:
-        own = {name: value for name, value in vars(self).items() if name not in ("base", "server")}
-        return own | {name: part.to_dict() for name in ("base", "server") if (part := getattr(self, name))}
+        own = {name: value for name, value in vars(self).items() if name not in ("base", "compared", "server")}
+        own |= {name: part.to_dict() for name in ("base", "server") if (part := getattr(self, name))}
+        return own | ({"compared": [other.to_dict() for other in self.compared]} if self.compared else {})
 
     def _results(self) -> list[Row]:
-        return [vars(each) for each in (self, self.base) if each]
+        return [vars(each) for each in (self, *self.compared)]
 
     def _server_lines(self) -> list[str]:
         return list(map(one_line, self.server.lines())) if self.server else []

@@ -3,16 +3,19 @@
 from itertools import chain, repeat
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from datasets import Dataset
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from trl_ext.core import SOURCES
+from trl_ext.core import SOURCES, Settings, collect, list_array, offsets_of
 from trl_ext.fold import Scorer
 from trl_ext.images import Vision
 from trl_ext.memory import Batcher, row_lengths
 from trl_ext.model import Capacity
+from trl_ext.prepare import Prepared
 from trl_ext.training import WithImages, WithTokenColumns, target_weights
 
 
@@ -23,6 +26,24 @@ class Score(NamedTuple):
     weight: float
     loss: float  # summed over its tokens, by their weights
     by_source: dict[int, tuple[float, float]]  # the loss and the weight of each source's tokens
+
+
+def single_examples(prepared: Prepared, settings: Settings) -> tuple[Dataset, list[str]]:
+    """Take packs apart, which gives each row's loss, and name each example's row."""
+    if settings.joins_examples:
+        return prepared.dataset, [f"pack {number}" for number in range(len(prepared.dataset))]
+    tables, places = [], []
+    for table, rows in prepared.examples():
+        if "seq_lengths" in table.column_names:
+            lengths = table["seq_lengths"].combine_chunks()
+            rows = [rows[index] for index in pc.list_parent_indices(lengths).to_pylist()]
+            edges = offsets_of(lengths.flatten())
+            table = pa.table(
+                {name: list_array(table[name].combine_chunks().flatten(), edges) for name in table.column_names[:-1]}
+            )
+        tables.append(table)
+        places += rows
+    return collect(tables, tables[0].schema), places
 
 
 @torch.no_grad()

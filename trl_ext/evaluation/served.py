@@ -1,26 +1,35 @@
 """Ask a server what the run was asked, and find where its answers differ from the run's."""
 
+import io
 import json
 import os
 import unicodedata
+from base64 import b64encode
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+from typing import cast
 
 from datasets import Dataset
 from tqdm.auto import tqdm
 
-from trl_ext.core import Row, Settings, Tokenizer, column_names, numbered, read_batches
-from trl_ext.dialects import Chat, Message, RowReader
-from trl_ext.errors import BadRow, DataError
-from trl_ext.evaluation.answers import Answer
+from trl_ext.answering import Asked, Prediction
+from trl_ext.core import Json, Row, Settings, Tokenizer, column_names, numbered, read_batches
+from trl_ext.dialects import IMAGE_MARK, Chat, Message, RowReader
+from trl_ext.errors import BadRow, DataError, warn
 from trl_ext.evaluation.server import Refused, Reply, Server
 from trl_ext.exporting import takes_default
+from trl_ext.images import decoded_image, inspect_image
 from trl_ext.load import scope_of
+from trl_ext.metrics import Answer
 from trl_ext.render import CallForm, Renderer
 
 # Two engines round differently, which now and then tips a greedy answer.
 _LEAST_SHARE_OF_SAME_ANSWERS = 0.9
+_AT_A_TIME = 8  # requests
 _ASPECTS = {"prompt": "Same prompt length", "answer": "Same answer", "stop": "Same stopping", "calls": "Same tool call"}
 
 
@@ -118,6 +127,31 @@ def compare_with_server(
     return Comparison(server, findings)
 
 
+def server_predictions(
+    server: Server, renderer: Renderer, room: int, asked: list[Asked]
+) -> Iterator[dict[int, Prediction]]:
+    """Ask a few prompts at a time, each with the system prompt and the template's options that the run had."""
+    if not all(each.chat for each in asked):
+        raise DataError("A server is asked with chats, and the run was trained on plain text. Leave --server out.")
+    for start in range(0, len(asked), _AT_A_TIME):
+        some = asked[start : start + _AT_A_TIME]
+        chats = [cast(Chat, each.chat) for each in some]
+        requests = [_request(chat, None, renderer.template_options(chat), {}) for chat in chats]
+        with ThreadPoolExecutor(_AT_A_TIME) as pool:
+            replies = list(pool.map(partial(server.ask, max_tokens=room), requests))
+        found = {}
+        for number, (each, chat, reply) in enumerate(zip(some, chats, replies, strict=True), start):
+            if reply.prompt_tokens and reply.prompt_tokens != len(each.prompt.ids) and not each.prompt.images:
+                warn(
+                    "The server's prompts have other lengths than the run's, so it may have another template. "
+                    "`trl-ext evaluate RUN --server URL` checks it."
+                )
+            text = _as_written(reply, chat, renderer) if reply.calls else reply.text
+            content = renderer.answer_form.content(text).strip()
+            found[number] = Prediction(text, content, reply.stops, content)
+        yield found
+
+
 def _key(prompt: str) -> str:
     """Decoding gives a text back up to its spaces and its normal form."""
     return "".join(unicodedata.normalize("NFKC", prompt).split())
@@ -153,6 +187,8 @@ def _as_sent(messages: list[Message]) -> list[Row]:
     unanswered: list[str] = []
     for message in messages:
         own: Row = {"content": ""} | {key: value for key, value in message.items() if key != "weight"}
+        if images := own.pop("images", None):
+            own["content"] = list(_parts_as_sent(own["content"], images))
         if own.get("tool_calls"):
             own["tool_calls"] = [
                 _call_as_sent(call, f"c{len(sent):04}{n:04}") for n, call in enumerate(own["tool_calls"])
@@ -162,6 +198,18 @@ def _as_sent(messages: list[Message]) -> list[Row]:
             own.setdefault("tool_call_id", unanswered.pop(0))
         sent.append(own)
     return sent
+
+
+def _parts_as_sent(content: str, images: list[Json]) -> Iterator[Row]:
+    for text, image in zip_longest(content.split(IMAGE_MARK), images):
+        if text:
+            yield {"type": "text", "text": text}
+        if image is not None:
+            decoded_image(inspect_image(image)).save(file := io.BytesIO(), "PNG")
+            yield {
+                "type": "image_url",
+                "image_url": {"url": f"data:image/png;base64,{b64encode(file.getvalue()).decode()}"},
+            }
 
 
 def _call_as_sent(call: Row, spare_id: str) -> Row:

@@ -1,10 +1,11 @@
 """A client for the OpenAI-compatible server that the user names. Nothing else gets to read a request."""
 
 import json
+import os
 import re
 from dataclasses import dataclass, field
 from http.client import HTTPException
-from typing import NamedTuple
+from typing import NamedTuple, Self
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener, getproxies
@@ -56,6 +57,13 @@ class Server:
             raise ValueError("The server's key has characters that a header can't carry.")
         self.url = self.url.rstrip("/").removesuffix("/chat/completions")
         self.url += "" if urlsplit(self.url).path else "/v1"
+
+    @classmethod
+    def found(cls, url: str, model: str | None, timeout: float, run: str) -> Self:
+        """Reach the server, with the key that the environment has."""
+        server = cls(url, model, timeout, os.environ.get("TRL_EXT_SERVER_KEY"))
+        server.find_model(run)
+        return server
 
     def find_model(self, run: str) -> None:
         """Take the only model that the server lists, or the one named like the run."""

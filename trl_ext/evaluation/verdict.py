@@ -1,9 +1,9 @@
-"""Say whether a run worked: its loss before and after, a few answers, and its drift on unrelated prompts."""
+"""Say whether a run worked: its metric and its loss before and after, a few answers, and its drift."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from trl_ext.core import Row
-from trl_ext.evaluation.answers import Answer
+from trl_ext.evaluation.findings import class_alarms, label_of, leading_name, shown, with_interval
 from trl_ext.evaluation.views import answer_lines, labelled_lines, unrelated_parts
 from trl_ext.replay import USUAL_FRACTION, Drift
 
@@ -32,12 +32,29 @@ def loss_verdict(history: list[Row], *, is_held_out: bool, best_step: int | None
     yield f"Loss {where}: {before:.4f} before, {after:.4f} after{kept}."
 
 
-def answer_verdict(answers: list[Answer], *, is_held_out: bool) -> Iterator[str]:
-    if answers:
-        right = sum(answer.is_right for answer in answers)
-        kind = "held-out" if is_held_out else "trained"
-        yield f"{right} of {len(answers)} answers to {kind} prompts equal the reference."
-        yield from answer_lines([[answer._asdict() for answer in answers]], _ANSWERS_PRINTED)
+def task_verdict(result: Row, before: Mapping[str, float], where: str, description: str) -> Iterator[str]:
+    """`before` has the starting model's figures on the same prompts, if it was asked."""
+    metrics, lead = result["metrics"], leading_name(result["metrics"])
+    after = with_interval(lead, metrics[lead], result["intervals"][lead])
+    change = f"{shown(lead, before[lead])} before, {after} after" if lead in before else after
+    yield f"{label_of(lead)} on {where}: {change}."
+    others = {name: value for name, value in metrics.items() if "/" not in name and name != lead}
+    if lead == "generated_accuracy":
+        likeliest = shown("accuracy", others.pop("accuracy"))
+        yield f"That is what a server gives. `trl-ext predict` takes the likeliest class, and gets {likeliest}."
+    elif others.get("generated_accuracy") == metrics.get("accuracy"):
+        others.pop("generated_accuracy", None)
+    if others.get("stopped") == 1:
+        del others["stopped"]
+    listed = "".join(f" {label_of(name)}: {shown(name, value)}." for name, value in others.items())
+    yield f"The answers are taken as {description}, and the brackets have a 95% confidence interval.{listed}"
+    yield from class_alarms(result)
+
+
+def answer_verdict(result: Row, *, is_held_out: bool) -> Iterator[str]:
+    right, kind = sum(answer["is_right"] for answer in result["answers"]), "held-out" if is_held_out else "trained"
+    yield f"{right} of {len(result['answers'])} answers to {kind} prompts equal the reference."
+    yield from answer_lines([result], _ANSWERS_PRINTED)
 
 
 def drift_alarm(drift: Drift | None, replay_fraction: float | None) -> Iterator[str]:

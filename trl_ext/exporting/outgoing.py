@@ -11,7 +11,7 @@ from pathlib import Path
 from trl_ext.core import Json, write_json, write_text
 from trl_ext.exporting.base_files import PROCESSOR_OR_LICENCE, code_named_in
 from trl_ext.prepare import hidden
-from trl_ext.runs import STATE_FILE, Run, is_model_card
+from trl_ext.runs import LOSSES_FILE, STATE_FILE, Run, is_model_card
 
 _OF_THE_MODEL = re.compile(
     r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|(adapter_|generation_)?config\.json"
@@ -44,7 +44,7 @@ def copy_model(run: Run, target: Path, adapters: Iterable[str]) -> None:
 
 def copy_checkpoint(checkpoint: Run, target: Path) -> None:
     """Copy a checkpoint that was just written, and so holds nothing of the user's."""
-    shutil.copytree(checkpoint, target, ignore=shutil.ignore_patterns(*STAYING), copy_function=_link)
+    shutil.copytree(checkpoint, target, ignore=shutil.ignore_patterns(*STAYING, LOSSES_FILE), copy_function=_link)
     remove_local_names(target, checkpoint)
 
 

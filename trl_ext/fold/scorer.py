@@ -56,14 +56,19 @@ class Scorer:
         scorer.is_weightless = True
         return scorer
 
-    def score(self, batch: ModelInputs) -> TokenScores:
-        """Score a collated batch. The result has gradients, unless those are turned off."""
+    def score(self, batch: ModelInputs, wrapper: nn.Module | None = None) -> TokenScores:
+        """Score a collated batch, with gradients unless those are turned off. `wrapper` runs a sharded model."""
+        runnable = self.model if wrapper is None else wrapper
         inputs = {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in batch.items()}
-        with self.options.autocast(), self.folding(inputs):
-            output = self.model(**without_token_columns(inputs), fused_lm_head=True)
+        with self.options.autocast(), self.folding(inputs, wrapper=wrapper):
+            output = runnable(**without_token_columns(inputs), fused_lm_head=True)
         self.fold_backward_too(output.log_probs)
         own = slice(1 - batch["labels"].shape[1], None)  # prompt tuning puts tokens in front
         return TokenScores(output.log_probs[:, own], output.is_top1[:, own], output.label_mask[:, own])
+
+    def score_a_trial(self, batch: ModelInputs) -> None:
+        with self._finder.on_trial_batches():
+            self.score(batch)
 
     def shares_across_batches(self, *, wrapper: nn.Module | None = None, vision: Vision | None = None) -> bool:
         """Return whether sequences of different batches may share a micro-batch. This may probe, so all ranks ask."""

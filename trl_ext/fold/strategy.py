@@ -1,7 +1,7 @@
 """Choose a model's `Strategy`: all of prefix sharing that the options allow and the probe confirms."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -103,22 +103,28 @@ class StrategyFinder:
             advice = self.options.advice
             warn(f"Prefix sharing is off, so padding and shared prefixes are computed in full: {reason}. {advice}")
 
+    @contextmanager
+    def on_trial_batches(self) -> Iterator[None]:
+        """Give no warning in the block, whose batches aren't the user's."""
+        had_warned, self._has_warned = self._has_warned, True
+        try:
+            yield
+        finally:
+            self._has_warned = had_warned
+
     def decide(self, wrapper: nn.Module | None, *, packed: bool, must_isolate: bool) -> None:
         """Probe whatever hasn't been probed yet. A sharded model is called through its `wrapper`."""
         if self._has_probed and (self._has_probed_packs or not packed):
             return
-        had_warned = self._has_warned
-        self._has_warned = True  # the probe's batches aren't the user's
         # A sharded model's gathered copies would keep the random values.
         adapters = nullcontext() if self.options.needs_lockstep else nonzero_adapters(self.model)
-        with self.options.autocast(), adapters:
+        with self.on_trial_batches(), self.options.autocast(), adapters:
             probe = self.new_probe(wrapper)
             if not self._has_probed:
                 self._probe_sharing(probe)
             if packed and not self.options.splits_sequences:
                 self._probe_packs(probe, must_isolate)
         self._has_probed, self._has_probed_packs = True, packed
-        self._has_warned = had_warned
 
     def new_probe(self, wrapper: nn.Module | None) -> Probe:
         runnable = self.model if wrapper is None else wrapper

@@ -16,3 +16,4 @@ from trl_ext.load.splits.digests import Exchange, image_paths, readable_rows, ro
 from trl_ext.load.splits.holdout import NothingToHoldOut, training_and_held_out
 from trl_ext.load.splits.seen import Seen
 from trl_ext.load.splits.split_column import validation_and_test
+from trl_ext.load.unanswered import NUMBER, STAND_IN, UnansweredReader

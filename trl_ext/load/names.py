@@ -17,6 +17,8 @@ _SAMPLE_CHARACTERS = 60
 class ColumnNames:
     """Applies the user's mapping, and finds the known names whatever their case and spaces."""
 
+    keeps_unnamed = False
+
     def __init__(self, mapping: Mapping[str, str] | None, shapes: list[Shape], ignored: Collection[str] = ()) -> None:
         if not isinstance(mapping, Mapping | None):
             raise ValueError(f'The column mapping must be a dict such as {{"Query": "question"}}, not {mapping!r}.')

@@ -193,7 +193,9 @@ def _of_own_datasets(splits: Mapping[str, AnyDataset], loader: Loader, settings:
     return replace(data, read=lambda parts: whole(data.read(parts)))
 
 
-def load_as_the_run_did(spec: DataSpec, settings: Settings, readings: list[Row]) -> dict[str, AnyDataset]:
+def load_as_the_run_did(
+    spec: DataSpec, settings: Settings, readings: list[Row], *, only_eval: bool = True
+) -> dict[str, AnyDataset]:
     """Load data to evaluate with the one of a run's `readings` that fits it, unless `spec` has its own."""
     fitting, errors = [], []
     for stored in map(DataSpec.from_options, [] if spec.templates else readings):
@@ -204,14 +206,14 @@ def load_as_the_run_did(spec: DataSpec, settings: Settings, readings: list[Row])
             "image_folder": folder,
         }
         try:
-            fitting.append(load_splits(replace(spec, **options), settings, only_eval=True))
+            fitting.append(load_splits(replace(spec, **options), settings, only_eval=only_eval))
         except AbsentColumns as error:
             errors.append((error, stored.templates.fields if stored.templates else []))
     if len(fitting) > 1:
         raise DataError("Several entries of the run's mixture have templates that fit this data. Give its own.")
     if fitting:
         return fitting[0]
-    splits = load_splits(spec, settings, only_eval=True) if all(error.has_none for error, _ in errors) else {}
+    splits = load_splits(spec, settings, only_eval=only_eval) if all(error.has_none for error, _ in errors) else {}
     columns = {name for rows in splits.values() for name in column_names(rows)}
     for absence, named in errors:
         if not absence.has_none or columns.intersection(named):

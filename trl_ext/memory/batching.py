@@ -43,6 +43,10 @@ class Batcher:
             raise self._refusal(Need(needed, f"Scoring an example of {longest:,} tokens", "lower max_length"), later)
         return self._in_batches(widths, batch_size, lambda rows, width: measure().needed(rows, width), work)
 
+    def read_the_memory_again(self) -> None:
+        """Training may have taken more of it since the last work."""
+        vars(self).pop("_used_and_free", None)
+
     def require_answer(self, width: int, new_tokens: int) -> None:
         if self.limit and (needed := self._least_to_generate(1, width, new_tokens)) > self._room:
             what = f"An answer of up to {new_tokens:,} tokens to a prompt of {width:,}"

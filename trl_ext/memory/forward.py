@@ -56,7 +56,7 @@ def scoring_footprint(scorer: Scorer) -> Footprint:
     """Measure the loss of a whole batch by TRL's LM head."""
 
     def run(batch: ModelInputs) -> None:
-        scorer.score(batch | {"labels": batch["input_ids"]})
+        scorer.score_a_trial(batch | {"labels": batch["input_ids"]})
 
     return footprints(scorer.model, run, TOKEN_CHUNK_SIZE)[0]
 

@@ -13,7 +13,7 @@ from trl_ext.model.base import (
 from trl_ext.model.capacity import Capacity
 from trl_ext.model.checks import NAN_FIX, require_finite, require_trainable
 from trl_ext.model.fingerprint import Fingerprint, Logits, Trial, dtype_name, trial_ids
-from trl_ext.model.generating import padded_on_the_left, plain_generation
+from trl_ext.model.generating import plain_generation
 from trl_ext.model.loading import ADAPTER_FILE, load_adapter, stored_adapter
 from trl_ext.model.precision import half_precision_weights, keep_4bit_weights_trainable, upcast
 from trl_ext.model.processor import load_processor

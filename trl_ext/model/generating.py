@@ -1,13 +1,12 @@
 """Call `generate` on many prompts, without the penalties, beams and suppressed tokens that a model may ask for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import nn
 from transformers import GenerationConfig
 
-from trl_ext.core import ModelInputs, is_peft_model
+from trl_ext.core import is_peft_model
 
 
 @contextmanager
@@ -19,10 +18,3 @@ def plain_generation(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         inner.generation_config = own
-
-
-def padded_on_the_left(prompts: Sequence[list[int]], pad: int) -> ModelInputs:
-    width = max(map(len, prompts))
-    ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts])
-    mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
-    return {"input_ids": ids, "attention_mask": mask.long()}

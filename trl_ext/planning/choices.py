@@ -42,7 +42,7 @@ _LEAST_STEPS, _MOST_EPOCHS = 80, 12
 _SMALL_DATA_ROWS, _SMALL_DATA_DROPOUT = 400, 0.1
 _SHORT_RUN_ROWS, _SHORT_RUN_RATE = 2000, 2  # fewer rows than that get a few hundred optimizer steps at most
 _BATCH_ROWS, _MOST_TRAINED_TOKENS = (4, 64), 1 << 16
-_ROWS_FOR_A_SHARED_ANSWER, _MOST_SHARED_ANSWERS = 8, 16
+_ROWS_FOR_A_SHARED_ANSWER, _USUAL_SHARED_ANSWERS = 8, 16
 _EVALUATIONS, _LOGS = 5, 40
 
 
@@ -75,11 +75,17 @@ def from_the_names(request: Request) -> Iterator[Choice]:
         yield Choice(lora, "LoRA on every linear layer needs the least memory and disk")
 
 
+def likely_resumed(options: Options) -> Run | None:
+    """Return the checkpoint that is named, or else that of the folder's unfinished run, which may be another run."""
+    run = Run(options.config.output_dir)
+    if options.config.resume_from_checkpoint is None and run.is_unfinished:
+        return run if run.is_complete else run.checkpoint_to_resume()
+    return configured_checkpoint(options.config)
+
+
 def from_the_folder(options: Options) -> Iterator[Choice]:
     """A run that is resumed keeps its own choices, where another release or another CPU would choose otherwise."""
-    run, last = Run(options.config.output_dir), configured_checkpoint(options.config)
-    if options.config.resume_from_checkpoint is None and run.is_unfinished:
-        last = run if run.is_complete else run.checkpoint_to_resume()
+    run, last = Run(options.config.output_dir), likely_resumed(options)
     with suppress(DataError, yaml.YAMLError):  # a damaged checkpoint isn't resumed
         if last and last.identity.get("legacy_hold_out") and options.config.resume_from_checkpoint is None:
             yield Choice({"legacy_hold_out": True}, f"the unfinished run in {run} is from an earlier release")
@@ -119,7 +125,7 @@ def from_the_rows(options: Options, splits: dict[str, AnyDataset], seen: Seen) -
 
 def _hold_out_of_small_data(rows: Dataset, settings: Settings, seen: Seen) -> Choice:
     """Each row may hold a fact of its own, so only another wording of a trained answer can be spared."""
-    count = min(len(rows) // _ROWS_FOR_A_SHARED_ANSWER, _MOST_SHARED_ANSWERS)
+    count = min(len(rows) // _ROWS_FOR_A_SHARED_ANSWER, max(_USUAL_SHARED_ANSWERS, len(rows) // 10))
     values: Row = {"eval_fraction": float(f"{count / len(rows):.3g}") if count else 0, "hold_out_by": "shared_answer"}
     if count and settings.hold_out_by in (None, "shared_answer") and not settings.legacy_hold_out:
         with suppress(DataError):
@@ -293,7 +299,7 @@ def _checkpoints(options: Options, steps: int, eval_strategy: str | None) -> Cho
         return Choice({} if is_by_epoch else {"eval_steps": every}, "the result is the last checkpoint")
     values: Row = {"save_strategy": "epoch"} if is_by_epoch else {"eval_steps": every, "save_steps": every}
     values |= {"load_best_model_at_end": True} | kept
-    return Choice(values, "the checkpoint with the lowest held-out loss is kept")
+    return Choice(values, "the best checkpoint is kept, by the held-out loss unless a metric is named")
 
 
 def _within(value: int, bounds: tuple[int, int]) -> int:

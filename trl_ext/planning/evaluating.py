@@ -8,9 +8,10 @@ from trl import get_quantization_config
 
 from trl_ext.core import ProcessingClass, Row, Settings, configured_tokenizer, tokenizer_of
 from trl_ext.errors import UsageError, usage_errors, warn
-from trl_ext.evaluation import Evaluation, Evaluator, settings_of_run
+from trl_ext.evaluation import Compared, Evaluation, Evaluator, settings_of_run
 from trl_ext.load import DataSpec, has_images, load_as_the_run_did
 from trl_ext.memory import keep_to, limit_of
+from trl_ext.metrics import Metric
 from trl_ext.planning.options import Options, Request
 from trl_ext.runs import ModelSource, Run
 
@@ -18,9 +19,10 @@ from trl_ext.runs import ModelSource, Run
 def evaluate_request(
     request: Request,
     *,
-    samples: int,
+    samples: int | None,
     max_new_tokens: int | None,
-    compare: bool | str,
+    compare: list[Compared],
+    suspects: str | None,
     server: str | None,
     server_model: str | None,
     server_timeout: float,
@@ -51,7 +53,7 @@ def evaluate_request(
         precision = torch.bfloat16 if config.bf16 else torch.float16
     with usage_errors():
         how = (config.eval_batch_size, _loading(options), precision, config.share_prefixes, limit_of(config))
-        evaluator = Evaluator(run, samples, max_new_tokens, compare, *how)
+        evaluator = Evaluator(run, samples, max_new_tokens, compare, Metric.of(config.metric), suspects, *how)
         if server is not None:
             evaluator.connect(server, server_model, server_timeout)
         settings = settings_of_run(run, Settings.from_args(config), options.changed).for_evaluation(config.eval_packing)
@@ -62,7 +64,7 @@ def evaluate_request(
             splits = load_as_the_run_did(spec, drawing, run.readings)
             if not (is_data_named or is_split_named):
                 splits.pop("test", None)  # the run's held-out rows are the validation rows
-        return evaluator.evaluate(splits, settings, load_tokenizer)
+        return evaluator.evaluate(splits, settings, load_tokenizer, spec if is_data_named else None)
 
 
 def _loading(options: Options) -> Row:

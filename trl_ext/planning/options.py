@@ -19,6 +19,7 @@ from trl_ext.config import SFTConfig, as_length, without_secrets
 from trl_ext.core import AUTO, Hardware, Row, Settings, parallelism_in
 from trl_ext.errors import UsageError, require_positive, usage_errors
 from trl_ext.load import DataSpec, is_prepared
+from trl_ext.metrics import name_of
 from trl_ext.runs import RECIPE_FILE, Run, configured_checkpoint
 
 # Building a config with these needs the hardware or the library that they name.
@@ -228,6 +229,7 @@ class Options:
         """Return the options that repeat the run, as values that YAML can hold."""
         recipe = {name: value for name, value in without_secrets(self.changed).items() if name not in _NOT_REPEATED}
         recipe |= {name: getattr(self.config, name) for name in legacy.FIRST_DEFAULTS}  # else they'd be the old ones
+        recipe |= {"metric": name_of(recipe["metric"])} if "metric" in recipe else {}
         return _as_plain(recipe | {"learning_rate": learning_rate})
 
     def notices(self, context: int | None) -> Iterator[str]:

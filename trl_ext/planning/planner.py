@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 from datasets import Dataset, IterableDataset
 
+from trl_ext.answering import Survey
 from trl_ext.core import (
     ProcessingClass,
     Settings,
@@ -21,8 +22,10 @@ from trl_ext.core import (
 from trl_ext.errors import DataError, DataWarning, ModelError, UsageError, usage_errors, warn
 from trl_ext.load import Seen, first_rows, load_splits, origin_of, require_columns_settled, training_and_held_out
 from trl_ext.memory import distinct_share
+from trl_ext.metrics import Metric
 from trl_ext.model import require_whole_stops
 from trl_ext.planning import choices
+from trl_ext.planning.judging import metric_choices
 from trl_ext.planning.options import Choice, Options, Request
 from trl_ext.planning.plans import Plan
 from trl_ext.planning.templates import template_suggestion
@@ -155,7 +158,14 @@ class _Planner:
                 except (DataError, ModelError) as error:
                     self.fail(name, error, data.settings)
         if not plan.failures:
+            self._settle_task(data.settings)
             self._settle_replay(plan.tokenizer, data.settings)
+
+    def _settle_task(self, settings: Settings) -> None:
+        plan, survey = self.plan, Survey(self.plan.splits["train"])
+        plan.task = survey.task(Metric.of(plan.config.metric).kind)
+        if plan.task and self.request.chooses and settings.on_bad_answers != "keep":
+            survey.require_one_form(plan.task.kind, [split for name, split in plan.splits.items() if name != "train"])
 
     def _settle_replay(self, tokenizer: ProcessingClass, settings: Settings) -> None:
         """A run without replay needs its plan too, to measure drift."""
@@ -207,7 +217,7 @@ class _Planner:
     def finish(self) -> None:
         plan, training = self.plan, self.plan.splits.get("train")
         options = plan.options
-        if self.request.chooses and training:
+        if chooses := self.request.chooses and training:
             strategy = self.request.values.get("eval_strategy", "no") if "eval" in plan.rows else "no"
             self._choose(
                 choices.from_the_examples(
@@ -227,3 +237,6 @@ class _Planner:
                 saved = 1 - distinct_share(training, plan.config)
                 note = f"Prefix sharing saves {saved:.0%} of an optimizer step's tokens, besides any padding."
                 training.report.notes = [note, *training.report.notes]
+        if chooses and not plan.failures and (made := list(metric_choices(plan))):
+            self._choose(made)
+            plan.settle(self._options())

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
@@ -19,13 +19,16 @@ from trl_ext.core import AnyDataset, ProcessingClass, Row, require_unused, token
 from trl_ext.errors import Refusal, UsageError, usage_errors
 from trl_ext.load import loadings_of, marked
 from trl_ext.memory import Forecast, MemoryEstimate, ModelShape, Workload
+from trl_ext.metrics import Metric, Task, leading_figure
 from trl_ext.model import fit_adapter
 from trl_ext.planning.choices import choice_lines
 from trl_ext.planning.options import Choice, Options, Request
 from trl_ext.prepare import Prepared, write_prepared
 from trl_ext.replay import ReplayPlan
-from trl_ext.report import Report, html_page, printable
+from trl_ext.report import Report, html_page, one_line, printable
 from trl_ext.runs import ModelSource, configured_checkpoint
+
+_CLASSES_LISTED = 50  # of the commonest, and of the rarest
 
 
 @dataclass(eq=False, repr=False)
@@ -42,6 +45,7 @@ class Plan:
     tokenizer: ProcessingClass | None = None
     done: dict[Hashable, Prepared] = field(default_factory=dict)  # for the trainer, which then prepares nothing again
     replay: ReplayPlan | None = None
+    task: Task | None = None  # the kind of its answers, unless the rows are plain text
     anew: Request | None = None  # to plan in this one's place, if the run whose choices this took is not resumed
     _as_planned: Row = field(default_factory=dict)
     _memory: MemoryEstimate | None = None
@@ -55,10 +59,21 @@ class Plan:
         return copy.deepcopy(list(self.options.request.choices))
 
     def lines(self) -> list[str]:
-        """Say what was chosen, and what is replayed."""
+        """Say what was chosen, what is replayed, and how the answers are judged."""
         fraction = self.config.replay_fraction
         replayed = self.replay.lines(is_on=fraction > 0) if self.replay and fraction is not None else ()
-        return [*choice_lines(self.choices), *replayed]
+        return [*choice_lines(self.choices), *replayed, *self._task_lines()]
+
+    def _task_lines(self) -> Iterator[str]:
+        if not (task := self.task):
+            return
+        figure = leading_figure(task.kind, Metric.of(self.config.metric))
+        yield f"The answers are taken as {task.description}, and judged by {figure}. --metric sets another kind."
+        counts = [f"{one_line(name)} ({count:,})" for name, count in task.classes.items()]
+        if (more := len(counts) - 2 * _CLASSES_LISTED) > 0:
+            counts[_CLASSES_LISTED:-_CLASSES_LISTED] = [f"{more:,} more"]
+        if counts:
+            yield f"  {', '.join(counts)}"
 
     def holds_out(self, split: str) -> bool:
         """Whether the plan has this evaluation split, and none of its rows is known to be trained."""

@@ -33,7 +33,11 @@ class Progress(TrainerCallback):
             self._show(args, state)
         elif "eval_loss" in logs and state.is_world_process_zero and state.global_step < state.max_steps:
             self.close()
-            print(f"Step {state.global_step:,}/{state.max_steps:,}  held-out loss {logs['eval_loss']:.4f}", flush=True)
+            line = f"Step {state.global_step:,}/{state.max_steps:,}  held-out loss {logs['eval_loss']:.4f}"
+            name = (args.metric_for_best_model or "loss").removeprefix("eval_")
+            if name != "loss" and f"eval_{name}" in logs:
+                line += f"  {name} {logs[f'eval_{name}']:.4f}"
+            print(line, flush=True)
 
     def on_train_end(self, *_: object, **__: object) -> None:
         self.close()

@@ -18,6 +18,7 @@ from trl_ext.errors import usage_errors, warn
 from trl_ext.load import is_local
 from trl_ext.model import half_precision_weights
 from trl_ext.planning.closing import log_test_loss, measured_drift, show_verdict
+from trl_ext.planning.examining import Examiner
 from trl_ext.planning.launch import launch_options, train_in_other_processes
 from trl_ext.planning.options import DEFAULTS, Options, Request
 from trl_ext.planning.planner import Purpose, make_plan
@@ -74,6 +75,7 @@ class _Training(TrainerCallback):
                 plan.source,
                 plan.done,
                 plan.replay,
+                plan.task,
                 args=self.config,
                 train_dataset=plan.rows["train"],
                 eval_dataset=plan.rows.get("eval"),
@@ -140,6 +142,7 @@ class _Training(TrainerCallback):
         state.compute_steps(args, state.max_steps)  # transformers would log and save as the checkpoint's run did
         if state.global_step == 0:  # a checkpoint keeps the log for a run that resumes
             self._log_loss()
+            Examiner(self.trainer, self.plan).before()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         """Leave the last evaluation until the model is saved: one that fails must not cost the run."""
@@ -181,10 +184,10 @@ class _Training(TrainerCallback):
             else:
                 self._log_loss()
         log_test_loss(trainer, self.plan)
-        drift = measured_drift(trainer, self.run)
+        findings, drift = Examiner(trainer, self.plan).after(), measured_drift(trainer, self.run)
         if trainer.is_world_process_zero():
             self.run.write_trainer_state(asdict(trainer.state))
-            show_verdict(trainer, self.plan, self.run, drift, self._setup_lines())
+            show_verdict(trainer, self.plan, self.run, findings, drift, self._setup_lines())
         if self.config.should_save:
             self.run.mark_as_unfinished(False)
         trainer.end()

@@ -72,6 +72,7 @@ _MANY_IMAGE_TOKENS = 512
 class Prepared:
     dataset: AnyDataset
     report: Report
+    preparation: "Preparation" = field(repr=False)  # that made it
     identity: Callable[[], Identity] = field(repr=False)  # hashing takes time, and many runs never need it
     # The examples before packing, each with the name of its row. A stream gives those of its first batch.
     examples: Callable[[], Iterator[tuple[pa.Table, list[str]]]] = field(repr=False)
@@ -272,6 +273,7 @@ class Preparation:
         return Prepared(
             dataset,
             report,
+            self,
             lambda: identity() | {"size": len(dataset)},
             lambda: reference.named_examples(
                 read_batches(rows, reference.columns), weighted=WEIGHTS in dataset.column_names
@@ -314,6 +316,7 @@ class Preparation:
         return Prepared(
             stream.dataset(),
             stream.report,
+            self,
             identity,
             lambda: stream.pipeline.named_examples([head], weighted=stream.is_weighted),
             lambda: stream.digests,
@@ -346,6 +349,7 @@ class Preparation:
         return Prepared(
             self.original,
             report,
+            self,
             lambda: stored,
             lambda: named_by_number(read_batches(self.original, self.columns)),
             lambda: _digests_of_documents(self.original),

@@ -30,9 +30,11 @@ from trl_ext.core import (
 )
 from trl_ext.dialects import (
     IMAGE_COLUMNS,
+    Chat,
     ColumnScope,
     ReadRows,
     RowReader,
+    Text,
     count_unused,
     images_of,
     require_not_merged,
@@ -53,7 +55,7 @@ from trl_ext.prepare.tokens.pretokenized import IdLabeller
 from trl_ext.prepare.tokens.sources import count_sources
 from trl_ext.prepare.tokens.token_bytes import TokenBytes
 from trl_ext.prepare.tokens.weights import read_row_weights, weigh, with_weights
-from trl_ext.render import Renderer, Texts
+from trl_ext.render import Outcome, Renderer, Texts
 from trl_ext.report import Counts, Report
 
 T = TypeVar("T")
@@ -140,6 +142,12 @@ class Pipeline:
         """Run the stages that need no tokenizer. They may run ahead, in another thread or process."""
         texts, counts = self._renderer(self._read(raw, decodes=self._decodes))
         return texts, replace(counts, columns=self._readings())
+
+    def run_on(self, rows: list[Chat | Text | BadRow]) -> tuple[Fitted, list[Outcome]]:
+        """Take rows that are read already through the other stages. Also return how each was rendered."""
+        read = ReadRows(RawRows([{}] * len(rows), 0), rows)
+        rendered = self._renderer(with_image_files(read, self.vision, decodes=True) if self.vision else read)
+        return self.run(read.raw, rendered=rendered)[0], rendered[0].outcomes
 
     def _read(self, raw: RawRows, *, decodes: bool) -> ReadRows:
         read = self._reader(raw)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from trl_ext.replay.predictor import Draws, Predictor
+from trl_ext.answering import Draws
+from trl_ext.replay.predictor import Predictor
 from trl_ext.replay.samples import Pools
 
 _SHOWN, _EARLIER_ROWS = 2, 64

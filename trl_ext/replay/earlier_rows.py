@@ -6,16 +6,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-import yaml
 from datasets import Dataset
 
-from trl_ext.core import IGNORE, IMAGES, ProcessingClass, Settings, column_names
-from trl_ext.errors import DataError, DataWarning, UsageError
-from trl_ext.load import DataSpec, Exchange, load_splits, origin_of, row_digests, row_exchanges, select_rows
+from trl_ext.core import IGNORE, IMAGES, ProcessingClass, Settings
+from trl_ext.errors import DataError, DataWarning
+from trl_ext.load import Exchange, row_exchanges, select_rows
 from trl_ext.prepare import Preparation
 from trl_ext.replay.habits import some_answers
 from trl_ext.replay.samples import Passage
-from trl_ext.runs import HeldOut, Run
+from trl_ext.runs import HeldOut, Run, shows_its_prompts, trained_rows
 
 _MOST_ROWS, _MOST_SCORED_TOKENS = 512, 256
 
@@ -37,7 +36,7 @@ def earlier_rows(
 ) -> EarlierRows:
     """A later run's row replaces an earlier run's with the same prompt. No passage exceeds `longest` tokens."""
     found, ancestors, new_splits = EarlierRows(), list(_lineage(parent)), list(new_splits)
-    if not all(map(_shows_its_prompts, new_splits)):
+    if not all(map(shows_its_prompts, new_splits)):
         return EarlierRows(lost_of=[parent.name], is_comparable=False)
     newer = {each for rows in new_splits for row in row_exchanges(rows, settings) for each in row or ()}
     kept = []
@@ -45,7 +44,7 @@ def earlier_rows(
         warnings.simplefilter("ignore", DataWarning)  # each run has given its own
         for generation, run in enumerate(ancestors):
             own_settings = replace(run.settings(Settings()), context=settings.context)
-            if (rows := _trained_rows(run, parent, own_settings)) is None:
+            if (rows := trained_rows(run, own_settings, parent)) is None:
                 found.lost_of = [each.name for each in ancestors[generation:]]  # this one may have corrected their rows
                 break
             exchanges, prompts = list(row_exchanges(rows, own_settings)), {each.prompt for each in newer}
@@ -74,29 +73,6 @@ def _lineage(run: Run) -> Iterator[Run]:
         visited.add(run.folder.resolve())
         yield run
         run = Run(run.recipe_from_here.get("model_name_or_path") or "")
-
-
-def _shows_its_prompts(rows: object) -> bool:
-    return isinstance(rows, Dataset) and not origin_of(rows).prepared and "input_ids" not in column_names(rows)
-
-
-def _trained_rows(run: Run, descendant: Run, settings: Settings) -> Dataset | None:
-    """Read the data that the run's recipe names, and keep the rows that the run is known to have trained."""
-    try:
-        spec = DataSpec.from_options(run.recipe_from_here)
-        if not spec.names_data:
-            return None
-        rows = load_splits(spec, replace(settings, eval_fraction=None))["train"]
-    except (DataError, UsageError, ValueError, OSError, yaml.YAMLError):
-        return None
-    if not _shows_its_prompts(rows):
-        return None
-    seen, digests = HeldOut.seen_by(run), np.array(row_digests(rows, settings), np.uint64)
-    # An earlier release recorded only the rows that it held out.
-    is_trained = np.isin(digests, seen.trained) if len(seen.trained) else ~np.isin(digests, seen.held_out)
-    if (inherited := HeldOut.seen_by(descendant)).is_whole:  # another run may have taken this one's folder since
-        is_trained &= np.isin(digests, inherited.trained)
-    return select_rows(rows, np.flatnonzero(is_trained), keep_skipped=False) if is_trained.any() else None
 
 
 def _is_replaced(row: list[Exchange], newer: set[Exchange], prompts: set[int]) -> bool:

@@ -1,6 +1,5 @@
 """Tell data that is meant for every prompt, which replay would undo: nearly all its answers have one habit."""
 
-import json
 import math
 import unicodedata
 from collections import Counter
@@ -13,11 +12,12 @@ from datasets import Dataset
 
 from trl_ext.core import AnyDataset, ProcessingClass, Settings
 from trl_ext.load import readable_rows, select_rows
+from trl_ext.metrics import are_classes, is_a_label, is_json
 from trl_ext.render import Renderer
 
 _ROWS_SAMPLED, _NEARLY_ALL = 4000, 0.9
 _LEAST_DIFFERENT_ANSWERS = 5  # Several wordings of one new fact share everything, and show no habit.
-_CLASS_WORDS, _CLASS_CHARACTERS, _LEAST_ROWS_OF_A_CLASS, _LEAST_CLASSIFIED_ROWS = 4, 48, 3, 12
+_LEAST_ANSWERS_OF_A_FORM = 12
 _WORDS_OF_A_PHRASE = 4
 _SENTENCE_ENDS = ".?!。？！"
 
@@ -46,12 +46,11 @@ def habit_of(answers: Sequence[str]) -> Habit | None:
     "open with 'Arr! It is'"
     """
     counts = Counter(answers)
-    repeated = Habit("", lambda answer: _is_a_label(answer) and counts[answer] >= _LEAST_ROWS_OF_A_CLASS)
-    if len(counts) > 1 and len(answers) >= _LEAST_CLASSIFIED_ROWS and repeated.is_shared_by(answers):
-        return Habit("are classes", _is_a_label)
+    if are_classes(counts):
+        return Habit("are classes", is_a_label)
     is_varied = len(counts) >= _LEAST_DIFFERENT_ANSWERS
-    if (is_varied or len(answers) >= _LEAST_CLASSIFIED_ROWS) and Habit("", _is_json).is_shared_by(answers):
-        return Habit("are JSON", _is_json)
+    if (is_varied or len(answers) >= _LEAST_ANSWERS_OF_A_FORM) and Habit("", is_json).is_shared_by(answers):
+        return Habit("are JSON", is_json)
     if is_varied and (opening := _shared_start(list(counts))):
         return Habit(f"open with {opening!r}", lambda answer: answer.startswith(opening))
     if is_varied and (ending := _shared_start(list(map(_backwards, counts)))):
@@ -62,20 +61,6 @@ def habit_of(answers: Sequence[str]) -> Habit | None:
 def _backwards(answer: str) -> str:
     """Each sentence ends in a mark, so that is no habit."""
     return answer.rstrip(_SENTENCE_ENDS).rstrip()[::-1]
-
-
-def _is_a_label(answer: str) -> bool:
-    """An FAQ's sentence is none, however short it is."""
-    words = len(answer.split())
-    is_a_sentence = words > 1 and answer[-1] in _SENTENCE_ENDS
-    return words <= _CLASS_WORDS and len(answer) <= _CLASS_CHARACTERS and not (is_a_sentence or _is_json(answer))
-
-
-def _is_json(answer: str) -> bool:
-    try:
-        return isinstance(json.loads(answer), dict | list)
-    except (ValueError, RecursionError):
-        return False
 
 
 def _shared_start(texts: list[str]) -> str | None:

@@ -13,10 +13,11 @@ import torch
 from safetensors import SafetensorError
 from tqdm.auto import tqdm
 
+from trl_ext.answering import Draws
 from trl_ext.core import added_special_ids, digest, from_every_rank, in_the_cache, is_main_process, write_bytes
 from trl_ext.model import Capacity, Trial, all_stop_ids
 from trl_ext.replay.forms import ChatForm, ChatForms
-from trl_ext.replay.predictor import Draws, Predictor
+from trl_ext.replay.predictor import Predictor
 from trl_ext.replay.samples import Passage, Pools, Sample
 
 _METHOD = 1  # Increment when the same model would give other samples.

@@ -16,5 +16,6 @@ from trl_ext.runs.resuming import (
     unprepared_identity,
     with_stored_options,
 )
-from trl_ext.runs.run import RECIPE_FILE, STATE_FILE, Run
+from trl_ext.runs.run import LOSSES_FILE, RECIPE_FILE, STATE_FILE, Run
 from trl_ext.runs.sameness import option_changes
+from trl_ext.runs.training_data import shows_its_prompts, trained_among, trained_rows

@@ -30,7 +30,7 @@ _MODEL_FILES = re.compile(
 _COMPANIONS = re.compile(
     r"data_report\.json|trl_ext_config\.yaml|chat_template\.(jinja|json)|additional_chat_templates|latest|merges\.txt"
     r"|vocab\.(json|txt)|(special_tokens_map|added_tokens|(all|train|eval|test|predict)_results)\.json|zero_to_fp32\.py"
-    r"|_report\.html|_trl_ext_(unfinished|(trained|replay)_\w+)"
+    r"|_report\.html|_trl_ext_(unfinished|losses|(trained|replay)_\w+)"
 )
 
 

@@ -20,8 +20,20 @@ from transformers.utils import find_adapter_config_file, resolve_revision
 from trl.trainer.utils import create_model_from_path
 
 from trl_ext import legacy
-from trl_ext.core import Identity, ProcessingClass, Row, Settings, Tokenizer, stored_json, write_json, write_text
+from trl_ext.answering import RowLosses
+from trl_ext.core import (
+    Identity,
+    ProcessingClass,
+    Row,
+    Settings,
+    Tokenizer,
+    stored_json,
+    write_bytes,
+    write_json,
+    write_text,
+)
 from trl_ext.errors import ModelError
+from trl_ext.metrics import Task
 from trl_ext.model import (
     ADAPTER_FILE,
     ModelRecord,
@@ -40,6 +52,7 @@ from trl_ext.runs.private_files import find_private, keep_private
 
 STATE_FILE, STATE_VERSION = "trl_ext_state.json", 1
 RECIPE_FILE = "trl_ext_config.yaml"
+LOSSES_FILE = "_trl_ext_losses"
 BASE_FOLDER = "trl_ext_base"
 _PAGE_FILE = "_report.html"  # it quotes rows, and a stock `push_to_hub` leaves out what starts with an underscore
 _DATA_OPTIONS = ("dataset_", "datasets", "eval_dataset_name", "test_split_size", "streaming")
@@ -132,6 +145,11 @@ class Run(RunFolder):
         return list(map(self._with_paths_located, self.state.get("readings") or ([of_recipe] if of_recipe else [])))
 
     @property
+    def formats(self) -> list[str]:
+        """Return the formats that the run's files had, such as "Alpaca"."""
+        return self.state.get("formats") or []
+
+    @property
     def chat_template_kwargs(self) -> Row:
         """Return the template's options that all chats were trained with."""
         return self.state.get("chat_template_kwargs") or {}
@@ -141,6 +159,16 @@ class Run(RunFolder):
         """Return the starting model's samples, unless they are neither in the run's folder nor in the cache."""
         key = self.state.get("replay_samples")
         return find_private(self, "replay", key) if key else None
+
+    @property
+    def task(self) -> Task | None:
+        """Return the kind of the run's answers. Earlier releases stored none, and plain text has none."""
+        return Task(**stored) if (stored := self.state.get("task")) else None
+
+    @property
+    def row_losses(self) -> RowLosses:
+        """Return each trained answer's loss during the run. They are neither pushed nor exported."""
+        return RowLosses.from_bytes((self.folder / LOSSES_FILE).read_bytes() if self._has(LOSSES_FILE) else None)
 
     @property
     def held_out(self) -> HeldOut | None:
@@ -318,6 +346,10 @@ class Run(RunFolder):
         write_json(self.folder / STATE_FILE, {"format_version": STATE_VERSION} | state)
         if held_out:
             held_out.write(self.folder)
+
+    def write_row_losses(self, losses: RowLosses) -> None:
+        with suppress(OSError):  # the model must be saved, and its rows can be ranked without them
+            write_bytes(self.folder / LOSSES_FILE, losses.to_bytes())
 
     def write_record(self, record: ModelRecord) -> None:
         record.write(self.folder)

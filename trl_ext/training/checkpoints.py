@@ -18,6 +18,7 @@ from transformers.trainer_utils import TrainOutput
 from trl_ext.config import CHECKPOINT_MINUTES
 from trl_ext.core import Row, failing_together, from_every_rank, on_any_rank
 from trl_ext.errors import warn
+from trl_ext.metrics import name_of
 from trl_ext.runs import Run
 from trl_ext.training.batches import random_state
 from trl_ext.training.disk import lacks_room, saved_bytes
@@ -208,7 +209,9 @@ class CheckpointingTrainer(trl.SFTTrainer):
             checkpoint.home.prune(limit, self.state.best_model_checkpoint, resumable_step=loop.saved_step)
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
-        with overridden(self.args, **self._loop.options):  # for `training_args.bin`
+        # `training_args.bin` has the user's own options, and a metric's name, as its function may not pickle.
+        metric = {"metric": name_of(self.args.metric)} if hasattr(self.args, "metric") else {}
+        with overridden(self.args, **self._loop.options, **metric):
             super()._save(*args, **kwargs)
 
     def _choose_best(self, run: Run) -> None:

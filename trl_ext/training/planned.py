@@ -5,10 +5,13 @@ from typing import Any
 
 from transformers import TrainerState
 
+from trl_ext.answering import Answerer, RowLosses
 from trl_ext.core import Row
+from trl_ext.metrics import Task
 from trl_ext.prepare import Prepared, differences
-from trl_ext.replay import Drift, ReplayPlan, drift_of
+from trl_ext.replay import Drift, Predictor, ReplayPlan, drift_of
 from trl_ext.runs import ModelSource, Run, option_changes
+from trl_ext.training.judging import Judge
 from trl_ext.training.trainer import SFTTrainer
 
 
@@ -16,10 +19,30 @@ class PlannedTrainer(SFTTrainer):
     """Takes over what a plan has loaded and prepared."""
 
     def __init__(
-        self, source: ModelSource, done: dict[Hashable, Prepared], replay: ReplayPlan | None, **arguments: Any
+        self,
+        source: ModelSource,
+        done: dict[Hashable, Prepared],
+        replay: ReplayPlan | None,
+        task: Task | None,
+        **arguments: Any,
     ) -> None:
         self._planned, self._planned_replay = (source, done), replay
         super().__init__(source.run.name, **arguments)
+        if task:
+            self._judge.task = task
+
+    @property
+    def judge(self) -> Judge:
+        return self._judge
+
+    @property
+    def row_losses(self) -> RowLosses:
+        return self._row_losses
+
+    def answerer(self) -> Answerer | None:
+        """A sharded model writes too slowly to be asked unless the user wants that."""
+        can_answer = self._judge.task and (self._judge.is_on or not self._hardware.is_sharded)
+        return self._judge.answerer(self._engine()) if can_answer else None
 
     def differences_from(self, checkpoint: Run, recipe: Row, defaults: Row) -> list[str]:
         """Say what makes this another run than the checkpoint's: its base, its data, or an option of the `recipe`."""
@@ -48,7 +71,9 @@ class PlannedTrainer(SFTTrainer):
         """Compare the model, which was saved as `run`, with the starting model. Every rank must call this."""
         if not (self._replayer and self._replayer.pools.unreplayed):
             return None
-        return drift_of(self._predictor(), self._replayer.pools, run.stop_ids(self._bare_model, self._tokenizer))
+        return drift_of(
+            Predictor(self._engine()), self._replayer.pools, run.stop_ids(self._bare_model, self._tokenizer)
+        )
 
     def _replay_plan(self) -> ReplayPlan | None:
         """The verdict needs samples without replay too. A sharded model writes too slowly to be asked only for that."""

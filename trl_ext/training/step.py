@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
-from itertools import compress
+from itertools import chain, compress
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainingArguments
 
+from trl_ext.answering import losses_of_answers
 from trl_ext.core import (
     IGNORE,
     Hardware,
@@ -46,6 +47,7 @@ class Scored(NamedTuple):
     scores: list[TokenScores]  # of each batch
     metrics: np.ndarray  # for each batch, over all ranks: its mean entropy, its accuracy and its tokens
     replay_loss: float  # this rank's weighted KL divergence, which has its gradients and is no part of `loss`
+    answers: list[tuple[int, float]]  # in training, the key and the mean loss of each answer of all ranks
 
 
 class _Work(NamedTuple):
@@ -139,9 +141,17 @@ class OptimizerStep:
                 average_gradients(self.scorer.model)
         own = sum(batch["labels"].numel() for batch in batches)
         loss = torch.tensor(-float(values[0, :own] @ flat_weights[:own]), device=self.accelerator.device)
-        return Scored(loss, *self._by_batch(values[:, :own], batches), -float(values[0, own:] @ flat_weights[own:]))
+        scores, sums = self._by_batch(values[:, :own], batches)
+        answers = losses_of_answers(sequences, values[0, :own]) if torch.is_grad_enabled() else []
+        all_sums, capacities, all_answers = zip(*from_every_rank((sums, self._capacities(), answers)), strict=True)
+        self._capacities_of_ranks = list(capacities)
+        entropy, correct, labels, tokens = np.sum(all_sums, 0).T
+        metrics = np.stack([entropy / labels.clip(1), correct / labels.clip(1), tokens], 1)
+        return Scored(loss, scores, metrics, -float(values[0, own:] @ flat_weights[own:]), list(chain(*all_answers)))
 
-    def _by_batch(self, values: np.ndarray, batches: Sequence[ModelInputs]) -> tuple[list[TokenScores], np.ndarray]:
+    def _by_batch(
+        self, values: np.ndarray, batches: Sequence[ModelInputs]
+    ) -> tuple[list[TokenScores], list[list[float]]]:
         scores, sums = [], []
         parts = torch.from_numpy(values).split([batch["labels"].numel() for batch in batches], 1)
         for part, batch in zip(parts, batches, strict=True):
@@ -149,10 +159,7 @@ class OptimizerStep:
             has_label = batch["labels"][:, 1:].cpu() != IGNORE
             scores.append(TokenScores(log_probs, is_top1.bool(), has_label))
             sums.append([float(entropy.sum()), float(is_top1.sum()), int(has_label.sum()), _tokens_in(batch)])
-        of_ranks = from_every_rank((sums, self._capacities()))
-        self._capacities_of_ranks = [capacities for _, capacities in of_ranks]
-        entropy, correct, labels, tokens = np.sum([sums for sums, _ in of_ranks], 0).T
-        return scores, np.stack([entropy / labels.clip(1), correct / labels.clip(1), tokens], 1)
+        return scores, sums
 
     def largest_micro_batch(self, plan: MemoryPlan) -> int:
         longest = plan.workload.longest_sequence

@@ -11,6 +11,7 @@ from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import trl
@@ -23,6 +24,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils import ModelOutput
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
+from trl_ext.answering import Engine, RowLosses
 from trl_ext.core import (
     IMAGES,
     SOURCES,
@@ -40,7 +42,7 @@ from trl_ext.core import (
 )
 from trl_ext.errors import IncompatibleLibrary, warn
 from trl_ext.fold import FoldOptions, Scorer, SoftBatch, is_prompt_tuned, other_loss, takes_our_step
-from trl_ext.load import reading_options
+from trl_ext.load import loadings_of, reading_options
 from trl_ext.memory import EvalMemory, Workload, keep_to, limit_of, plan_before_step_one
 from trl_ext.model import (
     add_stops,
@@ -81,12 +83,15 @@ from trl_ext.training.data import (
 )
 from trl_ext.training.data_mode import choose_data_mode
 from trl_ext.training.guards import AtTrainBegin, BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
+from trl_ext.training.judging import Judge, is_a_better_tie
 from trl_ext.training.loss import EvalLoss, SourceLosses, WeightedLoss, own_mean, recorded_scores
 from trl_ext.training.pushing import PushingTrainer
 from trl_ext.training.replaying import Replayer, replay_alone
 from trl_ext.training.resuming import ResumingTrainer
 from trl_ext.training.step import BatchBuffer, OptimizerStep, stored_capacities, syncing_at_the_last
 from trl_ext.training.trl_seams import TrlConstructor, as_sft_config, check_seams, overridden
+
+_LOSS_ONLY = "Scoring"  # the description of an evaluation that generates no answers
 
 
 class SFTTrainer(ResumingTrainer, PushingTrainer):
@@ -102,6 +107,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
     _flops_of_a_token: int | None = None
     _replayer: Replayer | None = None  # from the start of a run that has samples
     _planned: tuple[ModelSource, dict[Hashable, Prepared]] | None = None  # what a plan has loaded and prepared
+    _last_engine: Engine | None = None
 
     @wraps(trl.SFTTrainer.__init__, assigned=())  # type: ignore[misc]  # for its signature
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -120,6 +126,8 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
         self._weighted_loss, self._source_losses = WeightedLoss(), SourceLosses()
         self._eval_loss: EvalLoss | None = None  # during an evaluation
         self._step: OptimizerStep | None = None  # during a run, or an evaluation, that takes our step
+        self._judge, self._row_losses = Judge(self._data), RowLosses()
+        self._rows_of_loaders: WeakKeyDictionary[DataLoader, AnyDataset] = WeakKeyDictionary()
         self._add_callbacks()
         self._scorer = self._new_scorer()
         loading = {"was_given_loaded": not isinstance(given["model"], str), "can_run": self._can_run_bare}
@@ -275,6 +283,19 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
         is_training: bool = False,
         **kwargs: Any,
     ) -> DataLoader:
+        loader = self._loader_of(dataset, description, batch_size, sampler_fn, is_training, **kwargs)
+        self._rows_of_loaders[loader] = dataset
+        return loader
+
+    def _loader_of(
+        self,
+        dataset: AnyDataset,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[AnyDataset], Sampler] | None,
+        is_training: bool,
+        **kwargs: Any,
+    ) -> DataLoader:
         self._adapt_collation(dataset)
         if stream := stream_in(dataset):
             collate = self._get_collator_with_removed_columns(self.data_collator)
@@ -368,7 +389,10 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
                     step.try_the_largest(plan, has_optimizer_state=bool(optimizer and optimizer.state))
                 self.accelerator.print(plan.line(step.largest_micro_batch(plan)))
         if self._replayer and not checkpoint:
-            self._replayer.write_samples(self._predictor())
+            self._replayer.write_samples(Predictor(self._engine()))
+        if self._judge.is_on:
+            for name, rows in eval_splits(self.eval_dataset).items():
+                self._judge.require_answers(name, rows, self._engine())
 
     def _eval_memory(self, rows: EvalDatasets, is_ours: bool, loss_only: bool, *, keeps_batches: bool) -> EvalMemory:
         # A subclass may return anything in place of the logits.
@@ -423,6 +447,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             return None
         if torch.is_grad_enabled():
             self._note_replayed(scored.replay_loss)
+            self._row_losses.add(scored.answers, (self.state.global_step + 1) / max(self.state.max_steps, 1))
         metrics = self._metrics["train" if self.model.training else "eval"]
         for batch, scores, (entropy, accuracy, tokens) in zip(due, scored.scores, scored.metrics.tolist(), strict=True):
             sources.add(batch, [scores])
@@ -562,11 +587,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             self.add_callback(self._replayer)
         if self._replayer and checkpoint:
             is_at_hand = self._can_run_bare and not self.state.global_step and self._recorder.began_as(checkpoint)
-            self._replayer.resume(checkpoint, self._predictor() if is_at_hand else None)
-
-    def _predictor(self) -> Predictor:
-        how = (self.args.device, self.accelerator.autocast, limit_of(self.args), self._wrapper)
-        return Predictor(self._bare_model, self._tokenizer, *how)
+            self._replayer.resume(checkpoint, Predictor(self._engine()) if is_at_hand else None)
 
     def _replayed(self, size: int | None = None) -> list[SoftBatch]:
         return self._replayer.due(self.state.global_step, size) if self._replayer and self.is_in_train else []
@@ -577,6 +598,29 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
 
     # Evaluating
 
+    def _engine(self) -> Engine:
+        """One engine serves the whole run, as it probes the model and measures its memory once."""
+        engine, scorer = self._last_engine, self._current_scorer()
+        if not (engine and engine.scorer is scorer and engine.wrapper is self._wrapper):
+            how = (self.accelerator.autocast, limit_of(self.args), self._wrapper, self._data.vision, scorer)
+            self._last_engine = engine = Engine(self._bare_model, self._tokenizer, self.args.device, *how)
+        return engine
+
+    def _task_metrics(self, dataloader: DataLoader, prefix: str) -> dict[str, float]:
+        engine, judge = self._engine(), self._judge
+        questions = judge.require_answers(prefix, self._rows_of_loaders.get(dataloader), engine)
+        look_for_a_signal = partial(self._loop.on_prediction_step, self.args, self.state)
+        return judge.logs(judge.answerer(engine).answers(questions, after_a_batch=look_for_a_signal), prefix)
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: object) -> bool:
+        """Checkpoints often get equally many answers right, and then the lower loss decides."""
+        if super()._determine_best_metric(metrics, trial):
+            return True
+        name = self.args.metric_for_best_model
+        if is_better := bool(self._judge.is_on and name and is_a_better_tie(metrics, self.state, name)):
+            self.state.best_global_step = self.state.global_step
+        return is_better
+
     def evaluate(self, eval_dataset: EvalDatasets = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         with self._reports.saving():
             if self._data.mode.skips_preparation:
@@ -586,7 +630,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
     def losses_on(self, dataloader: DataLoader, prefix: str) -> dict[str, float]:
         """Return the loss, also by source, and leave no trace in the logs or the random state."""
         with untouched(self.model, self.args.device):
-            metrics = self.evaluation_loop(dataloader, "Scoring", True, metric_key_prefix=prefix).metrics
+            metrics = self.evaluation_loop(dataloader, _LOSS_ONLY, True, metric_key_prefix=prefix).metrics
         self._metrics["eval"].clear()
         return {name: value for name, value in metrics.items() if name.startswith(f"{prefix}_loss")}
 
@@ -620,6 +664,8 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
         if (key := f"{metric_key_prefix}_loss") in output.metrics:
             output.metrics[key] = eval_loss.mean()
             output.metrics.update(eval_loss.sources.pop_means(key, self._reports.source_names))
+        if self._judge.is_on and description != _LOSS_ONLY:
+            output.metrics.update(self._task_metrics(dataloader, metric_key_prefix))
         return output
 
     # Starting, resuming and saving
@@ -663,6 +709,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             model.__dict__.pop("_is_accelerate_prepared", None)
             self.model_wrapped = model
         self._flops_of_a_token = None
+        self._row_losses = checkpoint.row_losses if checkpoint else RowLosses()
         self._start_replay(checkpoint)
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:
@@ -741,7 +788,11 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
                     rows, report = self.train_dataset, self.data_reports["train"]
                     state = run_state(self._data.identity(rows), stream_in(rows), model, self.args, report)
                     state["readings"] = reading_options(self._data.train_rows)
+                    state["formats"] = sorted(each.format for each in loadings_of(self._data.train_rows) if each.format)
                     state["memory_plan"] = self._step and self._step.stored_plan()
+                    state["task"] = self._judge.stored_task(is_urgent=bool(self.signals.agreed))
+                    if self._row_losses:
+                        run.write_row_losses(self._row_losses)
                     held_out = self._data.held_out(is_urgent=bool(self.signals.agreed))
                     run.write_state(state, held_out, self._replayer.stored if self._replayer else None)
                 super().save_model(str(run.folder), _internal_call=True)

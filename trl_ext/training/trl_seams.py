@@ -46,6 +46,7 @@ _SEAMS = {
     "_load_rng_state": ["checkpoint"],
     "_maybe_log_save_evaluate": ["tr_loss", "grad_norm", "model", "trial", "epoch", "ignore_keys_for_eval"],
     "_evaluate": ["trial", "ignore_keys_for_eval", "skip_scheduler"],
+    "_determine_best_metric": ["metrics", "trial"],
     "_run_epoch": [],
     "save_model": ["output_dir", "_internal_call"],
     "_get_output_dir": ["trial"],

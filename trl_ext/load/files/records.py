@@ -13,6 +13,8 @@ Tell = Callable[[str], None]  # for what a reader guessed or left out
 
 
 class KnownNames(Protocol):
+    keeps_unnamed: bool  # columns of a table that have no header, such as the index that pandas writes
+
     def required_in(self, names: Sequence[str]) -> list[str]:
         """Return the required columns of the best shape among `names`, or none if no shape fits."""
 

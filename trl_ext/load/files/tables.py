@@ -101,6 +101,8 @@ class Table:
         if isinstance(problem := storable({"header": "".join(names)}), BadRow):
             raise DataError(f"{self.place}{line}: in the header, {problem}.")
         self._written, self._plain, self._width = names, _plain(names), len(cells)
+        if self.known.keeps_unnamed:
+            names = [name or f"Unnamed: {at}" for at, name in enumerate(names)]
         self.names = distinct_names(names, self.known, f"{self.place}{line}")
         required = self.known.required_in(self.names)
         self._required = set(_plain(required))

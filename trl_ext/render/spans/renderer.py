@@ -16,6 +16,7 @@ from trl_ext.render.spans.answers import require_answers, require_completion
 from trl_ext.render.spans.chat import ChatRenderer, Rendered, answers_in
 from trl_ext.render.spans.markers import Markers
 from trl_ext.render.spans.split_turns import split_turns
+from trl_ext.render.templates.answer_form import AnswerForm
 from trl_ext.render.templates.calls import CallForm
 from trl_ext.render.templates.grammar import Grammar
 from trl_ext.render.templates.lexer import Lexer
@@ -74,6 +75,26 @@ class Renderer:
         with suppress(DataError, BadRow):
             return CallForm(self._chat_renderer(True, "{}").grammar)
         return None
+
+    @cached_property
+    def answer_form(self) -> AnswerForm:
+        """Learn it from an answer with reasoning and one without. Text that is no chat has nothing around it."""
+
+        def written(**further: str) -> str:
+            answer = cast(Message, {"role": "assistant", "content": "zAnswer", **further})
+            with suppress(DataError, BadRow):
+                example = self.render(Chat([{"role": "user", "content": "zQuestion"}, answer], prompt_length=1))[-1]
+                if example.spans and example.stops:
+                    return example.text[slice(*example.spans[-1])].removesuffix(example.stops[-1] or "")
+            return ""
+
+        opening, answer, closing = written().partition("zAnswer")
+        if not answer:
+            return AnswerForm()
+        between = written(reasoning_content="zThought").partition("zThought")[2].partition("zAnswer")[0]
+        block = self._chat_renderer(False, "{}").block
+        edges = (between.strip(), block.closing_tag if block else "")
+        return AnswerForm(opening, tuple(filter(None, edges)), closing)
 
     @cached_property
     def _markers(self) -> Markers:
