@@ -10,6 +10,7 @@ import datasets  # noqa: E402
 import transformers  # noqa: E402
 
 from benchmarks import (
+    answering,
     choices,
     forgetting,
     growth,
@@ -59,6 +60,11 @@ BENCHMARKS = {
     "replay-steps": forgetting.maths_steps,
     "replay-larger": forgetting.larger,
     "replay-continued": forgetting.continued,
+    "predict-texts": answering.texts,
+    "predict-classes": answering.classes,
+    "classifier": answering.classifier,
+    "wrong-labels": answering.wrong_labels,
+    "swapped-answers": answering.swapped_answers,
 }
 NEED_NO_DATA = {
     "learning",

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import HOSTILE, TIDE, Page, call, chat, numbered_chats, python, say, trainer, write_jsonl
+from helpers import HOSTILE, TIDE, Page, answer, call, chat, numbered_chats, python, say, trainer, write_jsonl
 from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer, pipeline
@@ -20,6 +20,7 @@ from vocabularies import SMOLLM, chatml_tokenizer, tiny_model
 
 from trl_ext import SFTConfig, SFTTrainer
 from trl_ext.cli import flags, main
+from trl_ext.evaluation.views import answer_lines
 from trl_ext.model import adapter_rate
 from trl_ext.planning.options import OPTION_CLASSES
 
@@ -144,11 +145,8 @@ def test_the_best_checkpoint_is_kept_and_the_page_has_curves_by_source_and_wrong
 
 
 def test_wrong_answers_come_first():
-    from trl_ext.evaluation import Answer, answer_lines
-
-    right = Answer("row 0", 0, "Q", "A", "A", True, True, None, None, False, 1, 9, "Q")
-    answers = [right._asdict(), right._replace(row="row 1", text="B", is_exact=False)._asdict()]
-    marks = [line for line in answer_lines([answers], 2) if line.startswith("--")]
+    answers = [answer("A", "A", "row 0", question="Q")._asdict(), answer("A", "B", "row 1", question="Q")._asdict()]
+    marks = [line for line in answer_lines([{"answers": answers}], 2) if line.startswith("--")]
     assert marks == ["-- row 1: DIFFERS from the reference", "-- row 0: equals the reference"]
 
 

@@ -83,7 +83,7 @@ def test_the_base_is_compared_in_the_runs_template_and_another_model_with_its_ow
     assert trl_ext.evaluate("out", compare=True, **QUICK).base.eval_loss == pytest.approx(before, abs=1e-4)
     result = trl_ext.evaluate("out", compare="other", max_new_tokens=2)
     assert result.base.eval_loss == pytest.approx(build("other", eval_fraction=0.25).evaluate()["eval_loss"], abs=1e-4)
-    assert "<|start_header_id|>" in result.base.answers[0]["prompt"] and "base" in str(result)
+    assert "<|start_header_id|>" in result.base.answers[0]["prompt"] and "  other (runs on)" in str(result)
 
 
 def test_answers_are_greedy_whatever_the_generation_config_says():

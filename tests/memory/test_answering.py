@@ -6,11 +6,11 @@ import torch
 from peaks import peak_bytes
 from vocabularies import chatml_tokenizer, tiny_model
 
+from trl_ext.answering import Engine, Prompt
 from trl_ext.errors import ModelError
-from trl_ext.evaluation.answers import Question, answer
 
 IDS = np.random.default_rng(0).integers(10, 250, (4, 400)).tolist()
-QUESTIONS = [Question(f"row {n}", 0, ids[9 * n :], [11, 12]) for n, ids in enumerate(IDS)]
+PROMPTS = [Prompt(ids[9 * n :]) for n, ids in enumerate(IDS)]
 
 
 @pytest.fixture(autouse=True)
@@ -19,8 +19,9 @@ def nothing_in_use(monkeypatch):
     monkeypatch.setattr("trl_ext.memory.batching.used_and_free", lambda _: (0, 1 << 40))
 
 
-def answers(model, limit=None):
-    return answer(model, chatml_tokenizer(), QUESTIONS, [1], None, 4, 4, memory_limit=limit)
+def answers(model, limit=None, prompts=PROMPTS, room=4):
+    parts = Engine(model, chatml_tokenizer(), model.device, memory_limit=limit).write(prompts, [1], room)
+    return sorted((number, written.tokens) for part in parts for number, written in part.items())
 
 
 def built(architecture="llama", **sizes):
@@ -35,7 +36,7 @@ def test_answers_in_a_part_of_the_memory_are_those_of_the_whole_batch(architectu
     model, whole, limited = built(architecture, intermediate_size=1024), [], []
     limit = int(share * peak_bytes(lambda: whole.extend(answers(model))))
     assert peak_bytes(lambda: limited.extend(answers(model, limit))) <= limit
-    assert limited == whole and len({each.text for each in whole}) > 1
+    assert limited == whole and len({tuple(tokens) for _, tokens in whole}) > 1
 
 
 def test_a_prompt_whose_chunks_would_change_the_answer_is_refused_instead():
@@ -47,8 +48,8 @@ def test_a_prompt_whose_chunks_would_change_the_answer_is_refused_instead():
 
 def test_a_bfloat16_head_is_not_copied_for_each_row():
     model = built(vocab_size=20_000, hidden_size=256).bfloat16().requires_grad_(False)
-    short = [question._replace(prompt=question.prompt[:9]) for question in QUESTIONS]
-    assert peak_bytes(lambda: answer(model, chatml_tokenizer(), short, [1], None, 4, 1)) < model.lm_head.weight.nbytes
+    short = [Prompt(prompt.ids[:9]) for prompt in PROMPTS]
+    assert peak_bytes(lambda: answers(model, None, short, 1)) < model.lm_head.weight.nbytes
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved():
@@ -59,3 +60,13 @@ def test_a_batch_that_runs_out_of_memory_is_halved():
     whole = answers(model := built())
     model.get_input_embeddings().register_forward_pre_hook(fail)
     assert answers(model) == whole
+
+
+def test_prompts_that_share_a_prefix_keep_to_the_limit_too():
+    model, prompts = (
+        built(intermediate_size=1024),
+        [Prompt(IDS[0][:300] + ids[: 40 + n]) for n, ids in enumerate(IDS * 3)],
+    )
+    whole, limited = [], []
+    limit = peak_bytes(lambda: whole.extend(answers(model, None, prompts))) // 2
+    assert peak_bytes(lambda: limited.extend(answers(model, limit, prompts))) <= limit and limited == whole

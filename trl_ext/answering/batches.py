@@ -19,7 +19,7 @@ def _by_length(prompts: Sequence[Prompt]) -> list[int]:
 def batches_of(
     prompts: Sequence[Prompt], device_type: str, most_rows: int | None = None, widest: float = math.inf
 ) -> Iterator[list[int]]:
-    """Take prompts by their length for as long as the padding is less than half of what is computed.
+    """Take prompts by their length for as long as the padding is less than a quarter of what is computed.
 
     A prompt beyond `widest` has less room in the model's positions, which it must not take from shorter ones.
     """
@@ -33,7 +33,7 @@ def batches_of(
             first = prompts[batch[0]]
             shared = min(shared, shared_length([first, prompts[number]]))
             is_full = rows > most_rows or rows * width > usual * _CACHED_TOKENS_OF_A_ROW
-            is_uneven = len(batch) * width - tokens > rows * (width - shared) / 2 + _FREE_PADDING
+            is_uneven = len(batch) * width - tokens > rows * (width - shared) / 4 + _FREE_PADDING
             if is_full or is_uneven or width > max(widest, len(first.ids)):
                 yield batch
                 batch = []

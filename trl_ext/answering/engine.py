@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl_ext.answering.batches import ROWS_WITH_IMAGES, batches_of, scoring_batches
 from trl_ext.answering.generation import Draws, Generation, Job, Prompt, Written, image_inputs
 from trl_ext.core import IGNORE, ModelInputs, Tokenizer, failing_together, from_every_rank, rank_and_ranks, untouched
-from trl_ext.fold import FoldOptions, Scorer
+from trl_ext.fold import FoldOptions, Scorer, fast_adapters
 from trl_ext.images import Vision
 from trl_ext.memory import Batcher
 from trl_ext.model import Capacity, plain_generation
@@ -81,7 +81,7 @@ class Engine:
         if prompts and self.wrapper is None and self.memory_limit:
             longest = max(len(prompt.ids) for prompt in prompts)
             room = int(min(room, (Capacity(self.model).positions or math.inf) - longest))
-            with failing_together(), untouched(self.model, self.device), self.autocast(), plain_generation(self.model):
+            with self._running(), plain_generation(self.model):
                 self._batcher(prompts).require_answer(longest, room)
 
     def scores(
@@ -124,10 +124,16 @@ class Engine:
         rank, ranks = rank_and_ranks() if self.wrapper is None else (0, 1)
         for start in range(0, len(batches), ranks):
             own: dict[int, T] = {}
-            with failing_together(), untouched(self.model, self.device), self.autocast():
+            with self._running():
                 for numbers in batches[start + rank : start + rank + 1]:
                     own = dict(zip(numbers, work(numbers), strict=True))
             yield {number: result for part in from_every_rank(own)[:ranks] for number, result in part.items()}
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        adapters = fast_adapters(self.model) if self.wrapper is None else nullcontext()
+        with failing_together(), untouched(self.model, self.device), self.autocast(), adapters:
+            yield
 
     def _batcher(self, prompts: Sequence[Prompt]) -> Batcher:
         batcher = self._batchers[any(prompt.images for prompt in prompts)]

@@ -6,19 +6,19 @@ A prefix that all prompts share is computed once, and the padding follows it. Fi
     S S S c d e f | x y z w        .  padding
 """
 
-import copy
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import BatchFeature, Cache, LogitsProcessor, LogitsProcessorList, StoppingCriteriaList
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from trl_ext.answering.shared_cache import cache_after, shared_prefix_attention
 from trl_ext.core import ModelInputs, uses_tf32
 from trl_ext.fold import rope_depends_on_length
 from trl_ext.images import Placed, Vision, decoded_image
@@ -85,19 +85,22 @@ class Generation:
     def _write(
         self, job: Job, shared: int, drops_rows: bool, least_to_drop: int = _LEAST_ROWS_TO_DROP
     ) -> list[Written]:
-        inputs = self._inputs(job, shared)
+        with shared_prefix_attention(self.model.config) if shared else nullcontext():
+            return self._go_on(job, self._inputs(job, shared), least_to_drop if drops_rows else None)
+
+    def _go_on(self, job: Job, inputs: ModelInputs, least_to_drop: int | None) -> list[Written]:
         rows, written = list(range(len(job.prompts))), [Written([], 0.0) for _ in job.prompts]
         stops, step = torch.tensor(sorted(job.stops), dtype=torch.long, device=self.device), 0
         while True:
             width = inputs["input_ids"].shape[1]
             picker = _Picker(job.draws and job.draws.of_rows(rows), step, self._banned, self.vocabulary)
-            enough = max(len(rows) // 2, least_to_drop)
+            criteria = [_when_finished(max(len(rows) // 4, least_to_drop), stops, width)] if least_to_drop else []
             output = self._generate(
                 inputs,
                 job,
                 max_new_tokens=job.room - step,
                 logits_processor=LogitsProcessorList([picker]),
-                stopping_criteria=StoppingCriteriaList([_when_finished(enough, stops, width)] if drops_rows else []),
+                stopping_criteria=StoppingCriteriaList(criteria),
             )
             new, log_probs = output.sequences[:, width:].tolist(), torch.stack(picker.log_probs, 1).tolist()
             for row, tokens, of_tokens in zip(rows, new, log_probs, strict=True):
@@ -119,8 +122,7 @@ class Generation:
         inputs = {"input_ids": ids, "attention_mask": ((places < shared) | (places >= shared + width - lengths)).long()}
         inputs = dict(BatchFeature(inputs | image_inputs(self.vision, ids, job.prompts)).to(self.device))
         if shared:
-            inputs["cache"] = copy.deepcopy(self._cache_of(job.prompts[0].ids[:shared], job))
-            inputs["cache"].reorder_cache(torch.zeros(len(ids), dtype=torch.long, device=self.device))
+            inputs["cache"] = cache_after(self._cache_of(job.prompts[0].ids[:shared], job), self.model.config)
         return inputs
 
     def _cache_of(self, prefix: list[int], job: Job) -> Cache:
@@ -160,11 +162,7 @@ class Generation:
 
     @cached_property
     def _shares_exactly(self) -> bool:
-        """Only attention can skip the padding. A recurrent layer's state would go through it."""
-        if rope_depends_on_length(self.model) or not self._is_exact(shared=4, drops_rows=False):
-            return False
-        layers = cast(tuple[list[int], Cache], self._prefix)[1].layers
-        return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+        return not rope_depends_on_length(self.model) and self._is_exact(shared=4, drops_rows=False)
 
     @cached_property
     def _drops_exactly(self) -> bool:
@@ -190,7 +188,7 @@ class Generation:
         try:
             job, expected = self._trial
             found = self._last_logits(job, shared=shared, drops_rows=drops_rows)
-        except Exception:  # the model has a cache of its own, or keeps state for each row outside it
+        except Exception:  # the model is recurrent, has a cache of its own, or keeps state for each row outside it
             return False
         is_rounded = torch.is_autocast_enabled(self.device.type) or (self.device.type == "cuda" and uses_tf32())
         is_float32 = all(weight.dtype == torch.float32 for weight in self.model.parameters()) and not is_rounded

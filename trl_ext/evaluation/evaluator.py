@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +30,7 @@ from trl_ext.evaluation.served import compare_with_server
 from trl_ext.evaluation.server import Server
 from trl_ext.evaluation.suspects import write_suspects
 from trl_ext.evaluation.tables import require_new_table
-from trl_ext.evaluation.tasks import for_these, prepared_again, task_of
+from trl_ext.evaluation.tasks import engine_for, for_these, prepared_again, task_of
 from trl_ext.fold import FoldOptions, Scorer
 from trl_ext.images import sees_images
 from trl_ext.load import (
@@ -274,8 +273,7 @@ class Evaluator:
         return (record.loading_options() | {"revision": record.revision} if record else {}) | self._loading_of_others
 
     def _engine(self, model: PreTrainedModel, tokenizer: Tokenizer) -> Engine:
-        autocast = partial(torch.autocast, model.device.type, self.mixed_precision, bool(self.mixed_precision))
-        return Engine(model, tokenizer, model.device, autocast, self.memory_limit)
+        return engine_for(self.run, model, tokenizer, self.mixed_precision, self.memory_limit)
 
     def _samples_of_the_base(self, rows: Dataset, settings: Settings) -> list[Sample]:
         """Let the base write the samples that measure drift, for a run that has none stored."""

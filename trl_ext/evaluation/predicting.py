@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 from transformers import AutoConfig
 
-from trl_ext.answering import Answerer, Asked, Engine, Prediction, prompts_of, room_for
+from trl_ext.answering import Answerer, Asked, Prediction, prompts_of, room_for
 from trl_ext.core import (
     ProcessingClass,
     Row,
@@ -29,7 +29,7 @@ from trl_ext.evaluation.journal import Journal, Predict, PredictedRows, Spool
 from trl_ext.evaluation.served import server_predictions
 from trl_ext.evaluation.server import Server
 from trl_ext.evaluation.tables import require_new_table, write_table
-from trl_ext.evaluation.tasks import task_of
+from trl_ext.evaluation.tasks import engine_for, task_of
 from trl_ext.images import Vision, sees_images
 from trl_ext.load import UnansweredReader, has_images
 from trl_ext.memory import keep_to
@@ -149,8 +149,8 @@ def _answerer(
         keep_to(limit, torch.device("cpu"))
     model, tokenizer = run.load_model(**trust), renderer.tokenizer
     half = torch.float16 if on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False) else torch.bfloat16
-    autocast = partial(torch.autocast, model.device.type, half, on_gpu)
-    engine = Engine(model, tokenizer, model.device, autocast, limit, vision=vision)
+    engine = engine_for(run, model, tokenizer, half if on_gpu else None, limit)
+    engine.vision = vision
     return Answerer(engine, renderer, run.stop_ids(model, tokenizer), task)
 
 

@@ -1,13 +1,16 @@
-"""Find the task of a saved model."""
+"""Find the task of a saved model, and the precision in which it answers."""
 
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
+import torch
 from datasets import Dataset
+from transformers import PreTrainedModel
 
-from trl_ext.answering import Survey
-from trl_ext.core import ProcessingClass, Row, Settings
+from trl_ext.answering import Engine, Survey
+from trl_ext.core import ProcessingClass, Row, Settings, Tokenizer, cpu_has_bfloat16
 from trl_ext.errors import DataError, DataWarning
 from trl_ext.metrics import Kind, Task
 from trl_ext.prepare import Preparation, Prepared
@@ -26,6 +29,16 @@ def for_these(rows: Dataset, settings: Settings) -> Settings:
     options = ("weight_column", "source_column")
     absent: Row = {option: None for option in options if getattr(settings, option) not in rows.column_names}
     return replace(settings, shuffle_dataset=False, source_shares=None, **absent)
+
+
+def engine_for(
+    run: Run, model: PreTrainedModel, tokenizer: Tokenizer, half: torch.dtype | None, memory_limit: int | None
+) -> Engine:
+    """`half` is the mixed precision on a GPU. A CPU has that of the run, if it has the instructions."""
+    if model.device.type == "cpu":
+        half = torch.bfloat16 if run.recipe.get("bf16") and cpu_has_bfloat16() else None
+    autocast = partial(torch.autocast, model.device.type, half, half is not None)
+    return Engine(model, tokenizer, model.device, autocast, memory_limit)
 
 
 def task_of(run: Run, kind: Kind | None, processor: ProcessingClass, settings: Settings) -> Task | None:

@@ -59,10 +59,10 @@ class Plan:
         return copy.deepcopy(list(self.options.request.choices))
 
     def lines(self) -> list[str]:
-        """Say what was chosen, what is replayed, and how the answers are judged."""
+        """Say what was chosen, how the answers are judged, and what is replayed."""
         fraction = self.config.replay_fraction
         replayed = self.replay.lines(is_on=fraction > 0) if self.replay and fraction is not None else ()
-        return [*choice_lines(self.choices), *replayed, *self._task_lines()]
+        return [*choice_lines(self.choices), *self._task_lines(), *replayed]
 
     def _task_lines(self) -> Iterator[str]:
         if not (task := self.task):
