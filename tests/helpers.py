@@ -53,7 +53,12 @@ def answer(expected, prediction, row="row", **further):
     texts = {"reference": expected, "expected": expected} | dict.fromkeys(
         ("text", "generated", "prediction"), prediction
     )
-    flags = {"stops": True, "is_exact": expected == prediction, "is_right": expected == prediction}
+    flags = {
+        "stops": True,
+        "has_right_arguments": False,
+        "is_exact": expected == prediction,
+        "is_right": expected == prediction,
+    }
     return Answer(**dict.fromkeys(Answer._fields) | {"row": row, "turn": 0} | texts | flags | further)
 
 

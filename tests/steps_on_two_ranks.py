@@ -8,6 +8,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import classifiers
 import datasets
 import folds
 import pytest
@@ -141,6 +142,11 @@ def with_replay(kind=SFTTrainer, **options):
     return run._replace(trainer=None), samples
 
 
+def metrics_during_training(kind=SFTTrainer, size=4):
+    trainer = classifiers.judged(kind, per_device_train_batch_size=size, use_cpu=not folds.ON_GPU, bf16=False)
+    return classifiers.logged(trainer, "accuracy", "generated_accuracy", "macro_f1")
+
+
 ODD_FRACTION = 3 / 8
 THREE_PACKS = {"packing": True, "max_length": 330, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
 UNEVEN = [999] if RANK else [1, 1, 54]
@@ -181,11 +187,13 @@ if __name__ == "__main__":
     )
     results["images in packs, unfolded"] = with_images(share_prefixes=False, **THREE_PACKS)
     results |= {"replay": with_replay(), "replay, unfolded": with_replay(share_prefixes=False)}
+    results["metrics"] = metrics_during_training()
     results |= {name: scenario() for name, scenario in UNDER_FSDP.items()}  # last, as accelerate's state is shared
     results["stopped under fsdp"] = stopped_and_unbroken(UnderFsdp)
     datasets.disable_caching()  # so that the sharded model writes its samples itself
     results["replay under fsdp"] = with_replay(UnderFsdp)
     results["replay under fsdp, unfolded"] = with_replay(UnderFsdp, share_prefixes=False)
+    results["metrics under fsdp"] = metrics_during_training(UnderFsdp)
     results["new adapter"] = first_step_of_a_new_adapter_without_resharding()
     results["images under fsdp"] = with_images(UnderFsdp, (0, 1, 3, 5), per_device_train_batch_size=2)
     try:

@@ -110,7 +110,7 @@ def test_an_answer_that_breaks_the_form_is_refused_with_its_place_and_a_way_on(a
 
 
 @pytest.mark.parametrize(
-    "answers", [["C", "C++"] * 8 + ["C#"], ["US", "us"] * 6, ["A", "B"] * 8 + ["A-"], ["1", "2"] * 8 + ["-1"]]
+    "answers", [["C", "C++"] * 8 + ["C#"], ["US", "us", "we"] * 6, ["A", "B"] * 8 + ["A-"], ["1", "2"] * 8 + ["-1"]]
 )
 def test_classes_that_only_look_alike_are_not_refused(answers):
     assert trl_ext.plan(*saved(answers), eval_fraction=0).task.classes.keys() == set(answers)

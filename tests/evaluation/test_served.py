@@ -1,17 +1,14 @@
 """A run against `transformers serve`, and the client against servers that misbehave."""
 
-import json
 import os
 import shutil
-import threading
 import time
-from contextlib import chdir, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 from helpers import TIDE, answer, call, chat, dataset, say, write_jsonl
-from servers import compared, free_port, transformers_serve
+from servers import answering, compared, free_port, transformers_serve
 from vocabularies import chatml_tokenizer, small_tokenizer, template, tiny_model, tokenizer
 
 from trl_ext import SFTConfig, prepare_dataset
@@ -58,34 +55,6 @@ def test_transformers_serve_answers_as_the_run_and_a_wrong_template_is_caught(tr
     assert right["local"]["tool_arguments_right"] == 1 and right["same_calls"] == right["local"]["tool_calls"] > 0
     assert right["agreeing"] == right["same_prompt"] == right["asked"] == right["local"]["generated"] > 6
     assert not other["passes"] and "tokens, where" in other["first_difference"]
-
-
-@contextmanager
-def answering(reply):
-    """`reply` gives a request's status and body."""
-    seen = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            seen.append((self.path, self.headers.get("Authorization")))
-            status, body = reply(self.path)
-            self.send_response(status)
-            self.send_header("Location", "/elsewhere")
-            self.end_headers()
-            self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
-
-        do_POST = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", seen
-        finally:
-            server.shutdown()
 
 
 @pytest.mark.parametrize(

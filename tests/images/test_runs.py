@@ -1,5 +1,6 @@
 """From a file with images to a model that is given them: the commands, resuming, and TRL's path."""
 
+import base64
 import io
 import json
 import shlex
@@ -14,10 +15,11 @@ from folds import SGD
 from helpers import Page, chat, dataset, trainer, write_jsonl
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from servers import answering
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 from vision_models import as_at_inference, asking, noise, saved, seeing
 
-from trl_ext import DataError, Run, evaluate, load_data
+from trl_ext import DataError, Run, evaluate, load_data, predict
 from trl_ext.cli import main
 from trl_ext.errors import DataWarning, ModelError
 
@@ -62,6 +64,8 @@ def test_a_model_learns_from_its_images_and_each_command_gives_it_them(command, 
     assert status == 0 and "2 of 2 answers" in out and "[image red.png]" in out, err
     assert json.loads(command("evaluate out --json")[1])["exact_match"] == 1
     assert command("export out")[0] == 0
+    write_jsonl("data/new.jsonl", [{"question": "Colour?", "image": f"{name}.png"} for name in ("blue", "red")])
+    assert [row["prediction"] for row in predict("out-export", "data/new.jsonl")] == ["blue", "red"]
     monkeypatch.setattr("sys.stdin", io.StringIO("/image 'data/blue.png'\nColour?\n/image data/red.png\nColour?\n"))
     assert command("chat out-export")[1].split() == ["blue", "red"]
     monkeypatch.setattr("sys.stdin", io.StringIO("Colour?\n"))
@@ -179,3 +183,25 @@ def test_held_out_images_are_found_after_they_moved(command, monkeypatch):
     Path("new/out/trl_ext_config.yaml").unlink()  # as a run of SFTTrainer has none
     with pytest.raises(DataError, match="Name the data.*their images have moved"):
         evaluate("new/out")
+
+
+def test_classes_of_images_are_scored_in_the_verdict_and_a_server_gets_the_pixels(command):
+    rows = [chat(f"Colour {n}?", name) | {"image": f"{name}.png"} for name in COLOURS for n in range(8)]
+    status, out, err = command(f"train base {write_jsonl('data/many.jsonl', rows)} --output_dir out --max_steps 2")
+    assert status == 0 and "taken as 2 classes, and the brackets" in out and "generating failed" not in err
+    found = predict("out", "data/rows.jsonl")
+    assert {row["prediction"] for row in found} <= COLOURS.keys() and found[0]["confidence"] != found[1]["confidence"]
+
+    def reply(path, body):
+        if not body:
+            return 200, {"data": [{"id": "a"}]}
+        image, text = body["messages"][0]["content"]
+        pixels = Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].partition(",")[2])))
+        name = next(name for name, colour in COLOURS.items() if pixels.getpixel((0, 0)) == colour)
+        return 200, {"choices": [{"message": {"content": f"{text['text']} {name}"}}]}
+
+    with answering(reply, with_body=True) as (url, _):
+        assert [row["prediction"] for row in predict("out", "data/rows.jsonl", server=url)] == [
+            "Colour? red",
+            "Colour? blue",
+        ]

@@ -74,3 +74,9 @@ def test_with_replay_the_weights_are_those_of_one_process_with_a_second_model(ra
     for run, samples in (results[name] for results in ranks):
         assert [len(each) for each in samples] == [3, 3]
         assert_same_as_with_two_models(run, model(), samples, scenarios.ODD_FRACTION)
+
+
+def test_the_metric_during_training_is_that_of_one_process(ranks):
+    expected = scenarios.metrics_during_training(size=8)
+    assert len({tuple(figures) for figures in expected}) > 1
+    assert [results[name] for results in ranks for name in ("metrics", "metrics under fsdp")] == [expected] * 4

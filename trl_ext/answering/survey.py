@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -39,10 +40,18 @@ class Survey:
         stops = [*self.prepared.report.stop_tokens, *self._renderer.stops]
         self.stops = [id_ for stop in stops for id_ in self._tokenizer.encode(stop, add_special_tokens=False)[-1:]]
 
-    def task(self, kind: Kind | None = None) -> Task | None:
-        """Infer the task, or only what its given `kind` needs. Plain text has none."""
+    def task(self, kind: Kind | None = None, parent: Task | None = None) -> Task | None:
+        """Infer the task, or only what its given `kind` needs. Plain text has none.
+
+        A few rows that are added to a classifier, which is the `parent`, leave it one, with all its classes.
+        """
         if not (answers := self._sample):
             return None
+        if parent and parent.classes and kind in (None, "classes") and may_be_classes(self._counts(answers)):
+            own = cast(Task, self.task("classes"))
+            classes = dict((Counter(parent.classes) + Counter(own.classes)).most_common())
+            branches = parent.branches | own.branches if parent.branches and own.branches else {}
+            return replace(own, longest=max(own.longest, parent.longest), classes=classes, branches=branches)
         if kind == "classes" or (not kind and may_be_classes(self._counts(answers))):
             answers = self._all
         kind, longest = kind or kind_of(self._counts(answers), self.share_of_calls), max(map(len, answers))

@@ -163,7 +163,7 @@ class _Planner:
 
     def _settle_task(self, settings: Settings) -> None:
         plan, survey = self.plan, Survey(self.plan.splits["train"])
-        plan.task = survey.task(Metric.of(plan.config.metric).kind)
+        plan.task = survey.task(Metric.of(plan.config.metric).kind, plan.source.run.task)
         if plan.task and self.request.chooses and settings.on_bad_answers != "keep":
             survey.require_one_form(plan.task.kind, [split for name, split in plan.splits.items() if name != "train"])
 

@@ -18,13 +18,12 @@ from transformers.trainer_utils import TrainOutput
 from trl_ext.config import CHECKPOINT_MINUTES
 from trl_ext.core import Row, failing_together, from_every_rank, on_any_rank
 from trl_ext.errors import warn
-from trl_ext.metrics import name_of
 from trl_ext.runs import Run
 from trl_ext.training.batches import random_state
 from trl_ext.training.disk import lacks_room, saved_bytes
 from trl_ext.training.loss import SourceLosses
 from trl_ext.training.signals import StopSignals
-from trl_ext.training.trl_seams import overridden
+from trl_ext.training.trl_seams import as_stored, overridden
 
 
 class _EvaluationCutShort(BaseException):
@@ -209,9 +208,7 @@ class CheckpointingTrainer(trl.SFTTrainer):
             checkpoint.home.prune(limit, self.state.best_model_checkpoint, resumable_step=loop.saved_step)
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
-        # `training_args.bin` has the user's own options, and a metric's name, as its function may not pickle.
-        metric = {"metric": name_of(self.args.metric)} if hasattr(self.args, "metric") else {}
-        with overridden(self.args, **self._loop.options, **metric):
+        with overridden(self.args, **self._loop.options), as_stored(self.args):  # for `training_args.bin`
             super()._save(*args, **kwargs)
 
     def _choose_best(self, run: Run) -> None:

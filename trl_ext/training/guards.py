@@ -25,6 +25,7 @@ from trl_ext.runs import Owner, Run
 from trl_ext.training.data_mode import DataMode
 from trl_ext.training.disk import lack_of_room
 from trl_ext.training.loss import trained_positions
+from trl_ext.training.trl_seams import as_stored
 
 MAX_BAD_STEPS, MAX_SKIPPED_STEPS, MAX_IDLE_STEPS = 19, 100, 20
 
@@ -47,7 +48,7 @@ class SaveCheck(TrainerCallback):
         processing_class: ProcessingClass,
         **__: object,
     ) -> None:
-        with failing_together():
+        with failing_together(), as_stored(args):
             if not args.should_save:
                 return
             if obstacle := obstacle_to_saving(model, processing_class, args) or lack_of_room(model, args, state):

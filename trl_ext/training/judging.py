@@ -23,7 +23,9 @@ _ROWS_READ_AT_A_STOP = 100_000
 class Judge:
     """Knows a run's task, and asks its model. Every rank must make each call that takes an `Engine`."""
 
-    def __init__(self, data: TrainingData) -> None:
+    def __init__(self, data: TrainingData, parent: Task | None) -> None:
+        """`parent` is the task of the run that this one continues."""
+        self._parent = parent
         self.data, self.metric = data, Metric.of(getattr(data.config, "metric", None))
         self._questions: WeakKeyDictionary[AnyDataset, list[Question]] = WeakKeyDictionary()
 
@@ -34,7 +36,9 @@ class Judge:
     @cached_property
     def task(self) -> Task | None:
         training = self.data.splits.get("train")
-        return Survey(training).task(self.metric.kind) if training and not self.data.mode.collator else None
+        return (
+            Survey(training).task(self.metric.kind, self._parent) if training and not self.data.mode.collator else None
+        )
 
     def stored_task(self, *, is_urgent: bool) -> Row | None:
         """A scheduler may allow only seconds for a checkpoint, and the model must be saved whatever the data does."""

@@ -126,7 +126,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
         self._weighted_loss, self._source_losses = WeightedLoss(), SourceLosses()
         self._eval_loss: EvalLoss | None = None  # during an evaluation
         self._step: OptimizerStep | None = None  # during a run, or an evaluation, that takes our step
-        self._judge, self._row_losses = Judge(self._data), RowLosses()
+        self._judge, self._row_losses = Judge(self._data, self._parent.task), RowLosses()
         self._rows_of_loaders: WeakKeyDictionary[DataLoader, AnyDataset] = WeakKeyDictionary()
         self._add_callbacks()
         self._scorer = self._new_scorer()

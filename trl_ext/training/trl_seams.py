@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from trl_ext.core import AnyDataset, is_peft_model, is_template_file
 from trl_ext.dialects import IMAGE_COLUMNS
 from trl_ext.errors import BadRow, IncompatibleLibrary, warn
 from trl_ext.images import sees_images
+from trl_ext.metrics import name_of
 from trl_ext.model import fit_adapter
 from trl_ext.render import ChatTemplate
 from trl_ext.runs import ModelSource, Run, configured_checkpoint
@@ -77,6 +78,11 @@ def overridden(owner: object, **values: object) -> Iterator[None]:
         yield
     finally:
         vars(owner).update(originals)
+
+
+def as_stored(args: TrainingArguments) -> AbstractContextManager[None]:
+    """Put a metric's name in the place of its function for the block, as that may not pickle."""
+    return overridden(args, **{"metric": name_of(args.metric)} if hasattr(args, "metric") else {})
 
 
 def as_sft_config(args: TrainingArguments | None, model: str | PreTrainedModel) -> trl.SFTConfig:
