@@ -11,7 +11,7 @@ from datasets import Dataset
 from trl_ext.answering.generation import Prompt
 from trl_ext.answering.questions import questions_in
 from trl_ext.core import ProcessingClass, RawRows, Settings, numbered, read_batches
-from trl_ext.dialects import IMAGE_MARK, MARK_COLUMNS, TYPED_MARK, Chat, Message, RowReader, Text, images_of
+from trl_ext.dialects import IMAGE_MARK, MARK_COLUMNS, MEDIA, TYPED_MARK, Chat, Message, RowReader, Text, images_of
 from trl_ext.errors import DROP_HINT, BadRow, DataError
 from trl_ext.images import Vision
 from trl_ext.load import NUMBER, STAND_IN, Origin, origin_of, scope_of
@@ -30,7 +30,8 @@ def prompts_of(
     rows: Dataset, processor: ProcessingClass, settings: Settings, vision: Vision | None, completion_start: str | None
 ) -> Iterator[Asked]:
     """Yield the prompt of each row's last answer. With a `completion_start`, a lone question is plain text."""
-    reading = replace(settings, ignore_columns=[*(settings.ignore_columns or ()), *MARK_COLUMNS])  # no row is left out
+    marks = [name for name in MARK_COLUMNS if name not in MEDIA]  # which would leave a row out of training
+    reading = replace(settings, ignore_columns=[*(settings.ignore_columns or ()), *marks])
     reading = replace(reading, system_prompt=None) if completion_start else reading
     reader = RowReader(rows.column_names, reading, scope_of(rows, reading, sees_images=bool(vision)))
     kept = {name: getattr(settings, name) for name in _OF_A_PROMPT}
