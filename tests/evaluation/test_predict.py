@@ -15,7 +15,7 @@ from classifiers import TEAMS, read_csv, save_csv, tickets, train
 from helpers import TIDE, call, chat, say, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
-from saved_runs import plain, save_base
+from saved_runs import plain, save_base, tune
 from servers import answering
 from vocabularies import chatml_tokenizer, small_tokenizer, template, tiny_model, tokenizer
 
@@ -103,6 +103,12 @@ READINGS = {
     "as a chat": (lambda n: {"prompt": f"Q{n}:", "completion": " Yes"}, {}, "completion"),
     "plain": (lambda n: {"prompt": f"Q{n}: ", "completion": "Yes"}, {"prompt_as_chat": False}, "completion"),
     "digits": (lambda n: {"prompt": f"Q{n}: ", "completion": "42"}, {"prompt_as_chat": False}, "completion"),
+    "passage": (lambda n: {"prompt": f"Q{n}", "context": "C", "completion": "A"}, {}, "completion"),
+    "plain passage": (
+        lambda n: {"prompt": f"Q{n}", "context": "C", "completion": " A"},
+        {"prompt_as_chat": False},
+        "completion",
+    ),
     "marker": (lambda n: {"text": f"Q{n} Answer: Yes"}, {"response_template": "Answer:"}, None),
     "sharegpt": (
         lambda n: {"conversations": [{"from": "human", "value": f"Q{n}"}, {"from": "gpt", "value": "A"}]},
@@ -135,13 +141,63 @@ def test_a_rows_prompt_is_the_one_that_it_has_in_training(name, monkeypatch):
         assert len(seen) == 2 and {*map(tuple, seen)} <= trained
 
 
+def asked_of(run, rows, monkeypatch, **options):
+    with prompts_written(monkeypatch) as seen, pytest.warns(DataWarning, match="cut off"):
+        trl_ext.predict(run, rows, max_new_tokens=1, **options)
+    return chatml_tokenizer().decode(seen[0])
+
+
+IN_A_TURN = "<|im_start|>system\nassistant.<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+PLAIN = {"prompt": "Q", "completion": " A"}
+
+
+@pytest.mark.parametrize(
+    ("row", "asked", "prompt"),
+    [
+        (PLAIN | {"input": "I", "context": "C"}, {"prompt": "Q", "input": "I", "context": "C"}, "Q"),
+        (PLAIN, {"question": "Q"}, "Q"),
+        (chat("Q", "A") | {"context": "C"}, chat("Q") | {"context": "C"}, IN_A_TURN),
+        (chat("Q", "A"), {"prompt": "Q"}, IN_A_TURN),
+        ({"text": "Q and more"}, {"text": "Q"}, "Q"),
+        ({"text": f"{IN_A_TURN}A<|im_end|>"}, {"text": IN_A_TURN}, IN_A_TURN),
+        ({"text": f"{IN_A_TURN}A<|im_end|>"}, {"question": "Q"}, IN_A_TURN),
+    ],
+)
+def test_the_run_of_a_trainers_own_dataset_is_asked_as_it_was_trained(row, asked, prompt, monkeypatch):
+    tune(save_base(), rows=[row], max_steps=1)
+    assert asked_of("out", [asked], monkeypatch) == prompt
+
+
+def test_plain_text_stays_plain_after_a_prepared_folder_and_an_earlier_release(monkeypatch):
+    data = ["--model_name_or_path", save_base(), "--dataset_name", write_jsonl("rows.jsonl", [PLAIN]), "--use_cpu"]
+    assert main(["prepare", *map(str, data), "--output_dir", "prepared"]) == 0
+    tune(given={"train_dataset": trl_ext.load_data("prepared")}, max_steps=1, output_dir="of_a_folder")
+    assert asked_of("of_a_folder", [{"question": "Q"}], monkeypatch) == "Q"
+    tune(rows=[PLAIN], max_steps=1)
+    state = {key: value for key, value in trl_ext.Run("out").state.items() if key not in ("task", "prompt_form")}
+    Path("out/trl_ext_state.json").write_text(json.dumps(state))
+    assert asked_of("out", [{"prompt": "Q"}], monkeypatch) == "Q"
+
+
+def test_what_a_formatting_function_wrote_around_a_question_must_be_given(monkeypatch):
+    given = {"formatting_func": lambda row: f"Q: {row['question']} A: {row['answer']}"}
+    tune(save_base(), rows=[{"question": "Q", "answer": "A"}], given=given, max_steps=1)
+    with pytest.raises(DataError, match="formatting_func.*--prompt"):
+        trl_ext.predict("out", [{"question": "Q"}])
+    assert asked_of("out", [{"question": "Q"}], monkeypatch, prompt="Q: {question} A:") == "Q: Q A:"
+
+
 def test_each_format_goes_out_with_its_values_and_parquet_with_its_types(classifier):
     more = {"n": pa.array([1, None], pa.int8()), "day": [datetime.date(2026, 1, 2)] * 2, "tags": [["a"], []]}
+    more |= {"map": pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int8()))}
     table = pa.table({"text": ["farefarefare 1", "dogdogdog 2"], "price": [Decimal("1.50"), None], **more})
     pq.write_table(table, "in.parquet")
     written = pq.read_table(trl_ext.predict(classifier, "in.parquet", "out.parquet"))
     assert written.select(table.column_names).equals(pq.read_table("in.parquet"))
     assert written["prediction"].to_pylist() == ["Billing", "=pets"]
+    frame = pd.DataFrame({"text": ["fare", "dog"], "x": [[float("nan")], [float("inf")]]})
+    lines = trl_ext.predict(classifier, frame, "frame.jsonl").read_text().splitlines()
+    assert [json.loads(line)["x"] for line in lines] == [[None], ["inf"]]
     rows = [
         {"text": "farefarefare 1", "id": 7, "meta": {}},
         {"text": "dogdogdog 2", "id": "x", "weight": 0, "label": False},
@@ -207,7 +263,7 @@ def test_an_export_and_a_run_of_an_earlier_release_know_the_classes(classifier):
         for row in trl_ext.predict(classifier, UNANSWERED)
     ]
     run = train(tickets(range(5)), max_steps=1)
-    state = {key: value for key, value in run.state.items() if key not in ("task", "formats")}
+    state = {key: value for key, value in run.state.items() if key not in ("task", "prompt_form")}
     (run.folder / "trl_ext_state.json").write_text(json.dumps(state))
     assert {row["prediction"] for row in trl_ext.predict(run, UNANSWERED)} <= set(TEAMS.values())
 
@@ -228,3 +284,15 @@ def test_a_server_gets_the_runs_prompts_and_answers_in_their_order(classifier):
 def test_a_classifier_that_gets_a_few_more_rows_keeps_its_classes(classifier):
     run = trl_ext.train(classifier, [{"question": "bike", "answer": "Cargo"}], max_steps=1, use_peft=False)
     assert run.task.branches.keys() == {*TEAMS.values(), "Cargo"}
+    names = [{"question": f"Who is {n}?", "answer": f"Person{n} Smith"} for n in range(50)]
+    assert trl_ext.plan(classifier, names, use_peft=False).task.kind == "text"
+    with pytest.raises(DataError, match="'billing' is a rare spelling of the class 'Billing'"):
+        trl_ext.train(classifier, [{"question": "fee", "answer": "billing"}], use_peft=False)
+
+
+def test_an_export_keeps_the_names_of_common_classes_and_has_no_stray_one():
+    rows = [chat(f"Q{n}", "card loss/theft" if n % 2 else "data_file") for n in range(30)]
+    tune(save_base(), rows=[*rows, chat("Q", "jo@example.com")], max_steps=1)
+    trl_ext.export("out", "export")
+    task = trl_ext.Run("export").task
+    assert task.classes == {"card loss/theft": 15, "data_file": 15} and not task.branches

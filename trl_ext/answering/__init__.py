@@ -4,6 +4,7 @@ from trl_ext.answering.answerer import Answerer, Prediction, room_for
 from trl_ext.answering.batches import cost_of
 from trl_ext.answering.engine import Engine
 from trl_ext.answering.generation import Draws, Prompt
+from trl_ext.answering.prompt_form import PromptForm, formats_in
 from trl_ext.answering.prompts import Asked, prompts_of
 from trl_ext.answering.questions import (
     MOST_QUESTIONS,

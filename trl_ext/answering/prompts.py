@@ -9,6 +9,7 @@ import pyarrow as pa
 from datasets import Dataset
 
 from trl_ext.answering.generation import Prompt
+from trl_ext.answering.prompt_form import PromptForm
 from trl_ext.answering.questions import questions_in
 from trl_ext.core import ProcessingClass, RawRows, Settings, numbered, read_batches
 from trl_ext.dialects import IMAGE_MARK, MARK_COLUMNS, MEDIA, TYPED_MARK, Chat, Message, RowReader, Text, images_of
@@ -27,12 +28,15 @@ class Asked(NamedTuple):
 
 
 def prompts_of(
-    rows: Dataset, processor: ProcessingClass, settings: Settings, vision: Vision | None, completion_start: str | None
+    rows: Dataset, processor: ProcessingClass, settings: Settings, vision: Vision | None, form: PromptForm
 ) -> Iterator[Asked]:
-    """Yield the prompt of each row's last answer. With a `completion_start`, a lone question is plain text."""
+    """Yield the prompt of each row's last answer."""
     marks = [name for name in MARK_COLUMNS if name not in MEDIA]  # which would leave a row out of training
     reading = replace(settings, ignore_columns=[*(settings.ignore_columns or ()), *marks])
-    reading = replace(reading, system_prompt=None) if completion_start else reading
+    if form.is_plain:
+        reading = replace(reading, system_prompt=None, prompt_as_chat=False)
+    elif form.is_known:
+        reading = replace(reading, prompt_as_chat=True)
     reader = RowReader(rows.column_names, reading, scope_of(rows, reading, sees_images=bool(vision)))
     kept = {name: getattr(settings, name) for name in _OF_A_PROMPT}
     plain = Settings(max_length=None, on_bad_rows="drop", **kept)
@@ -41,7 +45,7 @@ def prompts_of(
     for batch, first in numbered(read_batches(rows, [NUMBER, *columns])):
         table = cast(pa.Table, batch)
         numbers, raw = table[NUMBER].to_pylist(), RawRows(table.select(columns), first)
-        read = [_with_a_stand_in(row, completion_start, settings, bool(vision)) for row in reader(raw).rows]
+        read = [_with_a_stand_in(row, form, settings, bool(vision)) for row in reader(raw).rows]
         fitted, outcomes = pipeline.run_on(read)
         found = {int(each.row): each for each in questions_in([(fitted.table(), list(map(str, fitted.rows)))], None)}
         for at, (row, outcome) in enumerate(zip(read, outcomes, strict=True)):
@@ -58,11 +62,13 @@ def prompts_of(
 
 
 def _with_a_stand_in(
-    row: Chat | Text | BadRow, completion_start: str | None, settings: Settings, sees_images: bool
+    row: Chat | Text | BadRow, form: PromptForm, settings: Settings, sees_images: bool
 ) -> Chat | Text | BadRow:
-    if not isinstance(row, Chat):
+    if isinstance(row, BadRow):
         return row
-    messages = list(row.messages)
+    messages: list[Message] = (
+        list(row.messages) if isinstance(row, Chat) else [{"role": "user", "content": row.text[: row.prompt_length]}]
+    )
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     images = images_of(row)
@@ -70,11 +76,11 @@ def _with_a_stand_in(
         return BadRow("it has an image, and the model takes none")
     if not images and not any(str(each.get("content") or "").strip() for each in messages if each["role"] != "system"):
         return BadRow("its prompt is blank")
-    if completion_start and len(messages) == 1:
+    if isinstance(row, Text) or (form.is_plain and len(messages) == 1):
         prompt = messages[0]["content"].replace(IMAGE_MARK, TYPED_MARK)
         if marker := settings.response_template:  # the text may have its answer already
             prompt = "".join(prompt.rpartition(marker)[:2]) or prompt
-            completion_start = completion_start.lstrip() if prompt[-1].isspace() else completion_start
-        return Text(prompt + completion_start, len(prompt), images=images)
+            form = replace(form, completion_start=None) if prompt[-1].isspace() else form
+        return replace(form.as_text(prompt), images=images)
     answer: Message = {"role": "assistant", "content": STAND_IN}
     return replace(row, messages=[*messages, answer], prompt_length=len(messages), left_out=None)

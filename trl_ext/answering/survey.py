@@ -1,6 +1,5 @@
 """Read the answers that a run trains, to tell its task and to find those that break its form."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -14,10 +13,9 @@ from datasets import Dataset
 
 from trl_ext.answering.questions import answers_in, questions_in, with_only_answers_trained
 from trl_ext.core import read_batches, tokenizer_of
-from trl_ext.dialects import Text
 from trl_ext.errors import DataError
-from trl_ext.load import origin_of, readable_rows, select_rows
-from trl_ext.metrics import Kind, Task, classes_among, faults_among, kind_of, may_be_classes
+from trl_ext.load import origin_of, select_rows
+from trl_ext.metrics import Kind, Task, add_classes, classes_among, faults_among, kind_of, may_be_classes
 from trl_ext.prepare import Prepared
 from trl_ext.render import Renderer
 
@@ -47,7 +45,7 @@ class Survey:
         """
         if not (answers := self._sample):
             return None
-        if parent and parent.classes and kind in (None, "classes") and may_be_classes(self._counts(answers)):
+        if parent and parent.classes and (kind == "classes" or (not kind and self._adds_to(parent.classes))):
             own = cast(Task, self.task("classes"))
             classes = dict((Counter(parent.classes) + Counter(own.classes)).most_common())
             branches = parent.branches | own.branches if parent.branches and own.branches else {}
@@ -56,7 +54,10 @@ class Survey:
             answers = self._all
         kind, longest = kind or kind_of(self._counts(answers), self.share_of_calls), max(map(len, answers))
         classes = classes_among(self._counts(answers)) if kind == "classes" else {}
-        return Task(kind, longest, classes, self._branches(classes), self._completion_start())
+        return Task(kind, longest, classes, self._branches(classes))
+
+    def _adds_to(self, classes: dict[str, int]) -> bool:
+        return may_be_classes(self._counts(self._sample)) and add_classes(self._counts(self._all), classes)
 
     @property
     def share_of_calls(self) -> float:
@@ -64,15 +65,18 @@ class Survey:
         calls = sum(count for tokens, count in answers.items() if form and form.call_in(self._decoded(tokens)))
         return calls / (answers.total() or 1)
 
-    def require_one_form(self, kind: Kind, others: Iterable[Prepared] = ()) -> None:
+    def require_one_form(self, task: Task, others: Iterable[Prepared] = ()) -> None:
         """Refuse a rare spelling of a class, or broken JSON, also among the held-out rows of `others`."""
-        if kind not in ("classes", "json"):
+        if task.kind not in ("classes", "json"):
             return
         surveys, counts = [self, *map(Survey, others)], Counter[str]()
         for survey in surveys:
             for tokens, count in survey._all.items():
                 counts[self._text(tokens)] += count
-        if not (problems := dict(faults_among(counts, kind))):
+        own = {answer.strip() for answer in counts}
+        inherited = Counter({name: count for name, count in task.classes.items() if name not in own})
+        faults = faults_among(counts + inherited, task.kind)
+        if not (problems := {answer: problem for answer, problem in faults if answer in counts}):
             return
         found = (
             f"{question.row}: the answer {answer[:80]!r} {problems[answer]}."
@@ -140,18 +144,6 @@ class Survey:
         if sum(self._all[usual[name]] for name in classes) < _LEAST_SHARE_OF_BRANCHES * self._all.total():
             return {}
         return {name: list(usual[name]) for name in classes}
-
-    def _completion_start(self) -> str | None:
-        """How a completion starts decides how the end of its prompt is tokenized. Only the form of that is kept."""
-        preparation = self.prepared.preparation
-        if preparation.formatting_func:
-            return " A"
-        row = next(filter(None, readable_rows(preparation.original, preparation.settings)), None)
-        if not isinstance(row, Text):
-            return None
-        completion = row.text[row.prompt_length :] if row.prompt_length else self._text(next(iter(self._sample)))
-        start = completion[: len(completion) - len(completion.lstrip()) + 1]
-        return re.sub(r"\d", "1", re.sub(r"[^\W\d]", "A", start)) or "A"
 
 
 def _some_of(count: int) -> np.ndarray:

@@ -13,7 +13,6 @@ from transformers import AutoConfig
 
 from trl_ext.answering import Answerer, Asked, Prediction, prompts_of, room_for
 from trl_ext.core import (
-    ProcessingClass,
     Row,
     Settings,
     acting_alone,
@@ -84,18 +83,23 @@ def predict(
     run = Run.of_model(run)
     asked_server = None if server is None else Server.found(server, server_model, server_timeout, run.name)
     settings = replace(settings_of_run(run, Settings()), on_bad_rows=on_bad_rows)
-    reader = UnansweredReader(settings, run.readings, run.formats, prompt, encoding, image_folder)
+    form = run.prompt_form
+    settings = replace(settings, ignore_columns=[*(settings.ignore_columns or ()), *([] if prompt else form.unread)])
+    reader = UnansweredReader(settings, run.readings, form.formats, form.is_known, prompt, encoding, image_folder)
     with ExitStack() as stack:
         cells, prompts = stack.enter_context(closing(Spool[Row]())), stack.enter_context(closing(Spool[Asked]()))
         rows = reader.read(data, cells.add)
         with usage_errors(f"Can't load {run}{'' if run.folder.exists() else ', which is no folder here'}: "):
             processor = tokenizer_of(run.load_processing_class(**trust))
             processor = load_processor(run.tokenizer_source, **trust) if has_images(rows, settings) else processor
-        task = task_of(run, metric, processor, settings) or _unknown_task(run, metric, processor)
+        task = task_of(run, metric, processor, settings) or Task()
+        if metric == "classes" and not task.classes:
+            raise UsageError(f"The classes of {run} aren't known, as its training rows can't be found. Unset metric.")
+        form = form if chat_template_of(processor) else replace(form, is_plain=True)
         options = (settings.chat_template_kwargs or {}) | run.chat_template_kwargs
         settings = replace(settings, chat_template_kwargs=options or None, context=_context_of(run, trust))
         vision = Vision(processor) if sees_images(processor) else None
-        for asked in prompts_of(rows, processor, settings, vision, task.completion_start):
+        for asked in prompts_of(rows, processor, settings, vision, form):
             prompts.add(asked)
 
         room, renderer = (
@@ -119,13 +123,6 @@ def predict(
         write_table(path, table.columns, table.chunks, [table.added["prediction"]], types)
     journal.remove()
     return path
-
-
-def _unknown_task(run: Run, kind: Kind | None, processor: ProcessingClass) -> Task:
-    if kind == "classes":
-        raise UsageError(f"The classes of {run} aren't known, as its training rows can't be found. Unset metric.")
-    is_chat = chat_template_of(processor) and (run.state.get("stop_tokens") != [] and "text" not in run.formats)
-    return Task(completion_start=None if is_chat else " A")
 
 
 def _context_of(run: Run, trust: Row) -> int | None:

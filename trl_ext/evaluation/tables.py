@@ -3,6 +3,7 @@
 import base64
 import csv
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -59,7 +60,18 @@ def _as_json(value: Json) -> str:
     def other(value: object) -> str:
         return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
-    return json.dumps(value, ensure_ascii=False, default=other)
+    return json.dumps(_finite(value), ensure_ascii=False, default=other)
+
+
+def _finite(value: Json) -> Json:
+    """JSON has no NaN, which stands for a missing value, and no infinite number."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value
 
 
 def _as_cell(value: Json) -> str:

@@ -5,11 +5,12 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from trl_ext.core import Json, write_json, write_text
 from trl_ext.exporting.base_files import PROCESSOR_OR_LICENCE, code_named_in
+from trl_ext.metrics import Task
 from trl_ext.prepare import hidden
 from trl_ext.runs import LOSSES_FILE, STATE_FILE, Run, is_model_card
 
@@ -74,6 +75,8 @@ def remove_local_names(folder: Path, run: Run) -> None:
         return hidden(os.path.abspath(path) if os.path.exists(path) else path)
 
     def public(value: Json, key: str, in_its_place: Callable[[str], str | None]) -> Json:
+        if key == "task" and isinstance(value, dict) and "classes" in value:  # whose keys are answers, and no names
+            return asdict(Task(**value).for_others())
         if isinstance(value, dict):
             return {_public_key(name, key): public(item, name, in_its_place) for name, item in value.items()}
         if isinstance(value, list):

@@ -11,7 +11,7 @@ from trl_ext.load.origin import LoadedDataset, Origin, PreparedEntry, origin_of,
 from trl_ext.load.questions import require_columns_settled
 from trl_ext.load.run_data import DataSpec, load_as_the_run_did, load_splits
 from trl_ext.load.saved import CHATS_FILE, MANIFEST_FILE, MANIFEST_VERSION, is_prepared
-from trl_ext.load.scope import rows_in, scope_of
+from trl_ext.load.scope import finished_shape, rows_in, scope_of
 from trl_ext.load.splits.digests import Exchange, image_paths, readable_rows, row_digests, row_exchanges
 from trl_ext.load.splits.holdout import NothingToHoldOut, training_and_held_out
 from trl_ext.load.splits.seen import Seen

@@ -30,15 +30,20 @@ from trl_ext.load.templates import Templates
 NUMBER = "trl_ext_number"  # a column that counts the rows as they were given
 STAND_IN = "A"  # an answer, which lets the stages of training find the prompt
 _CONVERSATIONS = ("messages", "ShareGPT", "conversation", "Gemini")
+_UNKNOWN_WORDS = "The run didn't store how its rows became prompts, as with a formatting_func or token ids"
 
 
 @dataclass
 class UnansweredReader:
-    """`readings` and `formats` are the run's. A `prompt` replaces its template of that name."""
+    """`readings` and `formats` are the run's. A `prompt` replaces its template of that name.
+
+    Unless `knows_questions`, the run had unknown words around a question, so only a whole prompt is read.
+    """
 
     settings: Settings
     readings: list[Row]
     formats: Sequence[str]
+    knows_questions: bool = True
     prompt: str | None = None
     encoding: str | None = None
     image_folder: str | os.PathLike[str] | None = None
@@ -76,9 +81,8 @@ class UnansweredReader:
             fitting = [names] if self._fits(names, self._first_row(data, names)) else []
         if not fitting:
             names = next(iter(ways.values()))
-            wanted = (
-                f"The prompt is {names.templates.prompt!r}" if names.templates else "None of them is a known prompt"
-            )
+            wanted = "None of them is a known prompt" if self.knows_questions else _UNKNOWN_WORDS
+            wanted = f"The prompt is {names.templates.prompt!r}" if names.templates else wanted
             raise DataError(
                 f"The data has the columns {listed(self._first_row(data, names))}. {wanted}. Rename a column, or say "
                 'which make the prompt, with the words that the run had around them: --prompt "{COLUMN}"'
@@ -104,19 +108,25 @@ class UnansweredReader:
 
     def _shapes(self) -> list[Shape]:
         """Return the shapes without their answers: conversations, then the run's own formats, then the others."""
-        shapes = {shape.name: shape for shape in known_shapes(prefer_text=False) if not shape.is_preference}
-        del shapes["pre-tokenized"], shapes["text"], shapes["prompt/completion"]
-        formats = [name.replace("/completion", "/response") for name in self.formats]
+        field = self.settings.dataset_text_field
+        shapes = {shape.name: shape for shape in known_shapes(field, prefer_text=False) if not shape.is_preference}
+        del shapes["pre-tokenized"]
+        text, exchange = shapes.pop("text"), shapes["prompt/response"]
         ordered = sorted(
-            shapes.values(), key=lambda shape: (shape.name not in _CONVERSATIONS, shape.name not in formats)
+            shapes.values(), key=lambda shape: (shape.name not in _CONVERSATIONS, shape.name not in self.formats)
         )
-        text, exchange = self.settings.dataset_text_field, shapes["prompt/response"]
-        of_text = Shape("text as a prompt", (text,), (), lambda row: _answered(exchange, {"prompt": row.pop(text)}))
-        unanswered = [
-            shape._replace(required=shape.required[:1], optional=shape.columns[1:], convert=partial(_answered, shape))
-            for shape in ordered
-        ]
-        return [of_text, *unanswered] if "text" in formats else [*unanswered, of_text]
+        by_column: dict[str, Shape] = {}
+        for shape in ordered:
+            if self.knows_questions or shape.name in (*_CONVERSATIONS, *self.formats):
+                name = shape.name.removesuffix("/completion")  # a row of that shape would need its completion
+                unanswered = Shape(
+                    name, shape.required[:1], shape.columns[1:], partial(_answered, shape), shape.looks_at
+                )
+                by_column.setdefault(shape.required[0], unanswered)
+        if "text" in self.formats:
+            return [text, *by_column.values()]
+        of_text = Shape("text as a prompt", (field,), (), lambda row: _answered(exchange, {"prompt": row.pop(field)}))
+        return [*by_column.values(), *([of_text] if self.knows_questions else [])]
 
     def _fits(self, names: ColumnNames, row: Row) -> bool:
         if names.templates:
@@ -159,8 +169,9 @@ class UnansweredReader:
 
     def _note(self, types: pa.Schema, intake: Intake | None) -> None:
         self.types = pa.schema([column for column in types if "extension<" not in str(column.type)])
-        if intake:
-            intake.features = Features.from_arrow_schema(types)
+        if intake:  # which needs them only for the names of classes, and `datasets` doesn't know every type
+            numbers = [column for column in types if pa.types.is_integer(column.type)]
+            intake.features = Features.from_arrow_schema(pa.schema(numbers, types.metadata))
 
 
 def _records(items: Iterable[Record | LineBlock]) -> Iterator[Record]:

@@ -80,12 +80,13 @@ def last_number(text: str) -> Decimal | str | None:
     return Decimal(written.replace(",", "")) if _WITH_THOUSANDS.fullmatch(written) else written
 
 
-def ends_in_a_number(text: str) -> bool:
-    """The 7 of "route A7" is a part of a name."""
+def before_the_last_number(text: str) -> str | None:
+    """Return None unless the text ends in a number. The 7 of "route A7" or of "2026-01-7" is a part of a name."""
     numbers = list(_NUMBER.finditer(text))
-    if not numbers or re.search(r"[A-Za-z_]-?$", text[: numbers[-1].start()][-2:]):
-        return False
-    return bool(_AFTER_A_LAST_NUMBER.fullmatch(text, numbers[-1].end()))
+    if not (numbers and _AFTER_A_LAST_NUMBER.fullmatch(text, numbers[-1].end())):
+        return None
+    before = text[: numbers[-1].start()]
+    return None if re.search(r"([A-Za-z_]-?|\d-)$", before[-2:]) else before
 
 
 def class_key(text: str) -> str:

@@ -3,6 +3,7 @@
 import warnings
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -164,8 +165,12 @@ class _Planner:
     def _settle_task(self, settings: Settings) -> None:
         plan, survey = self.plan, Survey(self.plan.splits["train"])
         plan.task = survey.task(Metric.of(plan.config.metric).kind, plan.source.run.task)
-        if plan.task and self.request.chooses and settings.on_bad_answers != "keep":
-            survey.require_one_form(plan.task.kind, [split for name, split in plan.splits.items() if name != "train"])
+        if not (plan.task and self.request.chooses) or settings.on_bad_answers == "keep":
+            return
+        with suppress(DataError):  # a damaged checkpoint isn't resumed
+            if (resumed := choices.likely_resumed(plan.options)) and "task" not in resumed.state:
+                return  # an earlier release has begun to train these answers
+        survey.require_one_form(plan.task, [split for name, split in plan.splits.items() if name != "train"])
 
     def _settle_replay(self, tokenizer: ProcessingClass, settings: Settings) -> None:
         """A run without replay needs its plan too, to measure drift."""

@@ -1,6 +1,7 @@
 """`Run`: a run's folder, one of its checkpoints, or an export."""
 
 import glob
+import json
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -20,7 +21,7 @@ from transformers.utils import find_adapter_config_file, resolve_revision
 from trl.trainer.utils import create_model_from_path
 
 from trl_ext import legacy
-from trl_ext.answering import RowLosses
+from trl_ext.answering import PromptForm, RowLosses, formats_in
 from trl_ext.core import (
     Identity,
     ProcessingClass,
@@ -145,9 +146,15 @@ class Run(RunFolder):
         return list(map(self._with_paths_located, self.state.get("readings") or ([of_recipe] if of_recipe else [])))
 
     @property
-    def formats(self) -> list[str]:
-        """Return the formats that the run's files had, such as "Alpaca"."""
-        return self.state.get("formats") or []
+    def prompt_form(self) -> PromptForm:
+        """An earlier release stored none. Its data report shows whether the rows may have been plain text."""
+        if stored := self.state.get("prompt_form"):
+            return PromptForm(**stored)
+        file = self.home.folder / REPORT_FILE
+        report = json.loads(file.read_bytes())["splits"].get("train", {}) if file.is_file() else {}
+        formats = formats_in(report.get("columns") or {})
+        may_be_plain = "prompt/completion" in formats and not self.data_options.get("prompt_as_chat")
+        return PromptForm(formats, "text" in formats or self.state.get("stop_tokens") == [], is_known=not may_be_plain)
 
     @property
     def chat_template_kwargs(self) -> Row:

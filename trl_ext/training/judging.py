@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from transformers import TrainerState
 
-from trl_ext.answering import Answerer, Engine, Question, Survey, questions_of, room_for
+from trl_ext.answering import Answerer, Engine, PromptForm, Question, Survey, questions_of, room_for
 from trl_ext.core import AnyDataset, Row
 from trl_ext.errors import DataError, UsageError
 from trl_ext.metrics import Answer, Metric, Task, figures_of
@@ -46,6 +46,12 @@ class Judge:
             return None
         with suppress(DataError, OSError):
             return asdict(self.task) if self.task else None
+        return None
+
+    @cached_property
+    def stored_prompt_form(self) -> Row | None:
+        with suppress(DataError, OSError):
+            return asdict(PromptForm.of(training)) if (training := self.data.splits.get("train")) else None
         return None
 
     def answerer(self, engine: Engine) -> Answerer:

@@ -42,7 +42,7 @@ from trl_ext.core import (
 )
 from trl_ext.errors import IncompatibleLibrary, warn
 from trl_ext.fold import FoldOptions, Scorer, SoftBatch, is_prompt_tuned, other_loss, takes_our_step
-from trl_ext.load import loadings_of, reading_options
+from trl_ext.load import reading_options
 from trl_ext.memory import EvalMemory, Workload, keep_to, limit_of, plan_before_step_one
 from trl_ext.model import (
     add_stops,
@@ -788,7 +788,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
                     rows, report = self.train_dataset, self.data_reports["train"]
                     state = run_state(self._data.identity(rows), stream_in(rows), model, self.args, report)
                     state["readings"] = reading_options(self._data.train_rows)
-                    state["formats"] = sorted(each.format for each in loadings_of(self._data.train_rows) if each.format)
+                    state["prompt_form"] = self._judge.stored_prompt_form
                     state["memory_plan"] = self._step and self._step.stored_plan()
                     state["task"] = self._judge.stored_task(is_urgent=bool(self.signals.agreed))
                     if self._row_losses:

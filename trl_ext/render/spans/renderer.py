@@ -71,6 +71,13 @@ class Renderer:
             return (self._chat_renderer(True, "{}").grammar if plain.template.needs_tools else plain).final_stops
         return [self._eos] if self._eos else []
 
+    @property
+    def header(self) -> str:
+        """What the chat template writes before an answer, if there is a template."""
+        with suppress(DataError, BadRow):
+            return self._chat_renderer(False, "{}").grammar.header.strip()
+        return ""
+
     def call_form(self) -> CallForm | None:
         with suppress(DataError, BadRow):
             return CallForm(self._chat_renderer(True, "{}").grammar)
