@@ -25,6 +25,7 @@ from vocabularies import chatml_tokenizer, tiny_model
 from trl_ext import SFTTrainer, load_data
 from trl_ext.errors import Interrupted, ModelError
 from trl_ext.memory import Budget
+from trl_ext.training import balancing
 
 RANK = int(os.environ.get("RANK", 0))
 SHIPPED = yaml.safe_load((Path(__file__).parents[1] / "recipes/accelerate/fsdp2.yaml").read_text())["fsdp_config"]
@@ -44,21 +45,31 @@ class UnderFsdp(SFTTrainer):
         )
 
 
-def steps(kind=SFTTrainer, name="llama", method="full", size=1, capacities=(), fails=False, **options):
+def steps(kind=SFTTrainer, name="llama", method="full", size=1, capacities=(), **options):
     """Two steps at a global batch of 8. `capacities` are the tokens that fit under each way of recomputing."""
     built, left, measured = model(name), iter(capacities), Budget.capacity
     if method == "lora":  # a sharded run can't try whether its adapter loads, so its base must be on disk
         built.save_pretrained("base")
         torch.distributed.barrier()
         built = type(built).from_pretrained("base")
-    given = adapter(method) | (running_out(built, 60, "backward") if fails else {})
     sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 4 // size}
     if capacities:
         Budget.capacity = lambda *_: next(left, capacities[-1])
     try:
-        return folds.run(kind, built, given=given, **sizes | options)._replace(trainer=None)
+        return folds.run(kind, built, given=adapter(method), **sizes | options)._replace(trainer=None)
     finally:
         Budget.capacity = measured
+
+
+def lopsided(kind=SFTTrainer, ranks=2, fails=False, **options):
+    """Two steps on 16 rows with weights, whose order gives rank 0 all the long ones."""
+    rows = [
+        {"input_ids": [9] * 6 + [*range(10 + n, 10 + n + (4 if n // 4 % 2 else 40 + n))], "w": 1 + n % 3}
+        for n in range(16)
+    ]
+    batch = {"per_device_train_batch_size": (2 if options.get("packing") else 8) // ranks}
+    given = running_out(built := model(), 70, "backward") if fails else {}
+    return folds.run(kind, built, rows, given, **batch | IN_ORDER | options)._replace(trainer=None)
 
 
 def always_out_of_memory_on_rank_one():
@@ -149,13 +160,19 @@ def metrics_during_training(kind=SFTTrainer, size=4):
 
 ODD_FRACTION = 3 / 8
 THREE_PACKS = {"packing": True, "max_length": 330, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+JOINED = {"share_prefixes": False, "join_batches": True, "weight_column": "w"}
+JOINED |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+LOPSIDED = {
+    "plain": {},
+    "weights": {"weight_column": "w"},
+    "packs": {"weight_column": "w", "packing": True, "packing_strategy": "sequential", "max_length": 130},
+}
 UNEVEN = [999] if RANK else [1, 1, 54]
 # The parts of a name: how the ranks work together, the model, the method, and what is special.
 SAME_AS_STOCK = {
     **{f"ddp llama full {size} a batch": partial(steps, size=size) for size in (1, 2, 4)},
     "ddp llama lora uneven": partial(steps, method="lora", capacities=UNEVEN),
     "ddp experts full uneven": partial(steps, name="experts", capacities=UNEVEN),
-    "ddp llama full out of memory": partial(steps, fails=RANK == 0),
     "ddp llama full with 4 repeats": partial(steps, size=3, gradient_accumulation_steps=2),
     "ddp llama full with 4 repeats, unfolded": partial(
         steps, size=3, gradient_accumulation_steps=2, share_prefixes=False
@@ -169,35 +186,59 @@ UNDER_FSDP = {
     "fsdp mamba full even": partial(steps, UnderFsdp, "mamba"),
 }
 
+
+def hopeless():
+    with pytest.raises((ModelError, ValueError)) as caught:
+        always_out_of_memory_on_rank_one()
+    return str(caught.value)
+
+
+def text_among_images_under_fsdp():
+    with pytest.raises(ModelError) as caught:
+        with_images(UnderFsdp)
+    return str(caught.value)
+
+
+def uncached(scenario, *arguments, **options):
+    """So that the sharded model writes its samples itself."""
+    datasets.disable_caching()
+    return scenario(*arguments, **options)
+
+
+IN_ORDER = {"train_sampling_strategy": "sequential"}
+SCENARIOS = {
+    **SAME_AS_STOCK,
+    "rebalanced": partial(rows_with_labels, train_sampling_strategy="batch_rebalance"),
+    "oversampled": partial(rows_with_labels, order=[*range(11), 0, 1, 2, 3]),
+    "hopeless": hopeless,
+    # Rank 1 has no image, and then a row that only fills its batch.
+    "images": partial(
+        with_images, rows=(0, 4, 3), per_device_train_batch_size=1, gradient_accumulation_steps=2, **IN_ORDER
+    ),
+    "images in packs": partial(with_images, **THREE_PACKS),
+    "images in packs, unfolded": partial(with_images, share_prefixes=False, **THREE_PACKS),
+    "replay": with_replay,
+    "replay, unfolded": partial(with_replay, share_prefixes=False),
+    **{f"ddp {name}": partial(lopsided, **options) for name, options in LOPSIDED.items()},
+    "out of memory": partial(lopsided, fails=RANK == 0),
+    "joined": partial(lopsided, **JOINED),
+    "metrics": metrics_during_training,
+    **UNDER_FSDP,  # these come last, as accelerate's state is shared
+    **{f"fsdp {name}": partial(lopsided, UnderFsdp, **options) for name, options in LOPSIDED.items()},
+    "joined under fsdp": partial(lopsided, UnderFsdp, **JOINED),
+    "stopped under fsdp": partial(stopped_and_unbroken, UnderFsdp),
+    "replay under fsdp": partial(uncached, with_replay, UnderFsdp),
+    "replay under fsdp, unfolded": partial(with_replay, UnderFsdp, share_prefixes=False),
+    "metrics under fsdp": partial(metrics_during_training, UnderFsdp),
+    "new adapter": first_step_of_a_new_adapter_without_resharding,
+    "images under fsdp": partial(with_images, UnderFsdp, (0, 1, 3, 5), per_device_train_batch_size=2),
+    "text among images under fsdp": text_among_images_under_fsdp,
+}
+
 if __name__ == "__main__":
     gc.freeze()  # as in conftest.py
-    results = {name: scenario() for name, scenario in SAME_AS_STOCK.items()}
-    results["rebalanced"] = rows_with_labels(train_sampling_strategy="batch_rebalance")
-    results["oversampled"] = rows_with_labels(order=[*range(11), 0, 1, 2, 3])
-    try:
-        always_out_of_memory_on_rank_one()
-    except (ModelError, ValueError) as error:
-        results["hopeless"] = str(error)
-    # Rank 1 has no image, and then a row that only fills its batch.
-    results["images"] = with_images(
-        rows=(0, 4, 3),
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=2,
-        train_sampling_strategy="sequential",
-    )
-    results["images in packs, unfolded"] = with_images(share_prefixes=False, **THREE_PACKS)
-    results |= {"replay": with_replay(), "replay, unfolded": with_replay(share_prefixes=False)}
-    results["metrics"] = metrics_during_training()
-    results |= {name: scenario() for name, scenario in UNDER_FSDP.items()}  # last, as accelerate's state is shared
-    results["stopped under fsdp"] = stopped_and_unbroken(UnderFsdp)
-    datasets.disable_caching()  # so that the sharded model writes its samples itself
-    results["replay under fsdp"] = with_replay(UnderFsdp)
-    results["replay under fsdp, unfolded"] = with_replay(UnderFsdp, share_prefixes=False)
-    results["metrics under fsdp"] = metrics_during_training(UnderFsdp)
-    results["new adapter"] = first_step_of_a_new_adapter_without_resharding()
-    results["images under fsdp"] = with_images(UnderFsdp, (0, 1, 3, 5), per_device_train_batch_size=2)
-    try:
-        with_images(UnderFsdp)
-    except ModelError as error:
-        results["text among images under fsdp"] = str(error)
+    results, exchanged = {"balanced": set()}, balancing.exchanged
+    balancing.exchanged = lambda values: results["balanced"].add(name) or exchanged(values)
+    for name, scenario in SCENARIOS.items():
+        results[name] = scenario()
     torch.save(results, f"rank{RANK}.pt")

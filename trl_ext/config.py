@@ -184,6 +184,10 @@ class SFTConfig(trl.SFTConfig):
         default=True,
         metadata={"help": "Under SDPA, attend within each sequence of a pack instead of building a dense mask."},
     )
+    join_batches: bool = field(
+        default=False,
+        metadata={"help": "Where TRL's own step is taken, join an optimizer step's batches as far as they fit."},
+    )
     memory_limit: str | None = field(
         default=None, metadata={"help": "What one process may use, such as 24GiB. Unset, what its device has free."}
     )

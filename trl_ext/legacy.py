@@ -46,7 +46,8 @@ def with_learning_rate(recipe: Row) -> Row:
 
 def choices_in(recipe: Row) -> Row:
     """Return what the two-argument form of 0.2.0 chose, where today's may choose otherwise."""
-    unknown_then = {"replay_fraction": 0, "chat_template_kwargs": None}
+    unknown_then = {"replay_fraction": 0, "chat_template_kwargs": None, "router_aux_loss_coef": None}
+    unknown_then |= {"join_batches": False}
     return unknown_then | {name: recipe[name] for name in (*unknown_then, "learning_rate") if name in recipe}
 
 

@@ -27,13 +27,41 @@ def test_the_weights_are_stocks(ranks, name):
         assert_same_steps(results[name], stock(*name.split()[1:3]))
 
 
+@pytest.mark.parametrize("name", scenarios.LOPSIDED)
+def test_balanced_ranks_compute_alike_and_get_the_weights_of_one_process(ranks, name):
+    expected = scenarios.lopsided(ranks=1, **scenarios.LOPSIDED[name])
+    for kind in ("ddp", "fsdp"):
+        runs = [results[f"{kind} {name}"] for results in ranks]
+        assert min(tokens := [sum(run.tokens) for run in runs]) > 0.9 * max(tokens)
+        for run in runs:
+            assert_same_steps(run, expected)
+            for key in ("mean_token_accuracy", "entropy"):
+                assert [each[key] for each in run.logs] == pytest.approx(
+                    [each[key] for each in expected.logs], abs=1e-4
+                )
+
+
+def test_sequences_change_ranks_in_the_runs_that_are_compared(ranks):
+    compared = {"images", "images in packs", "replay", "replay under fsdp", "stopped under fsdp"}
+    assert ranks[0]["balanced"] >= compared | {
+        f"{kind} {name}" for kind in ("ddp", "fsdp") for name in scenarios.LOPSIDED
+    }
+
+
 def test_only_the_ranks_of_a_sharded_model_make_equally_many_passes(ranks):
     ddp, fsdp = ([len(results[f"{kind} llama lora uneven"].tokens) for results in ranks] for kind in ("ddp", "fsdp"))
     assert ddp[1] == 2 < ddp[0] == fsdp[0] == fsdp[1]
 
 
 def test_only_the_rank_that_ran_out_of_memory_repeats(ranks):
-    assert [len(results["ddp llama full out of memory"].tokens) > 2 for results in ranks] == [True, False]
+    assert [len(results["out of memory"].tokens) > 2 for results in ranks] == [True, False]
+    assert_same_steps(ranks[0]["out of memory"], ranks[0]["ddp plain"])
+
+
+@pytest.mark.parametrize("name", ["joined", "joined under fsdp"])
+def test_joined_batches_give_the_same_weights_in_fewer_passes(ranks, name):
+    assert [len(results[name].tokens) for results in ranks] == [2, 2]
+    assert_same_steps(ranks[0][name], ranks[0]["ddp weights"])
 
 
 def test_all_ranks_fail_if_one_cannot_fit_an_example(ranks):
@@ -51,7 +79,12 @@ def test_the_probe_leaves_a_sharded_adapter_at_zero(ranks):
 
 @pytest.mark.parametrize(
     ("name", "rows"),
-    [("images", (0, 4, 3)), ("images in packs, unfolded", range(6)), ("images under fsdp", (0, 1, 3, 5))],
+    [
+        ("images", (0, 4, 3)),
+        ("images in packs", range(6)),
+        ("images in packs, unfolded", range(6)),
+        ("images under fsdp", (0, 1, 3, 5)),
+    ],
 )
 def test_with_images_the_weights_are_the_models_own(ranks, name, rows):
     losses, weights = row_by_row(*seeing(), [sharing_images()[row] for row in rows], SGD["learning_rate"])

@@ -31,7 +31,7 @@ from trl_ext.core.columns import (
     plain_name,
     without_token_columns,
 )
-from trl_ext.core.hardware import Hardware, cpu_has_bfloat16, parallelism_in
+from trl_ext.core.hardware import Hardware, cpu_has_bfloat16, parallelism_in, sent_to
 from trl_ext.core.inspection import (
     has_hooks,
     is_peft_model,
@@ -44,6 +44,7 @@ from trl_ext.core.inspection import (
 from trl_ext.core.ragged import cut_into_pieces, join_slices, list_array, offsets_of, ranges, shared_prefixes
 from trl_ext.core.ranks import (
     acting_alone,
+    exchanged,
     failing_together,
     from_every_rank,
     group_kept_alive,

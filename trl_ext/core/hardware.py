@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from accelerate import Accelerator, DistributedType
 
@@ -55,3 +56,11 @@ def cpu_has_bfloat16() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities().get(
         "avx512_bf16", False
     )
+
+
+def sent_to(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy to a device. Only a copy from pinned memory doesn't wait for the kernels that a GPU has queued."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -2,9 +2,10 @@
 
 import gc
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import torch
@@ -43,6 +44,20 @@ def acting_alone() -> Iterator[None]:
 
 def from_every_rank(value: T) -> list[T]:
     return gather_object([value]) if is_distributed() else [value]
+
+
+def exchanged(values: Sequence[T]) -> list[T]:
+    """Send each rank the value that has its number, and return what each rank sent to this one."""
+    own, device = PartialState().process_index, PartialState().device
+    sent = [pickle.dumps(None if rank == own else value) for rank, value in enumerate(values)]
+    sizes = torch.tensor(list(map(len, sent)), device=device)
+    torch.distributed.all_to_all_single(coming := torch.empty_like(sizes), sizes)
+    ends = list(accumulate(received_sizes := coming.tolist(), initial=0))
+    received = torch.empty(ends[-1], dtype=torch.uint8, device=device)
+    joined = torch.frombuffer(bytearray().join(sent), dtype=torch.uint8).to(device)
+    torch.distributed.all_to_all_single(received, joined, received_sizes, list(map(len, sent)))
+    data = received.cpu().numpy().data
+    return [values[own] if rank == own else pickle.loads(data[a:b]) for rank, (a, b) in enumerate(pairwise(ends))]
 
 
 def on_any_rank(condition: bool) -> bool:

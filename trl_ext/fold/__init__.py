@@ -5,7 +5,7 @@ The model then computes each shared prefix once. A "place" is an index into the 
 
 from trl_ext.fold.adapters import fast_adapters
 from trl_ext.fold.checkpointing import AS_CONFIGURED, LEVELS, CheckpointLevel, layers_in
-from trl_ext.fold.head import tile_rows
+from trl_ext.fold.dealing import deal, loads_of
 from trl_ext.fold.hooks import rope_depends_on_length, sequences_of
 from trl_ext.fold.micro_batches import Cut, MicroBatch, Sequences, Splitter
 from trl_ext.fold.recurrence import recurrent_layers

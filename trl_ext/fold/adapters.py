@@ -10,8 +10,9 @@ from peft.tuners.lora.layer import LoraLayer, LoraVariant
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
-from trl_ext.core import has_hooks, is_peft_model
+from trl_ext.core import has_hooks, is_peft_model, sent_to
 from trl_ext.fold.attention import compute_dtype
+from trl_ext.fold.products import write_product, writes_float32
 
 
 @contextmanager
@@ -50,7 +51,7 @@ class _InPlace(LoraVariant):
     @staticmethod
     def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: object) -> Tensor:
         base, scale = module.base_layer, module.scaling[active_adapter]
-        lora_A, lora_B = (part[active_adapter].weight.to(result.dtype) for part in (module.lora_A, module.lora_B))
+        lora_A, lora_B = (part[active_adapter].weight for part in (module.lora_A, module.lora_B))
         dropout = module.lora_dropout[active_adapter]
         is_quick = _can_drop_quickly(dropout, x)
         dropped = _drop_quickly(x, dropout.p) if is_quick else dropout(x)
@@ -59,6 +60,7 @@ class _InPlace(LoraVariant):
         if (dropped is x or is_quick) and is_frozen and not has_hooks(base) and not base.weight.is_meta:
             inputs = (x.to(result.dtype), dropped.to(result.dtype) if is_quick else None)
             return _FrozenWithLora.apply(*inputs, lora_A, lora_B, base.weight, scale, [result.detach()])
+        lora_A, lora_B = lora_A.to(result.dtype), lora_B.to(result.dtype)
         low_rank = nn.functional.linear(dropped.to(result.dtype), lora_A)
         return torch.addmm(result.flatten(0, -2), low_rank.flatten(0, -2), lora_B.T, alpha=scale).view(result.shape)
 
@@ -90,7 +92,7 @@ class _FrozenWithLora(torch.autograd.Function):
         scale: float,
         result: list[Tensor],
     ) -> Tensor:
-        lora_input = x if dropped is None else dropped
+        lora_input, lora_A, lora_B = x if dropped is None else dropped, lora_A.to(x.dtype), lora_B.to(x.dtype)
         low_rank = lora_input.flatten(0, -2) @ lora_A.T
         result[0].view(len(low_rank), -1).addmm_(low_rank, lora_B.T, alpha=scale)
         ctx.save_for_backward(lora_input, lora_A, lora_B, weight, low_rank)
@@ -101,7 +103,7 @@ class _FrozenWithLora(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, lora_A, lora_B, weight, low_rank = ctx.saved_tensors
         grad_output = grad_output.flatten(0, -2)
-        grad_low_rank = (grad_output @ lora_B).mul_(ctx.scale)
+        grad_low_rank = torch.addmm(low_rank, grad_output, lora_B, beta=0, alpha=ctx.scale)
         grad_x = grad_dropped = None
         if ctx.needs_input_grad[0]:
             grad_x = (grad_output @ weight.to(grad_output.dtype)).view(x.shape)
@@ -109,7 +111,12 @@ class _FrozenWithLora(torch.autograd.Function):
                 grad_dropped = (grad_low_rank @ lora_A).view(x.shape)
             else:
                 grad_x.view(len(low_rank), -1).addmm_(grad_low_rank, lora_A)
-        grad_A, grad_B = grad_low_rank.T @ x.flatten(0, -2), (low_rank.T @ grad_output).T * ctx.scale
+        if writes_float32(x):
+            grad_A, grad_B = (torch.empty_like(part, dtype=torch.float32) for part in (lora_A, lora_B))
+            write_product(grad_A, grad_low_rank.T, x.flatten(0, -2))
+            write_product(grad_B, grad_output.T, low_rank, ctx.scale)
+        else:
+            grad_A, grad_B = grad_low_rank.T @ x.flatten(0, -2), (low_rank.T @ grad_output).T * ctx.scale
         return grad_x, grad_dropped, grad_A, grad_B, None, None, None
 
 
@@ -119,7 +126,7 @@ def trained_rows(layer: TrainableTokensLayer) -> tuple[Tensor, Tensor] | None:
     if layer.disable_adapters or layer.merged or not names:
         return None
     rows = [layer.trainable_tokens_delta[name] for name in names]
-    ids = torch.tensor([id_ for name in names for id_ in layer.token_indices[name]], device=rows[0].device)
+    ids = sent_to(torch.tensor([id_ for name in names for id_ in layer.token_indices[name]]), rows[0].device)
     return ids, rows[0] if len(rows) == 1 else torch.cat(rows)
 
 

@@ -15,7 +15,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
 
-from trl_ext.core import offsets_of
+from trl_ext.core import offsets_of, sent_to
 from trl_ext.fold import varlen
 from trl_ext.fold.recurrence import BOUNDARY_ARGUMENTS
 from trl_ext.fold.tree import Tree
@@ -109,7 +109,7 @@ class _Parts:
     def __init__(self, nodes: list[np.ndarray], size: int, device: torch.device) -> None:
         self.sizes = list(map(len, nodes))
         joined = np.concatenate(nodes)
-        self.index = None if np.array_equal(joined, np.arange(size)) else torch.from_numpy(joined).to(device)
+        self.index = None if np.array_equal(joined, np.arange(size)) else sent_to(joined, device)
 
     def of(self, states: Tensor) -> tuple[Tensor, ...]:
         return (states if self.index is None else states.index_select(0, self.index)).split(self.sizes)
@@ -170,7 +170,7 @@ def _blocks(tree: Tree, window: int | None, device: torch.device, dtype: torch.d
             if window:
                 sees &= positions[nodes, None] - positions[seen] < window
             queries.append(nodes)
-            biases.append(torch.where(torch.from_numpy(sees).to(device), 0.0, -math.inf).to(dtype))
+            biases.append(torch.where(sent_to(sees, device), 0.0, -math.inf).to(dtype))
     size = len(positions)
     return _Blocks(_Parts(queries, size, device), _Parts(keys, size, device), biases, skipped, is_reversed)
 

@@ -12,7 +12,11 @@ from torch import Tensor, nn
 
 from trl_ext.fold.adapters import trained_rows
 from trl_ext.fold.attention import compute_dtype
+from trl_ext.fold.products import add_product, write_product
 from trl_ext.fold.soft_targets import SoftTargets
+
+TILE_BYTES = 256 << 20
+_BYTES_PER_LOGIT = 6  # in float32, and its gradient in half precision
 
 
 class MicroBatchScores(NamedTuple):
@@ -22,9 +26,11 @@ class MicroBatchScores(NamedTuple):
     values: Tensor  # for each target: its log-probability, the entropy, and whether it is the top-1 token
 
 
-def tile_rows(device_type: str) -> int:
+def tile_rows(layer: nn.Module, device_type: str) -> int:
     """Return how many positions' logits exist at a time. Each tile reads the whole weight, which costs a GPU most."""
-    return 256 if device_type == "cpu" else 1024
+    vocabulary = len(getattr(layer, "original_module", layer).weight)
+    rows = max(TILE_BYTES // (_BYTES_PER_LOGIT * vocabulary) // 32, 1) * 32
+    return min(rows, 256 if device_type == "cpu" else 1024)
 
 
 def is_plain(layer: nn.Module | None) -> bool:
@@ -72,7 +78,7 @@ class _CrossEntropy(torch.autograd.Function):
         ]
         weight = weight.to(dtype)
         rows = None if rows is None else rows.to(dtype)
-        buffers = hidden.new_empty((2, min(tile, len(hidden)), len(weight)), dtype=torch.float32)
+        buffer = hidden.new_empty((min(tile, len(hidden)), len(weight)), dtype=torch.float32)
         values = hidden.new_empty((3, len(hidden)), dtype=torch.float32)
         # In float16, a large batch's loss weights would underflow. So they are normalized, and rescaled in float32.
         ctx.largest = loss_weights.max().clamp(min=1e-30)
@@ -80,36 +86,40 @@ class _CrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), tile):
             part = slice(start, start + tile)
             states, target = hidden[part].to(dtype), targets[part, None]
-            logits, probs = buffers[:, : len(states)]
-            if dtype == torch.float32:
-                torch.mm(states, weight.T, out=logits)
-            else:
-                logits.copy_(states @ weight.T)
+            logits = write_product(buffer[: len(states)], states, weight.T)
             if rows is not None and row_ids is not None:
                 logits.index_copy_(1, row_ids, (states @ rows.T).float())
             if bias is not None:
                 logits += bias
-            values[:, part] = _softmax(logits, target, probs)
+            probs, log_probs, is_top1 = _softmax(logits, target)
+            values[0, part], values[2, part] = log_probs, is_top1
+            if grad_hidden is None:
+                values[1, part] = torch.cat([_entropy(half) for half in probs.chunk(2)])
             hard = min(max(first_soft - start, 0), len(states))
             if soft and hard < len(states):
                 own = slice(start + hard - first_soft, start + len(states) - first_soft)
                 values[0, part][hard:] = -_divergence(probs[hard:], SoftTargets(soft.ids[own], soft.log_probs[own]))
             if not any(ctx.needs_input_grad):
                 continue
-            probs[:hard].scatter_(1, target[:hard], values[0, part, None][:hard].expm1())  # probs - one_hot(target)
-            grad_logits = probs.to(dtype)
-            weighted = (states * (loss_weights[part, None] / ctx.largest)).to(dtype)
+            probs[:hard].scatter_(1, target[:hard], log_probs[:hard, None].expm1())  # probs - one_hot(target)
+            grad_logits, shares = probs.to(dtype), loss_weights[part, None] / ctx.largest
+            weighted = (states * shares).to(dtype)
             if grad_bias is not None:
-                grad_bias.addmv_(probs.T, loss_weights[part] / ctx.largest)
-            grad_via_rows = 0
+                grad_bias.addmv_(probs.T, shares[:, 0])
+            via_bias = 0 if bias is None else probs @ bias.float()
+            via_rows = 0
             if rows is not None and row_ids is not None:
                 grad_row_logits = grad_logits.index_select(1, row_ids)
                 grad_logits.index_fill_(1, row_ids, 0)
-                grad_via_rows = grad_row_logits @ rows
-                _add_product(grad_rows, grad_row_logits.T, weighted)
+                via_rows = grad_row_logits @ rows
+                add_product(grad_rows, grad_row_logits.T, weighted)
             if grad_hidden is not None:
-                grad_hidden[part] = (grad_logits @ weight + grad_via_rows) * (loss_weights[part, None] / ctx.largest)
-            _add_product(grad_weight, grad_logits.T, weighted)
+                grad_states = write_product(grad_hidden[part], grad_logits, weight).add_(via_rows)
+                # The entropy is nll - grad_logits . logits, and that product needs no pass over the tile.
+                values[1, part] = -log_probs - (grad_states * states).sum(1) - via_bias
+                grad_states.mul_(shares)
+            add_product(grad_weight, grad_logits.T, weighted)
+            del grad_logits  # before the next tile's exists
         ctx.mark_non_differentiable(values)
         return -(values[0] * loss_weights).sum(), values
 
@@ -119,13 +129,16 @@ class _CrossEntropy(torch.autograd.Function):
         return *(None if grad is None else grad.mul_(grad_loss * ctx.largest) for grad in grads), *[None] * 6
 
 
-def _softmax(logits: Tensor, target: Tensor, probs: Tensor) -> Tensor:
-    """Write the probabilities into `probs`, and return the values of `MicroBatchScores`. `logits` is overwritten."""
+def _softmax(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the probabilities, which replace the logits, each target's log-probability, and if it is the top 1."""
     top, top1 = logits.max(1, keepdim=True)
-    total = torch.exp(logits.sub_(top), out=probs).sum(1, keepdim=True)
-    log_prob = logits.gather(1, target) - total.log()
-    entropy = total.log() - logits.mul_(probs.div_(total)).sum(1, keepdim=True)
-    return torch.cat([log_prob, entropy, (top1 == target).float()], 1).T
+    below_the_top = logits.gather(1, target) - top
+    probs = torch.softmax(logits, 1, out=logits)
+    return probs, (below_the_top + probs.gather(1, top1).log())[:, 0], (top1 == target)[:, 0]
+
+
+def _entropy(probs: Tensor) -> Tensor:
+    return -probs.clamp(min=torch.finfo(probs.dtype).tiny).log_().mul_(probs).sum(1)
 
 
 def _divergence(probs: Tensor, soft: SoftTargets) -> Tensor:
@@ -134,10 +147,3 @@ def _divergence(probs: Tensor, soft: SoftTargets) -> Tensor:
     gradient = soft.gradient(own)
     probs.mul_(-gradient.sum(1, keepdim=True)).scatter_add_(1, soft.ids, gradient)
     return soft.divergence(own.clamp(min=torch.finfo(own.dtype).tiny).log())
-
-
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> None:
-    if total is not None and total.dtype == left.dtype:
-        total.addmm_(left, right)
-    elif total is not None:
-        total += left @ right

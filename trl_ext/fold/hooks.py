@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from trl_ext.core import IGNORE, is_peft_model, language_model_of
+from trl_ext.core import IGNORE, is_peft_model, language_model_of, sent_to
 from trl_ext.fold.attention import TreeMask, current_mask, tree_attention
 from trl_ext.fold.recurrence import BOUNDARY_ARGUMENTS, Method, PerSequence, recurrent_layers
 from trl_ext.fold.soft_targets import FIRST_SOFT_LABEL
@@ -174,7 +174,7 @@ class ModelHooks:
             return None
         self.selection, distinct = select(tuple(labels.shape), targets, places, tree)
         count = len(places) if kwargs.get("num_items_in_batch") is None else kwargs["num_items_in_batch"]
-        shifted = torch.from_numpy(distinct).to(labels.device)[None]
+        shifted = sent_to(distinct, labels.device)[None]
         return args, kwargs | {"shift_labels": shifted, "num_items_in_batch": count}
 
     def _tree_of(self, kwargs: dict[str, Any], places: np.ndarray) -> Tree | None:
@@ -212,8 +212,8 @@ class ModelHooks:
 
     def _row_of(self, tree: Tree, ids: Tensor, positions: Tensor | None) -> dict[str, Tensor]:
         row = {
-            "input_ids": ids.flatten()[torch.from_numpy(tree.token_at).to(ids.device)][None],
-            "position_ids": torch.tensor(tree.positions).to(ids.device)[None],
+            "input_ids": ids.flatten()[sent_to(tree.token_at, ids.device)][None],
+            "position_ids": sent_to(tree.positions.copy(), ids.device)[None],
         }
         if self.rope_depends_on_length:
             row["position_ids"][0, -1] = ids.shape[1] - 1 if positions is None else positions.max()
@@ -231,7 +231,7 @@ class ModelHooks:
         if hidden.requires_grad:  # a step may make several forward passes, and each is recomputed on its own tree
             hidden.register_hook(lambda _: setattr(self, "_tree", tree))
         if self.selection:
-            nodes = torch.from_numpy(self.selection.nodes).to(hidden.device)
+            nodes = sent_to(self.selection.nodes, hidden.device)
             output["last_hidden_state"] = hidden.flatten(0, 1).index_select(0, nodes)[None]
 
     def _after_model(self, model: nn.Module, _: object, kwargs: dict[str, Any], output: ModelOutput | None) -> None:
@@ -245,7 +245,7 @@ class ModelHooks:
         if selection is None or output is None:
             return
         scored = output["log_probs"]
-        places, slots = (torch.from_numpy(index).to(scored.device) for index in (selection.places, selection.slots))
+        places, slots = (sent_to(index, scored.device) for index in (selection.places, selection.slots))
         for name in _PER_TOKEN_OUTPUTS:
             if (values := output.get(name)) is not None:
                 at_places = values[0].index_select(0, slots)

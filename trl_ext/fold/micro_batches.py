@@ -93,9 +93,19 @@ class Sequences:
         flat, firsts, sizes = map(np.concatenate, (ids, starts, lengths))
         firsts, sizes = firsts[sizes > 0], sizes[sizes > 0]
         images = BatchImages.joined(batch_images) if batch_images else None
-        keys = keyed(flat, images.placed) if images else flat
-        order, shared = shared_prefixes([keys[at : at + n] for at, n in zip(firsts, sizes, strict=True)])
-        return cls(flat, np.concatenate(targets), firsts[order], sizes[order], np.array(shared, np.int64), images)
+        return cls.in_order(flat, np.concatenate(targets), firsts, sizes, images)
+
+    @classmethod
+    def in_order(
+        cls, ids: np.ndarray, targets: np.ndarray, starts: np.ndarray, lengths: np.ndarray, images: BatchImages | None
+    ) -> Self:
+        order, shared = shared_prefixes(_keys_of(ids, starts, lengths, images))
+        return cls(ids, targets, starts[order], lengths[order], np.array(shared, np.int64), images)
+
+    @property
+    def keys(self) -> list[np.ndarray]:
+        """Return each sequence's ids, in which different images differ."""
+        return _keys_of(self.ids, self.starts, self.lengths, self.images)
 
     @property
     def longest(self) -> int:
@@ -105,6 +115,11 @@ class Sequences:
         if not self.starts[span].size:
             return MicroBatch.filler()
         return MicroBatch.of(self.ids, self.targets, self.starts[span], self.lengths[span], self.images)
+
+
+def _keys_of(ids: np.ndarray, starts: np.ndarray, lengths: np.ndarray, images: BatchImages | None) -> list[np.ndarray]:
+    keys = keyed(ids, images.placed if images else ())
+    return [keys[start : start + length] for start, length in zip(starts, lengths, strict=True)]
 
 
 class Cut(NamedTuple):

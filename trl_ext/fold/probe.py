@@ -98,7 +98,9 @@ class Probe:
         with untouched(self.model, self.device), self.hooks.backbone.register_forward_hook(enlarge):
             try:
                 theirs = self.hooks.model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs[0]
-                ours = head.score(layer, kept[0], ids[0, 1:], torch.ones_like(theirs), len(theirs)).values[0]
+                with torch.enable_grad():  # so that the products of its gradients run on this device too
+                    states = kept[0].detach().requires_grad_()
+                    ours = head.score(layer, states, ids[0, 1:], torch.ones_like(theirs), len(theirs)).values[0]
             except (RuntimeError, TypeError, ValueError):  # TRL's LM head stays in use, and reports what is wrong
                 return False
         return bool(distance_between(theirs, ours) <= (1e-2 if self.is_low_precision else 1e-5))
@@ -179,7 +181,7 @@ class Probe:
         sizes = self.config.to_dict()  # the attributes raise where layers differ
         heads = sizes.get("num_attention_heads") or 4
         kv_heads = sizes.get("num_key_value_heads") or heads
-        head_dim = sizes.get("head_dim") or 64
+        head_dim = sizes.get("head_dim") or (sizes.get("hidden_size") or 64 * heads) // heads
         sees = torch.zeros(len(tree.token_at), len(tree.token_at), dtype=torch.bool)
         for path in map(torch.from_numpy, tree.paths):
             sees[path[:, None], path] |= torch.ones(len(path), len(path), dtype=torch.bool).tril()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trl_ext.core import offsets_of, ranges
+from trl_ext.core import offsets_of, ranges, sent_to
 from trl_ext.fold.tree import Tree
 
 # "boundaries" gives a layer one row and tells it where sequences start, which only its own kernels honour.
@@ -82,13 +82,13 @@ def _calls(tree: Tree, method: Method, device: torch.device) -> tuple[list[_Call
         produced.append(nodes[new])
         boundaries: dict[str, Tensor | int] = {}
         if method == "boundaries":
-            cu_seq_lens = torch.from_numpy(edges).to(device, torch.int32)
+            cu_seq_lens = sent_to(edges.astype(np.int32), device)
             seq_idx = torch.from_numpy(np.repeat(np.arange(len(group)), padded)).to(device, torch.int32)[None]
             values = (cu_seq_lens, cu_seq_lens, int(padded[0]), int(padded[0]), seq_idx)
             boundaries = dict(zip(BOUNDARY_ARGUMENTS, values, strict=True))
         rows = nodes.reshape(1 if boundaries else len(group), -1)
-        calls.append(_Call(torch.from_numpy(rows).to(device), torch.from_numpy(new).to(device), boundaries))
-    return calls, torch.from_numpy(np.argsort(np.concatenate(produced))).to(device)
+        calls.append(_Call(sent_to(rows, device), sent_to(new, device), boundaries))
+    return calls, sent_to(np.argsort(np.concatenate(produced)), device)
 
 
 class PerSequence:

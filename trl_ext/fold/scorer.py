@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from trl.trainer.utils import add_fused_lm_head
 
-from trl_ext.core import ModelInputs, Tokenizer, has_hooks, is_peft_model, untouched, without_token_columns
+from trl_ext.core import ModelInputs, Tokenizer, has_hooks, is_peft_model, sent_to, untouched, without_token_columns
 from trl_ext.fold import head
 from trl_ext.fold.adapters import fast_adapters
 from trl_ext.fold.checkpointing import AS_CONFIGURED, CheckpointLevel, checkpointing, layers_in
@@ -104,7 +104,7 @@ class Scorer:
     ) -> Iterator[MicroBatchScores]:
         """Score a micro-batch, with a loss weight for each target. Its backward pass belongs in the block."""
         soft = soft.named_by(batch.targets, self.device) if soft and batch.targets[-1] >= FIRST_SOFT_LABEL else None
-        tile = tile_rows(self.device.type) if self.uses_own_head(as_stock=wrapper is not None) else None
+        tile = self.tile_on(self.device.type) if self.uses_own_head(as_stock=wrapper is not None) else None
         with self._set_up(level, as_stock=wrapper is not None):
             with around_forward():
                 if features:
@@ -144,7 +144,7 @@ class Scorer:
     ) -> MicroBatchScores:
         """With a `tile`, our LM head scores the targets, that many at a time. Otherwise TRL's does."""
         arrays = (batch.ids, as_tokens(batch.targets), weights.astype(np.float32))
-        ids, targets, loss_weights = (torch.from_numpy(array).to(self.device) for array in arrays)
+        ids, targets, loss_weights = (sent_to(array, self.device) for array in arrays)
         with self._uncached_autocast(), self._hooks.given(batch.selection):
             if tile:
                 hidden = self.backbone(input_ids=ids[None], use_cache=False)[0][0]
@@ -177,6 +177,9 @@ class Scorer:
         """Run the vision tower as a training micro-batch does."""
         with self._uncached_autocast():
             return tree_leaves(self.image_features().encode(inputs).outputs)
+
+    def tile_on(self, device_type: str) -> int:
+        return tile_rows(self.model.get_output_embeddings(), device_type)
 
     def uses_own_head(self, *, as_stock: bool) -> bool:
         """Our LM head bypasses the model's `forward`, so it isn't used if the user has put hooks on that."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_ext.core import IGNORE
+from trl_ext.core import IGNORE, sent_to
 
 # A label from here on is no token. It numbers a row of `SoftTargets`, and so joins a prefix tree as any label does.
 FIRST_SOFT_LABEL = 1 << 30
@@ -23,7 +23,7 @@ class SoftTargets(NamedTuple):
     def named_by(self, labels: np.ndarray, device: torch.device) -> "SoftTargets":
         """Return the rows that the soft ones among `labels` number."""
         rows = torch.from_numpy(labels[labels >= FIRST_SOFT_LABEL] - FIRST_SOFT_LABEL)
-        return SoftTargets(self.ids[rows].to(device), self.log_probs[rows].to(device))
+        return SoftTargets(sent_to(self.ids[rows], device), sent_to(self.log_probs[rows], device))
 
     def divergence(self, log_probs: Tensor) -> Tensor:
         """Return KL(stored || model) at each position, from the model's `log_probs` of `ids`.

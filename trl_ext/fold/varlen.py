@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_ext.core import offsets_of
+from trl_ext.core import offsets_of, sent_to
 from trl_ext.fold.tree import Tree
 
 # This bounds the copies of shared keys that exist at one time.
@@ -53,8 +53,8 @@ def _calls(tree: Tree, device: torch.device) -> tuple[list[int], list[_Call]]:
     cuts = (np.flatnonzero(np.diff(offsets_of(keys)[:-1] // KEYS_PER_CALL)) + 1).tolist() if shares else []
     sizes, calls = [], []
     for a, b in pairwise([0, *cuts, len(keys)]):
-        nodes = torch.from_numpy(np.concatenate(tree.paths[a:b])).to(device) if shares else None
-        query_edges, key_edges = (torch.from_numpy(offsets_of(n[a:b])).to(device, torch.int32) for n in (queries, keys))
+        nodes = sent_to(np.concatenate(tree.paths[a:b]), device) if shares else None
+        query_edges, key_edges = (sent_to(offsets_of(n[a:b]).astype(np.int32), device) for n in (queries, keys))
         sizes.append(int(queries[a:b].sum()))
         calls.append(_Call(nodes, query_edges, key_edges, int(queries[a:b].max()), int(keys[a:b].max())))
     return sizes, calls

@@ -113,7 +113,7 @@ def plan_before_step_one(
     limit = limit_of(args)
     if evaluation and (limit or args.eval_strategy != "no"):
         evaluation.require_room_for_logits()
-    if not (can_split or limit):
+    if not (can_split or limit or getattr(args, "join_batches", False)):
         return None
     keep_to(limit, args.device)
     try:
@@ -132,7 +132,7 @@ def plan_before_step_one(
         if evaluation and limit:
             plan.evaluation = evaluation.need()
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) and (can_split or limit):
             raise ModelError(f"Not even a few tokens fit: {error} Use LoRA, load_in_4bit or more GPUs.") from error
         if limit:
             raise ModelError(f"memory_limit can't be kept, as the model can't be traced: {error}. Unset it.") from error
@@ -147,7 +147,8 @@ def plan_before_step_one(
     for level in plan.levels[: max(len(stored), 1)]:
         plan.capacity(level)
 
-    if hardware.is_sharded and not limit:  # the estimate knows nothing of offloading, so it is no reason to refuse
+    # The estimate knows nothing of offloading, and a step that isn't ours runs as it would in TRL.
+    if (hardware.is_sharded or not can_split) and not limit:
         return plan if plan.fits(plan.least_tokens) else None
     is_checked_by_batch = can_split and not workload.is_known
     if obstacle := plan.eval_obstacle() if is_checked_by_batch else plan.obstacle():

@@ -16,7 +16,7 @@ from trl.kernels.chunked_logprob import TOKEN_CHUNK_SIZE
 
 from trl_ext.core import Hardware, ModelInputs, in_units, untouched
 from trl_ext.errors import ModelError
-from trl_ext.fold import MicroBatch, Scorer, tile_rows
+from trl_ext.fold import MicroBatch, Scorer
 from trl_ext.memory.device import keep_to, limit_of, total_memory, used_and_free
 from trl_ext.memory.forward import Footprint, footprints, scoring_footprint, trial_batch
 from trl_ext.memory.plan import MOST_TOKENS, NO_NEED, Need, drift_of, most_that_fits
@@ -123,7 +123,7 @@ class EvalMemory:
             with scorer.scoring_micro_batch(part, np.zeros(len(part.targets))):
                 pass
 
-        tile = tile_rows(self.hardware.device_type) if scorer.uses_own_head(as_stock=False) else TOKEN_CHUNK_SIZE
+        tile = scorer.tile_on(self.hardware.device_type) if scorer.uses_own_head(as_stock=False) else TOKEN_CHUNK_SIZE
         return footprints(scorer.model, run, tile)[0]
 
     @cached_property

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from trl.kernels.chunked_logprob import TOKEN_CHUNK_SIZE
 
-from trl_ext.fold import CheckpointLevel, MicroBatch, Scorer, tile_rows
+from trl_ext.fold import CheckpointLevel, MicroBatch, Scorer
 from trl_ext.images import Vision
 from trl_ext.memory.flops import count_flops
 from trl_ext.memory.stages import Stage, Stages
@@ -139,7 +139,7 @@ class Tracer:
         def run(tokens: int) -> None:
             scorer.run_trial(MicroBatch.synthetic(tokens, sequences), tokens if uses_own_head else None)
 
-        tile = tile_rows(device_type) if uses_own_head else TOKEN_CHUNK_SIZE
+        tile = scorer.tile_on(device_type) if uses_own_head else TOKEN_CHUNK_SIZE
         with self._trial(level, as_stock=as_stock):
             return _measure(run, sizes, scorer.model, self.stages, tile)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 import yaml
 from datasets import Dataset
+from transformers import PreTrainedConfig
 from trl import get_peft_config
 
 from trl_ext import legacy
@@ -191,6 +192,14 @@ def from_the_answers(obstacle: str | None, answers: list[str], earlier_answers: 
     return Choice({"replay_fraction": USUAL_FRACTION}, reason)
 
 
+def from_the_experts(options: Options, config: PreTrainedConfig | None) -> Iterator[Choice]:
+    text = config and config.get_text_config()
+    has_router_loss = hasattr(text, "output_router_logits") and bool(getattr(text, "router_aux_loss_coef", None))
+    if has_router_loss and (options.trains_lora or options.run.is_adapter):
+        reason = "an adapter changes the routing little, and the router's loss would rule out prefix sharing"
+        yield Choice({"router_aux_loss_coef": 0.0}, reason)
+
+
 def from_the_examples(
     options: Options, forecast: Forecast, *, is_prepared_folder: bool, eval_strategy: str | None
 ) -> Iterator[Choice]:
@@ -267,8 +276,9 @@ def _batch_and_epochs(options: Options, prepared: Prepared) -> Generator[Choice,
     if "gradient_accumulation_steps" in given:
         accumulated = args.gradient_accumulation_steps
     batch = size * accumulated * processes
+    joining = {} if "per_device_train_batch_size" in given else {"join_batches": True}
     yield Choice(
-        {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulated},
+        {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulated} | joining,
         f"a global batch of {batch} for {rows:,} {'packs' if args.packing else 'examples'} with "
         f"{report.trained_tokens:,} trained tokens",
     )

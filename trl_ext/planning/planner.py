@@ -223,6 +223,8 @@ class _Planner:
         plan, training = self.plan, self.plan.splits.get("train")
         options = plan.options
         if chooses := self.request.chooses and training:
+            self._choose(choices.from_the_experts(options, plan.source.config_if_any))
+            plan.config.router_aux_loss_coef = self.request.values.get("router_aux_loss_coef")
             strategy = self.request.values.get("eval_strategy", "no") if "eval" in plan.rows else "no"
             self._choose(
                 choices.from_the_examples(

@@ -66,9 +66,11 @@ class _Training(TrainerCallback):
     def __init__(self, plan: Plan, run: Run) -> None:
         self.plan, self.run, self.config = plan, run, plan.config
         self.is_held_out = "eval" in plan.rows
-        if "include_num_input_tokens_seen" not in plan.options.changed:
-            # With this, transformers logs tokens per second. In a pack it would take a stop token for padding.
-            self.config.include_num_input_tokens_seen = "all" if self.config.packing else "non_padding"
+        counts_tokens = "include_num_input_tokens_seen" not in plan.options.changed
+        if counts_tokens:  # with this, transformers logs tokens per second
+            self.config.include_num_input_tokens_seen = "non_padding"
+        if "logging_nan_inf_filter" not in plan.options.given:  # it waits for the device, and we log a NaN anyway
+            self.config.logging_nan_inf_filter = False
         with usage_errors():
             self.checkpoint = checkpoint_to_resume(self.config)
             self.trainer = PlannedTrainer(
@@ -83,6 +85,7 @@ class _Training(TrainerCallback):
                 peft_config=get_peft_config(plan.options.model),
                 quantization_config=get_quantization_config(plan.options.model),
             )
+        self.trainer.counts_tokens_once = counts_tokens
         self.recipe = plan.options.recipe(self.config.learning_rate)  # which the trainer has chosen by now
         if self.config.resume_from_checkpoint is None and (unfinished := from_every_rank(self._unfinished())[0]):
             self.checkpoint = Run(unfinished)

@@ -15,7 +15,7 @@ _NEUTRAL = re.compile(
     r"|(hub|trackio|log|logging|ddp|do|dataloader|per_device)_\w+|\w*_accumulation_steps|(activation|gradient)_\w+"
     r"|memory_limit|checkpoint_minutes|save_(total_limit|only_model|on_each_node)|enable_jit_checkpoint"
     r"|include_num_input_tokens_seen|skip_memory_metrics|torch_empty_cache_steps|dataset_num_proc|tokenizer_engine"
-    r"|max_masked_fraction|resume_from_checkpoint|restore_callback_states_from_checkpoint"
+    r"|max_masked_fraction|join_batches|resume_from_checkpoint|restore_callback_states_from_checkpoint"
 )
 # These show in the digests of the rows and of the template.
 _NAMING_THE_DATA = re.compile(

@@ -24,6 +24,7 @@ from trl_ext.report import Report, refusal
 from trl_ext.runs import Owner, Run
 from trl_ext.training.data_mode import DataMode
 from trl_ext.training.disk import lack_of_room
+from trl_ext.training.gradients import has_a_gradient
 from trl_ext.training.loss import trained_positions
 from trl_ext.training.trl_seams import as_stored
 
@@ -96,10 +97,10 @@ class ChangeGuard(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, *_: object, model: nn.Module, **__: object
     ) -> None:
         self._first_step = state.global_step
-        self._start: list[Tensor] | None = _sums(model)  # until they have moved
+        self._start: list[int] | None = _sums(model)  # until they have moved
 
     def on_step_end(self, *_: object, model: nn.Module, **__: object) -> None:
-        if self._start is not None and on_any_rank(not all(map(torch.equal, self._start, _sums(model)))):
+        if self._start is not None and on_any_rank(self._start != _sums(model)):
             self._start = None
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
@@ -118,12 +119,13 @@ def _shows_training(checkpoint: Run | None) -> bool:
 
 
 @torch.no_grad()
-def _sums(model: nn.Module) -> list[Tensor]:
+def _sums(model: nn.Module) -> list[int]:
     """Add up the bits of each trained weight, which any optimizer step changes."""
     kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     shards = (local_shard(weight).detach() for weight in model.parameters() if weight.requires_grad)
     # A sum may wrap around. In a wider dtype it would first copy the weight.
-    return [shard.view(kind := kinds[shard.element_size()]).sum(dtype=kind) for shard in shards]
+    sums = [shard.view(kind := kinds[shard.element_size()]).sum(dtype=kind) for shard in shards]
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
 
 
 class BatchGuard(TrainerCallback):
@@ -176,14 +178,14 @@ class StepGuard(TrainerCallback):
         if self.accelerator.distributed_type == DistributedType.DEEPSPEED:
             self._has_gradient = self.accelerator.deepspeed_engine_wrapped.engine.get_global_grad_norm() != 0
         else:
-            gradients = (w.grad for w in model.parameters() if w.grad is not None)
-            self._has_gradient = not steps_after_backward(args) or any(local_shard(each).any() for each in gradients)
+            self._has_gradient = not steps_after_backward(args) or has_a_gradient(model)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, *_: object, model: nn.Module, **__: object
     ) -> None:
         losses, self.losses = self.losses, []
-        is_nan, has_gradient = on_any_rank(not all(loss.isfinite() for loss in losses)), on_any_rank(self._has_gradient)
+        is_nan = on_any_rank(bool(losses) and not torch.stack([loss.mean() for loss in losses]).isfinite().all())
+        has_gradient = on_any_rank(self._has_gradient)
         self.has_unlogged_nan |= is_nan
         self._nan_steps = self._nan_steps + 1 if is_nan else 0
         self._flat_steps = 0 if has_gradient else self._flat_steps + 1

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import TrainerState
 
 from trl_ext.answering import Answerer, RowLosses
-from trl_ext.core import Row
+from trl_ext.core import ModelInputs, Row
 from trl_ext.metrics import Task
 from trl_ext.prepare import Prepared, differences
 from trl_ext.replay import Drift, Predictor, ReplayPlan, drift_of
@@ -17,6 +17,8 @@ from trl_ext.training.trainer import SFTTrainer
 
 class PlannedTrainer(SFTTrainer):
     """Takes over what a plan has loaded and prepared."""
+
+    counts_tokens_once = False
 
     def __init__(
         self,
@@ -30,6 +32,12 @@ class PlannedTrainer(SFTTrainer):
         super().__init__(source.run.name, **arguments)
         if task:
             self._judge.task = task
+
+    def _track_num_input_tokens(self, inputs: ModelInputs) -> None:
+        """The step has counted all ranks' tokens. transformers would wait for the device at each batch to do so."""
+        if not self.counts_tokens_once:
+            return super()._track_num_input_tokens(inputs)
+        self.state.num_input_tokens_seen += self._tokens_of_the_batch
 
     @property
     def judge(self) -> Judge:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
-from itertools import chain, compress
+from functools import partial
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -32,11 +33,12 @@ from trl_ext.fold import (
     Scorer,
     Sequences,
     SoftBatch,
-    SoftTargets,
     Splitter,
     TokenScores,
 )
 from trl_ext.memory import MOST_TOKENS, MemoryPlan, is_out_of_memory
+from trl_ext.training.balancing import Work, balanced
+from trl_ext.training.gradients import average_gradients
 
 T = TypeVar("T")
 Schedule = list[tuple[Cut, CheckpointLevel]]  # the micro-batches of a step, in their order
@@ -48,13 +50,6 @@ class Scored(NamedTuple):
     metrics: np.ndarray  # for each batch, over all ranks: its mean entropy, its accuracy and its tokens
     replay_loss: float  # this rank's weighted KL divergence, which has its gradients and is no part of `loss`
     answers: list[tuple[int, float]]  # in training, the key and the mean loss of each answer of all ranks
-
-
-class _Work(NamedTuple):
-    sequences: Sequences
-    weights: np.ndarray  # in the loss, of each place
-    batches: Sequence[ModelInputs]
-    soft: SoftTargets | None = None
 
 
 class BatchBuffer(TrainerCallback):
@@ -128,19 +123,11 @@ class OptimizerStep:
         if on_any_rank(sequences is None) or sequences is None:
             return None
         flat_weights = np.concatenate([nn.functional.pad(part.cpu(), (0, 1)).numpy().ravel() for part in all_weights])
-        work = _Work(sequences, flat_weights, all_batches, replayed.targets if replayed else None)
-        if self.hardware.is_sharded:
-            values = self._run_in_lockstep(model, work)
-        else:
-            # No micro-batch waits for another rank, so each rank can repeat its own.
-            has_gradients = any(weight.grad is not None for weight in self.scorer.model.parameters())
-            undo = _refuse_to_repeat if has_gradients else self.scorer.model.zero_grad
-            with failing_together():
-                values = self._run_until_it_fits(work, undo)
-            if torch.is_grad_enabled() and is_distributed():
-                average_gradients(self.scorer.model)
+        work = Work(sequences, flat_weights, replayed.targets if replayed else None)
+        compute = partial(self._compute, model, all_batches)
+        values = balanced(work, compute) if torch.is_grad_enabled() and is_distributed() else compute(work)
         own = sum(batch["labels"].numel() for batch in batches)
-        loss = torch.tensor(-float(values[0, :own] @ flat_weights[:own]), device=self.accelerator.device)
+        loss = torch.full((), -float(values[0, :own] @ flat_weights[:own]), device=self.accelerator.device)
         scores, sums = self._by_batch(values[:, :own], batches)
         answers = losses_of_answers(sequences, values[0, :own]) if torch.is_grad_enabled() else []
         all_sums, capacities, all_answers = zip(*from_every_rank((sums, self._capacities(), answers)), strict=True)
@@ -148,6 +135,18 @@ class OptimizerStep:
         entropy, correct, labels, tokens = np.sum(all_sums, 0).T
         metrics = np.stack([entropy / labels.clip(1), correct / labels.clip(1), tokens], 1)
         return Scored(loss, scores, metrics, -float(values[0, own:] @ flat_weights[own:]), list(chain(*all_answers)))
+
+    def _compute(self, model: nn.Module, batches: Sequence[ModelInputs], work: Work) -> np.ndarray:
+        if self.hardware.is_sharded:
+            return self._run_in_lockstep(model, work, batches)
+        # No micro-batch waits for another rank, so each rank can repeat its own.
+        has_gradients = any(weight.grad is not None for weight in self.scorer.model.parameters())
+        undo = _refuse_to_repeat if has_gradients else self.scorer.model.zero_grad
+        with failing_together():
+            values = self._run_until_it_fits(work, batches, undo)
+        if torch.is_grad_enabled() and is_distributed():
+            average_gradients(self.scorer.model)
+        return values
 
     def _by_batch(
         self, values: np.ndarray, batches: Sequence[ModelInputs]
@@ -185,7 +184,7 @@ class OptimizerStep:
                 )
                 reset_gradients()
                 if sequences := Sequences.of(batches):
-                    self._run_until_it_fits(_Work(sequences, np.zeros(ids.numel()), batches), reset_gradients)
+                    self._run_until_it_fits(Work(sequences, np.zeros(ids.numel())), batches, reset_gradients)
                 del state
             except RuntimeError as error:
                 if not is_out_of_memory(error):
@@ -211,11 +210,11 @@ class OptimizerStep:
             cuts.sort(key=lambda cut: -cut.size)
         return [(cut, plan.level_for(cut.size) if plan else AS_CONFIGURED) for cut in cuts]
 
-    def _run_until_it_fits(self, work: _Work, undo: Callable[[], None]) -> np.ndarray:
+    def _run_until_it_fits(self, work: Work, batches: Sequence[ModelInputs], undo: Callable[[], None]) -> np.ndarray:
         sequences = work.sequences
         while True:
             try:
-                return self._run(None, work, self._schedule(sequences, work.batches))
+                return self._run(None, work, self._schedule(sequences, batches))
             except _OutOfMemory as failure:
                 size, longest = failure.cut.size, int(sequences.lengths[failure.cut.span].max(initial=0))
             clear_device_cache(garbage_collection=True)
@@ -234,10 +233,10 @@ class OptimizerStep:
                 "more gradient checkpointing."
             )
 
-    def _run_in_lockstep(self, model: nn.Module, work: _Work) -> np.ndarray:
+    def _run_in_lockstep(self, model: nn.Module, work: Work, batches: Sequence[ModelInputs]) -> np.ndarray:
         """Each micro-batch gathers the weights, so all ranks run equally many, at the same checkpointing levels."""
         with failing_together():
-            own = self._schedule(work.sequences, work.batches)
+            own = self._schedule(work.sequences, batches)
         of_ranks = from_every_rank([level for _, level in own])
         schedule = []
         for index in range(max(map(len, of_ranks))):
@@ -252,7 +251,7 @@ class OptimizerStep:
                 "repeat it, as they are inside a collective. Set a lower memory_limit, and resume."
             ) from failure
 
-    def _run(self, wrapper: nn.Module | None, work: _Work, schedule: Schedule) -> np.ndarray:
+    def _run(self, wrapper: nn.Module | None, work: Work, schedule: Schedule) -> np.ndarray:
         """Return the values of `MicroBatchScores` for each position of the batches."""
         sequences, weights = work.sequences, work.weights
         features = self.scorer.image_features() if sequences.images else None
@@ -275,8 +274,9 @@ class OptimizerStep:
                     raise
                 raise _OutOfMemory(cut) from error
         values = np.zeros((3, len(weights)), np.float32)
-        for part, of_targets in zip(parts, found, strict=True):
-            values[:, part.places] = of_targets.cpu().numpy()[:, part.selection.slots]
+        joined = torch.cat(found, 1).cpu()  # in one copy, as each waits for the device
+        for part, of_targets in zip(parts, joined.split([each.shape[1] for each in found], 1), strict=True):
+            values[:, part.places] = of_targets.numpy()[:, part.selection.slots]
         return values
 
 
@@ -308,18 +308,3 @@ def _refuse_to_repeat() -> None:
 
 def _tokens_in(batch: ModelInputs) -> int:
     return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
-
-
-def average_gradients(model: nn.Module) -> None:
-    """Do what DDP does in a backward pass. A weight that no rank used keeps no gradient, and so takes no step."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    users = torch.tensor([weight.grad is not None for weight in weights], dtype=torch.int32, device=weights[0].device)
-    torch.distributed.all_reduce(users)
-    waiting = []
-    for weight in compress(weights, users.tolist()):
-        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        waiting.append(
-            torch.distributed.all_reduce(weight.grad.div_(torch.distributed.get_world_size()), async_op=True)
-        )
-    for work in waiting:
-        work.wait()

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 import trl
+from accelerate.data_loader import DataLoaderShard
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -38,6 +39,7 @@ from trl_ext.core import (
     chat_template_of,
     failing_together,
     is_peft_model,
+    on_any_rank,
     untouched,
 )
 from trl_ext.errors import IncompatibleLibrary, warn
@@ -83,6 +85,7 @@ from trl_ext.training.data import (
 )
 from trl_ext.training.data_mode import choose_data_mode
 from trl_ext.training.guards import AtTrainBegin, BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
+from trl_ext.training.joining import Joiner
 from trl_ext.training.judging import Judge, is_a_better_tie
 from trl_ext.training.loss import EvalLoss, SourceLosses, WeightedLoss, own_mean, recorded_scores
 from trl_ext.training.pushing import PushingTrainer
@@ -108,6 +111,8 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
     _replayer: Replayer | None = None  # from the start of a run that has samples
     _planned: tuple[ModelSource, dict[Hashable, Prepared]] | None = None  # what a plan has loaded and prepared
     _last_engine: Engine | None = None
+    _joiner: Joiner | None = None  # during a run that takes TRL's step with `join_batches`
+    _stored_plan: Callable[[], Row] | None = None
 
     @wraps(trl.SFTTrainer.__init__, assigned=())  # type: ignore[misc]  # for its signature
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -285,6 +290,9 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
     ) -> DataLoader:
         loader = self._loader_of(dataset, description, batch_size, sampler_fn, is_training, **kwargs)
         self._rows_of_loaders[loader] = dataset
+        sees_batches = self._overridden_methods("training_step", "get_batch_samples", "_get_num_items_in_batch")
+        if is_training and self.is_in_train and isinstance(loader, DataLoaderShard) and not sees_batches:
+            loader.device = None  # our step lays the batches out on the host, and TRL's moves them itself
         return loader
 
     def _loader_of(
@@ -381,6 +389,11 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
                 self._scorer, self._tokenizer, workload, args, self._hardware, optimizer, stored, **how
             )
         step = OptimizerStep(self._scorer, self.accelerator, self.compute_loss_context_manager, plan)
+        self._stored_plan = step.stored_plan
+        if plan and not is_ours and getattr(args, "join_batches", False):
+            self._joiner = Joiner.within(plan, step.splitter, self._tokenizer.pad_token_id)
+        if on_any_rank(not (plan and self._joiner) or is_ours):
+            self._joiner = None
         self._use_step(step if is_ours else None)
         with failing_together():
             if is_ours and plan and workload.is_known:
@@ -402,7 +415,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
 
     def _use_step(self, step: OptimizerStep | None) -> None:
         self._step = step
-        self._collate_for_our_step(step is not None)
+        self._collate_for_our_step(bool(step or self._joiner))
 
     def _collate_for_our_step(self, is_ours: bool) -> None:
         if isinstance(self.data_collator, WithImages):
@@ -413,19 +426,21 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
 
     def training_step(self, model: nn.Module, inputs: ModelInputs, num_items_in_batch: Tensor | None = None) -> Tensor:
         """In our step, buffer the batches, and run forward and backward when the optimizer step's last one arrives."""
-        due, loss = [inputs], None
+        due, loss, counted = [inputs], None, self._total_train_tokens
+        self._tokens_of_the_batch = 0  # of all ranks. A step's buffered batches count with its last.
         # No batch is expected under a subclass's own get_batch_samples.
-        if self._step and self.is_in_train and self._buffer.expected:
+        if (self._step or self._joiner) and self.is_in_train and self._buffer.expected:
             if not (due := self._buffer.add(inputs)):
                 return torch.zeros((), device=self.args.device)
             loss = self._take_our_step(model, due, num_items_in_batch)
         if loss is None:
             loss = self._take_trls_steps(model, due, num_items_in_batch)
         self._step_guard.losses.append(loss)
+        self._tokens_of_the_batch = self._total_train_tokens - counted
         return loss
 
     def _take_our_step(self, model: nn.Module, due: list[ModelInputs], tokens: Tensor | None) -> Tensor | None:
-        if any("labels" not in batch for batch in due):
+        if not self._step or any("labels" not in batch for batch in due):
             return None
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
@@ -461,12 +476,14 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
         """Run TRL's `training_step` on each batch. Only the last exchanges gradients."""
         if replayed := self._replayed(self._train_batch_size):
             self._note_replayed(replay_alone(model, replayed, self.accelerator, self.compute_loss_context_manager))
-        parts = list(map(self._for_the_model, due))
-        scaling: Row = {}
+        parts = due
         # The inputs for images have no row for each row of the batch.
         if self._batches_take_chats and self.is_in_train and not self._data.vision:
             parts = [part for batch in parts for part in batches.split_by_rows(batch, self._train_batch_size)]
-            # TRL divides a batch's mean by this, so a batch in parts weighs what it did whole.
+        if self._joiner and tokens is not None:  # else each batch has a mean of its own
+            parts = self._joiner(parts)
+        parts, scaling = list(map(self._for_the_model, parts)), {}
+        if len(parts) != len(due):  # TRL divides a batch's mean by this, so the parts weigh what the batches did
             accumulated = self.current_gradient_accumulation_steps * len(parts) / len(due)
             scaling = {"current_gradient_accumulation_steps": accumulated}
         is_ddp = self._hardware.processes > 1 and not self._hardware.is_sharded
@@ -660,7 +677,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             )
         finally:
             self._eval_loss = None
-            self._collate_for_our_step(self.is_in_train and self._step is not None)
+            self._collate_for_our_step(self.is_in_train and bool(self._step or self._joiner))
         if (key := f"{metric_key_prefix}_loss") in output.metrics:
             output.metrics[key] = eval_loss.mean()
             output.metrics.update(eval_loss.sources.pop_means(key, self._reports.source_names))
@@ -789,7 +806,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
                     state = run_state(self._data.identity(rows), stream_in(rows), model, self.args, report)
                     state["readings"] = reading_options(self._data.train_rows)
                     state["prompt_form"] = self._judge.stored_prompt_form
-                    state["memory_plan"] = self._step and self._step.stored_plan()
+                    state["memory_plan"] = self._stored_plan and self._stored_plan()
                     state["task"] = self._judge.stored_task(is_urgent=bool(self.signals.agreed))
                     if self._row_losses:
                         run.write_row_losses(self._row_losses)

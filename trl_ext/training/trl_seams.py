@@ -59,6 +59,7 @@ _SEAMS = {
     "_push_from_checkpoint": ["checkpoint_folder"],
     "_finish_current_push": [],
     "_prepare_inputs": ["inputs"],
+    "_track_num_input_tokens": ["inputs"],
 }
 
 
