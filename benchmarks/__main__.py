@@ -20,6 +20,7 @@ from benchmarks import (
     memory,
     packing,
     preparation,
+    ranks,
     recipes,
     update,
 )  # noqa: E402
@@ -45,6 +46,8 @@ BENCHMARKS = {
     "image-check": images.check,
     "image-learning": images.learning,
     "shared-prefix": update.shared_prefix,
+    "busy-ranks": ranks.busy,
+    "stream-on-ranks": ranks.stream,
     "growth": growth.run,
     "learning": learning.run,
     "like-lengths": learning.like_lengths,

@@ -62,6 +62,7 @@ vars(torch.cuda).update(
     is_bf16_supported=lambda including_emulation=True: NAME != "t4" or including_emulation,
     is_current_stream_capturing=lambda: False,
     mem_get_info=lambda device=None: (TOTAL - CONTEXT - counts.live, TOTAL),
+    get_per_process_memory_fraction=lambda device=None: counts.fraction,
     set_per_process_memory_fraction=lambda fraction, device=None: setattr(counts, "fraction", fraction),
 )
 vars(torch.cuda.random).update(RANDOM)

@@ -190,7 +190,7 @@ class Generation:
             found = self._last_logits(job, shared=shared, drops_rows=drops_rows)
         except Exception:  # the model is recurrent, has a cache of its own, or keeps state for each row outside it
             return False
-        is_rounded = torch.is_autocast_enabled(self.device.type) or (self.device.type == "cuda" and uses_tf32())
+        is_rounded = torch.is_autocast_enabled(self.device.type) or uses_tf32(self.model, self.device)
         is_float32 = all(weight.dtype == torch.float32 for weight in self.model.parameters()) and not is_rounded
         return bool((found - expected).norm() <= (1e-3 if is_float32 else 0.1) * expected.norm())
 

@@ -40,6 +40,7 @@ from trl_ext.core.inspection import (
     transformers_class_of,
     untouched,
     uses_tf32,
+    without_weights,
 )
 from trl_ext.core.ragged import cut_into_pieces, join_slices, list_array, offsets_of, ranges, shared_prefixes
 from trl_ext.core.ranks import (
@@ -51,6 +52,7 @@ from trl_ext.core.ranks import (
     is_distributed,
     is_main_process,
     main_first,
+    nodes_and_disks,
     on_any_rank,
     rank_and_ranks,
 )

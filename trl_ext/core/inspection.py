@@ -5,10 +5,25 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_utils import set_zero3_state
 
 
-def uses_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+def uses_tf32(model: nn.Module, device: torch.device) -> bool:
+    """Whether float32 may be rounded to 10 bits.
+
+    cuDNN's convolutions do so by default. So may the Triton kernels of recurrent layers, which all have a convolution.
+    """
+    if device.type != "cuda":
+        return False
+    has_convolutions = any(isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in model.modules())
+    return has_convolutions or torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Build models on the meta device in the block. Under ZeRO-3, transformers would have DeepSpeed shard them."""
+    with torch.device("meta"), set_zero3_state():
+        yield
 
 
 @contextmanager

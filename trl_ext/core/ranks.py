@@ -2,10 +2,14 @@
 
 import gc
 import pickle
+import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -13,6 +17,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object, reduce
 
 T = TypeVar("T")
+_MOST_SILENCE = 300  # seconds
 _is_alone = ContextVar("is_alone", default=False)
 
 
@@ -109,7 +114,48 @@ def main_first(work: Callable[[], T]) -> T:
     state = PartialState()
     my_turn = 0 if state.is_main_process else 1 if state.is_local_main_process else 2
     for turn in range(3):
-        with failing_together():
+        with failing_together(), _however_long(is_working=turn == my_turn):
             if turn == my_turn:
                 result = work()
     return result
+
+
+@contextmanager
+def _however_long(*, is_working: bool) -> Iterator[None]:
+    """Leave the block together, without waiting in a collective, which `ddp_timeout` would end.
+
+    The ranks that work show in the rendezvous store that they are alive. If none does, the next collective waits.
+    """
+    store, key = torch.distributed.group.WORLD.get_group_store(), from_every_rank(uuid.uuid4().hex)[0]
+    is_done = threading.Event()
+
+    def beat() -> None:
+        while is_working and not is_done.wait(1):
+            store.add(f"{key}/beats", 1)
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        store.add(f"{key}/done", 1)
+        beats, heard, pause = 0, time.monotonic(), 0.001
+        while store.add(f"{key}/done", 0) < PartialState().num_processes and time.monotonic() - heard < _MOST_SILENCE:
+            time.sleep(pause := min(2 * pause, 0.5))
+            if (now := store.add(f"{key}/beats", 0)) != beats:
+                beats, heard = now, time.monotonic()
+
+
+def nodes_and_disks(folder: Path) -> tuple[int, int]:
+    """Count the nodes, and the disks on which they have this folder. Each leaves a mark, and looks for the others'."""
+    if not is_distributed() or sum(from_every_rank(is_first := PartialState().is_local_main_process)) == 1:
+        return 1, 1
+    mark = folder / f".node-{uuid.uuid4().hex}"
+    with suppress(OSError):  # whoever must write there says so
+        folder.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+    marks = [name for name in from_every_rank(mark.name if is_first and mark.exists() else None) if name]
+    seen = from_every_rank(frozenset(name for name in marks if (folder / name).exists()))
+    with suppress(OSError):
+        mark.unlink()
+    return len(marks), max(len(set(filter(None, seen))), 1)

@@ -1,5 +1,6 @@
 """Merge a run into a plain transformers folder, and check that against the run before it gets its name."""
 
+import gc
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from trl.trainer.utils import create_model_from_path
 from trl_ext.core import ProcessingClass, Row, chat_template_of, new_folder, tokenizer_of
 from trl_ext.errors import ModelError
 from trl_ext.exporting.outgoing import remove_local_names
+from trl_ext.exporting.room import require_room
 from trl_ext.exporting.whole import complete_folder
 from trl_ext.images import sees_images
 from trl_ext.model import (
@@ -35,6 +37,7 @@ def write_plain_model(
 ) -> str:
     """Return what was measured on the way."""
     trust = {"trust_remote_code": trust_remote_code}
+    require_room(run, dtype, base_model, trust)
     model, fingerprint, lines = _as_trained(run, base_model, trust)
     processing_class = run.load_processing_class(**trust)
     tokenizer, trained_in = tokenizer_of(processing_class), dtype_name(model)
@@ -50,7 +53,7 @@ def write_plain_model(
     repair_config(model)
     record, config = ModelRecord.of(model, None), model.config
     with writing_weights(target), new_folder(target.resolve()) as partial:
-        _cast(model, dtype).save_pretrained(partial)
+        _cast(model, dtype).save_pretrained(partial, max_shard_size="5GB")  # a shard may be copied as it is written
         del model
         lines += complete_folder(partial, run, config, processing_class, base_model=base_model, **trust)
         remove_local_names(partial, run)  # now, so that the configs are checked as they will be
@@ -58,6 +61,8 @@ def write_plain_model(
             str(partial), **record.loading_options() | {"dtype": dtype, "device_map": None}, **trust
         )
         found = fingerprint.trial.run(reloaded)
+        del reloaded
+        gc.collect()  # Windows can't rename a folder whose weights are still mapped
         if mismatch := fingerprint.mismatch(found, dtype if is_merged or dtype != trained_in else "float32"):
             fix = "" if dtype == "float32" else f" Rounding to {dtype} may cause that: try --dtype float32."
             raise ModelError(f"The export was not kept, as {mismatch}.{fix}")

@@ -36,7 +36,7 @@ class Probe:
         self.is_low_precision = (
             self.dtype != torch.float32
             or any(weight.dtype != torch.float32 for weight in hooks.model.parameters())
-            or (device.type == "cuda" and uses_tf32())
+            or uses_tf32(hooks.model, device)
         )
         window = vars(self.config).get("sliding_window")
         prefix = self.random_ids(max(12, window if isinstance(window, int) and window <= _LONGEST_WINDOW_TRIED else 0))

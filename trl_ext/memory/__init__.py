@@ -3,11 +3,13 @@
 from trl_ext.memory.batching import Batcher
 from trl_ext.memory.device import (
     GPU_CONTEXT,
+    allocator_capped,
     is_out_of_memory,
     keep_to,
     limit_of,
     memory_in_use,
     optimizer_ratio,
+    room_on_the_host,
     total_memory,
 )
 from trl_ext.memory.estimate import plan_before_step_one

@@ -12,7 +12,7 @@ from torch import nn
 from trl_ext.core import ModelInputs, untouched
 from trl_ext.errors import ModelError
 from trl_ext.fold import Scorer, rope_depends_on_length
-from trl_ext.memory.device import is_out_of_memory, keep_to, used_and_free
+from trl_ext.memory.device import allocator_capped, is_out_of_memory, keep_to, used_and_free
 from trl_ext.memory.forward import TRIAL_ROWS, Footprint, footprints, scoring_footprint, trial_batch
 from trl_ext.memory.plan import Need
 
@@ -78,7 +78,8 @@ class Batcher:
             while rows > 1 and not self._fits(needed, rows, max(widths[start : start + rows])):
                 rows -= 1
             try:
-                result = work(slice(start, start + rows))
+                with allocator_capped(self.limit, self.model.device):
+                    result = work(slice(start, start + rows))
             except RuntimeError as error:
                 if rows == 1 or not is_out_of_memory(error):
                     raise

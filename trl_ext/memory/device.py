@@ -3,6 +3,8 @@
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -28,6 +30,8 @@ def total_memory(hardware: Hardware) -> int:
     """Return a process's share of its device's whole memory, which is the same on all ranks and at any time."""
     if hardware.device_type == "cuda" and torch.cuda.is_available():
         return torch.cuda.get_device_properties(0).total_memory
+    if hardware.device_type == "mps":
+        return torch.mps.recommended_max_memory()
     return _host_memory() // hardware.processes
 
 
@@ -45,6 +49,28 @@ def keep_to(limit: int | None, device: torch.device) -> None:
     # In bfloat16, oneDNN and torch would keep 0.6 MiB for each of 1,024 shapes. They read these at their first product.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "32")
+
+
+@contextmanager
+def allocator_capped(limit: int | None, device: torch.device) -> Iterator[None]:
+    """Keep what torch reserves on a GPU within the limit. It would cache freed blocks until the card is full."""
+    if not (limit and device.type == "cuda"):
+        yield
+        return
+    index = torch.cuda.current_device() if device.index is None else device.index
+    before, total = torch.cuda.get_per_process_memory_fraction(index), torch.cuda.mem_get_info(index)[1]
+    torch.cuda.set_per_process_memory_fraction(min(before, max(limit - GPU_CONTEXT, 0) / total), index)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, index)
+
+
+def room_on_the_host() -> int:
+    """Return the most that this process could still get, with swap. macOS adds swap as it is needed."""
+    if sys.platform == "darwin":
+        return sys.maxsize
+    return _host_memory() - psutil.Process().memory_info().rss + psutil.swap_memory().free
 
 
 def used_and_free(device: torch.device) -> tuple[int, int]:

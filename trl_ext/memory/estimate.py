@@ -10,7 +10,7 @@ from accelerate.utils.memory import clear_device_cache
 from torch import nn
 
 from trl_ext.core import Hardware, Tokenizer
-from trl_ext.errors import ModelError
+from trl_ext.errors import ModelError, warn
 from trl_ext.fold import AS_CONFIGURED, LEVELS, CheckpointLevel, Scorer, layers_in
 from trl_ext.memory.device import GPU_CONTEXT, is_out_of_memory, keep_to, limit_of, optimizer_ratio, used_and_free
 from trl_ext.memory.evaluating import EvalMemory
@@ -136,6 +136,8 @@ def plan_before_step_one(
             raise ModelError(f"Not even a few tokens fit: {error} Use LoRA, load_in_4bit or more GPUs.") from error
         if limit:
             raise ModelError(f"memory_limit can't be kept, as the model can't be traced: {error}. Unset it.") from error
+        if can_split:
+            warn(f"Each batch is a forward pass of its own, as the model's memory can't be measured: {error}.")
         return None
 
     used, free = used_and_free(args.device)  # now that a trial has loaded its libraries and touched the weights

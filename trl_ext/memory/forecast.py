@@ -101,28 +101,33 @@ class Forecast:
             return replace(like, budget=budget, capacities={})
         return estimate_memory(scorer, budget, self.workload, self.args, hardware, can_split=can_split)
 
-    def _traced(self, shape: ModelShape) -> MemoryPlan:
-        plan = self._plan(shape, self.hardware)
-        if self.hardware.device_type != "cpu":
+    def _traced(self, shape: ModelShape, hardware: Hardware) -> MemoryPlan:
+        plan = self._plan(shape, hardware)
+        if hardware.device_type != "cpu":
             return plan
         plan.activations(plan.levels[0])  # which loads libraries that a run on a CPU holds too
-        return self._plan(shape, self.hardware, like=plan)
+        return self._plan(shape, hardware, like=plan)
 
-    def fits_in(self, dtype: str) -> bool:
-        """Whether the run fits with its weights loaded in `dtype`."""
+    def fits_in(self, dtype: str, *, sharded: bool = False) -> bool:
+        """Whether the run fits with its weights loaded in `dtype`, and if it were `sharded` over its processes."""
+        hardware = replace(self.hardware, zero_stage=3) if sharded else self.hardware
         shape = replace(self.shape, dtype=getattr(torch, dtype))
-        budget = self._plan(shape, self.hardware).budget
+        budget = self._plan(shape, hardware).budget
         fixed = budget.held + budget.gradients
         # Tracing takes seconds. It is skipped where there is room for a copy of the weights for each 1,000 tokens.
         if fixed + budget.weights * (1 + self.workload.longest_sequence / 1000) < self.limit / 2:
             return True
+        if fixed > self.limit:
+            return False
         with suppress(Untraceable):
-            return _fits_with_drift(self._traced(shape))
+            return _fits_with_drift(self._traced(shape, hardware))
         return fixed < 0.8 * self.limit  # the run measures the real model before step 1
 
     def estimate(self, tflops: float | None = None) -> MemoryEstimate:
         """`tflops` is the speed of one process, for the hours."""
-        plan, device = self._traced(self.shape), self.hardware.device_type
+        if self.hardware.device_type == "mps":
+            raise Untraceable("on MPS, attention's backward pass takes more memory than a trace shows")
+        plan, device = self._traced(self.shape, self.hardware), self.hardware.device_type
         fits, tokens = plan.fits(plan.least_tokens), plan.least_tokens
         level = plan.level_for(tokens)
         if fits and plan.can_split:

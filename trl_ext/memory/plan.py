@@ -176,7 +176,7 @@ class MemoryPlan:
         what = "The longest example" if self.can_split else "A batch, which this run computes whole,"
         return f"{what} has {tokens:,} tokens. With {self.levels[-1]} it {outcome}. Fix: {'; '.join(fixes)}."
 
-    def line(self, most_tokens: int) -> str:
+    def line(self, most_tokens: int, device_type: str) -> str:
         """Describe a plan that fits."""
         first, last = self.levels[0], self.level_for(self.least_tokens)
         size = min(self.capacities[last], most_tokens)
@@ -184,6 +184,8 @@ class MemoryPlan:
         peak = max(peak, self.budget.held + self.evaluation.size)
         levels = str(first) if last == first else f"{last} for those over {self.capacities[first]:,}"
         usage = f"at most {in_units(peak)} of {in_units(self.budget.limit)}"
+        if device_type == "mps":  # whose attention takes memory by the square of a length in its backward pass
+            usage = "its peak isn't known on MPS"
         return f"Memory: micro-batches of up to {size:,} tokens, {levels}; {usage}"
 
     def to_list(self) -> list[list[int | None]]:

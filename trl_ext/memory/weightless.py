@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from trl_ext.core import Hardware, Tokenizer, transformers_class_of
+from trl_ext.core import Hardware, Tokenizer, transformers_class_of, without_weights
 from trl_ext.fold import FoldOptions, Scorer
 
 
@@ -39,7 +39,7 @@ class ModelShape:
         config = copy.deepcopy(self.config)
         vars(config).pop("quantization_config", None)
         is_eager = config._attn_implementation == "eager" or not self.kind._supports_sdpa
-        with torch.device("meta"):
+        with without_weights():
             model = self.kind._from_config(config, dtype=dtype, attn_implementation="eager" if is_eager else "sdpa")
             if self.adapter is None:
                 return model

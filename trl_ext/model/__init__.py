@@ -1,6 +1,6 @@
 """Load and check a model, fit an adapter to it, and record what was trained."""
 
-from trl_ext.model.adapters import adapter_rate, adopt_tower, fit_adapter, hidden_size_of
+from trl_ext.model.adapters import adapter_rate, adopt_tower, fit_adapter, hidden_size_of, weightless_model
 from trl_ext.model.base import (
     PUSHING_FIX,
     init_changes_base,
@@ -27,4 +27,10 @@ from trl_ext.model.saving import (
     writing_weights,
 )
 from trl_ext.model.stopping import add_stops, all_stop_ids, require_whole_stops, stop_ids_of
-from trl_ext.model.token_rows import adopt_rows, can_take_rows, expose_output_bias, teach_unlearned_tokens
+from trl_ext.model.token_rows import (
+    adopt_rows,
+    can_take_rows,
+    expose_output_bias,
+    teach_unlearned_tokens,
+    unlearned_tokens,
+)

@@ -5,14 +5,13 @@ import math
 import re
 from typing import NamedTuple
 
-import torch
 import transformers
 from peft import LoraConfig, PeftConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
-from trl_ext.core import Row, language_model_of
+from trl_ext.core import Row, language_model_of, without_weights
 from trl_ext.errors import warn
 from trl_ext.model.targets import check_targets
 
@@ -60,7 +59,7 @@ def fit_adapter(
     """
     if not hasattr(adapter, "target_modules"):  # as in prompt tuning
         return FittedAdapter(adapter, [])
-    model = model if isinstance(model, nn.Module) else _on_meta_device(model, trust_remote_code)
+    model = model if isinstance(model, nn.Module) else weightless_model(model, trust_remote_code)
     adapter = copy.copy(adapter)
     frozen = note = None
     if isinstance(adapter, LoraConfig):
@@ -169,13 +168,13 @@ def _together(pattern: str, excluded: str | list[str] | None) -> str:
     return f"{excluded}|{pattern}" if excluded else pattern
 
 
-def _on_meta_device(config: PreTrainedConfig, trust_remote_code: bool) -> nn.Module:
+def weightless_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     """Build the class that TRL will load."""
     config = copy.deepcopy(config)
     config._attn_implementation = "eager"
-    with torch.device("meta"):
+    with without_weights():
         if kind := getattr(transformers, (config.architectures or [""])[0], None):
-            return kind(config)  # `from_config` would have ZeRO-3 shard it
+            return kind(config)
         sees = AutoModelForImageTextToText.__name__ in (getattr(config, "auto_map", None) or ())
         auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
         return auto.from_config(config, trust_remote_code=trust_remote_code)

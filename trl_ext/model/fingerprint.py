@@ -117,7 +117,7 @@ class Trial:
         with untouched(model, device):
             if wrapper is None and not getattr(model, "is_quantized", False):
                 with suppress(RuntimeError, ValueError, AssertionError), _InFloat32():  # a kernel may insist on halves
-                    return Logits(logits(), "float16" if device.type == "cuda" and uses_tf32() else "float32")
+                    return Logits(logits(), "float16" if uses_tf32(model, device) else "float32")
             return Logits(logits(), "bfloat16")  # it may be finer, but we can't know what each kernel does
 
 

@@ -38,7 +38,7 @@ def load_adapter(name: str, base: str, record: ModelRecord | None, options: Row,
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys")  # an error below
-                model = PeftModel.from_pretrained(model, name, is_trainable=is_trainable)
+                model = PeftModel.from_pretrained(model, name, is_trainable=is_trainable, torch_device="cpu")
                 problem = misplaced_weights(model, name, is_trainable=is_trainable)
         except (ValueError, RuntimeError) as error:
             problem = str(error).partition("\n")[0]
@@ -73,8 +73,8 @@ def misplaced_weights(model: PeftModel, folder: str | Path, *, is_trainable: boo
     """Load the adapter's weights, and say which of them found no place, or are missing."""
     if model.active_peft_config.is_prompt_learning:  # it has one tensor, and PEFT fails without it
         return None
-    result = model.load_adapter(
-        str(folder), model.active_adapter, is_trainable=is_trainable, strict_adapter_check="ignore"
+    result = model.load_adapter(  # unless it is told, PEFT reads them onto GPU 0, on every rank
+        str(folder), model.active_adapter, is_trainable=is_trainable, strict_adapter_check="ignore", torch_device="cpu"
     )
     # PEFT stores a tied or a wrapped tensor twice, and loads one of the two.
     stored = load_peft_weights(str(folder), device="cpu") if result.unexpected_keys else {}

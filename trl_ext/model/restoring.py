@@ -53,8 +53,10 @@ def _restore_adapter(model: PeftModel, checkpoint: Path, load_as_stock: Callable
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys")
+            if len(model.peft_config) == 1 and not model.active_peft_config.is_prompt_learning:
+                return misplaced_weights(model, checkpoint, is_trainable=True)
             load_as_stock()
-        return misplaced_weights(model, checkpoint, is_trainable=True) if len(model.peft_config) == 1 else None
+        return None
     except RuntimeError as error:  # of shapes
         return " ".join(str(error).split("\n")[:2])
 

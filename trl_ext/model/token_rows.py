@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Collection
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,14 +24,8 @@ def teach_unlearned_tokens(
 
     With an `obstacle`, which says what the user can do, nothing is added.
     """
-    added = pa.array(list(getattr(tokenizer, "added_tokens_decoder", ())), pa.int32())
-
-    def added_in(column: str) -> set[int]:
-        values = (chunk.flatten() for table in tables for chunk in table[column].chunks)
-        return {id_ for ids in values for id_ in ids.filter(pc.is_in(ids, added)).unique().to_pylist()}
-
-    stuck = _unlearned(model, added_in("labels"))
-    ids = sorted({*stuck, *(added_in("input_ids").intersection(new_tokens) if new_tokens else ())})
+    stuck = unlearned_tokens(model, tokenizer, tables)
+    ids = sorted({*stuck, *(_added_in(tokenizer, tables, "input_ids").intersection(new_tokens) if new_tokens else ())})
     if not ids or (obstacle and not stuck):
         return None
     listed = ", ".join(map(repr, tokenizer.convert_ids_to_tokens(ids[:10])))
@@ -43,11 +36,17 @@ def teach_unlearned_tokens(
     return f"{fact}, so those rows of its embedding are trained too. train_unlearned_tokens=False turns that off."
 
 
+def _added_in(tokenizer: Tokenizer, tables: list[pa.Table], column: str) -> set[int]:
+    added = pa.array(list(getattr(tokenizer, "added_tokens_decoder", ())), pa.int32())
+    values = (chunk.flatten() for table in tables for chunk in table[column].chunks)
+    return {id_ for ids in values for id_ in ids.filter(pc.is_in(ids, added)).unique().to_pylist()}
+
+
 @torch.no_grad()
-def _unlearned(model: PeftModel, candidates: Collection[int]) -> list[int]:
-    """Return the tokens whose frozen output row can't be told from another row, from the mean row, or from zero."""
+def unlearned_tokens(model: PeftModel, tokenizer: Tokenizer, tables: list[pa.Table]) -> list[int]:
+    """Return the trained added tokens whose frozen output row can't be told from another row, the mean row or zero."""
     table = model.get_output_embeddings().weight
-    ids = sorted(id_ for id_ in candidates if id_ < len(table))
+    ids = sorted(id_ for id_ in _added_in(tokenizer, tables, "labels") if id_ < len(table))
     if not ids or table.requires_grad or table.is_meta:
         return []
     parts = table.split(4096)  # as a CPU would copy the whole table to float32

@@ -45,6 +45,7 @@ _SHORT_RUN_ROWS, _SHORT_RUN_RATE = 2000, 2  # fewer rows than that get a few hun
 _BATCH_ROWS, _MOST_TRAINED_TOKENS = (4, 64), 1 << 16
 _ROWS_FOR_A_SHARED_ANSWER, _USUAL_SHARED_ANSWERS = 8, 16
 _EVALUATIONS, _LOGS = 5, 40
+_FSDP2 = {"version": 2, "cpu_ram_efficient_loading": True}  # one process reads the weights, and sends each its shard
 
 
 def left_open(choices: Iterable[Choice], given: Iterable[str]) -> tuple[Choice, ...]:
@@ -218,7 +219,7 @@ def from_the_examples(
 
 
 def _precision(options: Options, forecast: Forecast) -> Choice:
-    on_gpu = forecast.hardware.device_type == "cuda"
+    on_gpu = forecast.hardware.device_type != "cpu"
     lacks_bfloat16 = (
         on_gpu and torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
     )
@@ -232,6 +233,11 @@ def _precision(options: Options, forecast: Forecast) -> Choice:
         if base == "float32" or forecast.fits_in(base):
             reason = "this CPU has instructions for bfloat16; the trained weights stay in float32"
             return Choice({"dtype": base, "bf16": True}, reason)
+    dtype = options.values.get("dtype", half if options.trains_lora else "float32")
+    may_shard = dtype in ("float32", "bfloat16", "float16") and _may_shard(options, forecast)
+    if may_shard and not forecast.fits_in(dtype) and forecast.fits_in(dtype, sharded=True):
+        reason = f"FSDP2 shards the model over {options.processes} GPUs, as a whole copy doesn't fit with {room}"
+        return Choice({"dtype": dtype, "fsdp": True, "fsdp_config": _FSDP2}, reason)
     if not options.trains_lora:
         return Choice({"dtype": "float32"}, "trained weights keep small updates only in float32")
     if "dtype" in options.given or options.bits or forecast.hardware.zero_stage:
@@ -243,6 +249,16 @@ def _precision(options: Options, forecast: Forecast) -> Choice:
     if find_spec("bitsandbytes") or "load_in_4bit" in options.given:
         return Choice({"dtype": half, "load_in_4bit": True}, f"QLoRA, as half precision doesn't fit with {room}")
     raise UsageError(f"The model doesn't fit in half precision with {room}. For QLoRA: pip install bitsandbytes")
+
+
+def _may_shard(options: Options, forecast: Forecast) -> bool:
+    """A sharded model can neither skip its vision tower on one rank, nor train single rows of its embedding."""
+    is_set = options.given & {"fsdp", "fsdp_config", "deepspeed", "parallelism_config"} or options.bits
+    is_set = is_set or options.hardware.is_sharded or "device_map" in (options.config.model_init_kwargs or {})
+    report, adapter = forecast.prepared.report, forecast.shape.adapter
+    needs_rows = adapter and (options.config.chat_template_path or getattr(adapter, "trainable_token_indices", None))
+    has_gpus = options.processes > 1 and options.hardware.device_type == "cuda"
+    return has_gpus and not (is_set or needs_rows or 0 < report.examples_with_images < report.examples)
 
 
 def _adapter(options: Options, forecast: Forecast) -> Iterator[Choice]:

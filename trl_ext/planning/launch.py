@@ -28,7 +28,7 @@ def launch_options(values: Row, gpus: int) -> list[str] | None:
     """Return those of `accelerate launch`, [] for one process without it, or None if this process is to train."""
     is_launched = "LOCAL_RANK" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ
     gpus = 0 if values.get("use_cpu") or "device_map" in str(values.get("model_init_kwargs")) else gpus
-    processes = values.get("num_processes") or max(gpus, 1)
+    processes = values.get("num_processes") or (1 if sys.platform == "win32" else max(gpus, 1))  # it has no NCCL
     if is_launched or not isinstance(processes, int) or max(processes, gpus) < 2 or processes < 1:
         return None
     if gpus and processes > gpus:
@@ -73,10 +73,12 @@ def _run_forwarding_signals(arguments: list[str], variables: dict[str, str]) -> 
 
         def forward(number: int, _: object) -> None:
             caught.append(number)
-            with suppress(ProcessLookupError):
-                os.killpg(launcher.pid, signal.SIGTERM if number == signal.SIGHUP else number)
+            if hasattr(os, "killpg"):  # on Windows, each process of the console gets a Ctrl-C itself
+                with suppress(ProcessLookupError):
+                    os.killpg(launcher.pid, signal.SIGTERM if number in hang_up else number)
 
-        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+        is_heard = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # not under nohup
+        hang_up = [signal.SIGHUP] if is_heard else []
         numbers = (
             (signal.SIGINT, signal.SIGTERM, *hang_up) if threading.current_thread() is threading.main_thread() else ()
         )

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, field, fields
 from enum import Enum
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import ParallelismConfig
+from accelerate.utils import parse_flag_from_env
 from transformers.integrations import get_available_reporting_integrations
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 
@@ -212,18 +215,19 @@ class Options:
     @cached_property
     def hardware(self) -> Hardware:
         """Return what the options ask for. Any that only a GPU has asks about one, also from a machine without."""
-        values, stage = self.values, None
-        if zero := values.get("deepspeed"):
+        values, launched = self.values, _set_by_accelerate()
+        zero = values.get("deepspeed") or launched.get("deepspeed")
+        stage = 3 if values.get("fsdp") or launched.get("fsdp") else None
+        if zero:
             zero = zero if isinstance(zero, dict) else json.loads(Path(zero).read_bytes())
             stage = zero.get("zero_optimization", {}).get("stage", 0)
-        elif values.get("fsdp"):
-            stage = 3
         is_half = bool(values.get("bf16") or values.get("fp16"))
-        asks_for_half = is_half and bool(self.given & {"bf16", "fp16"})
-        on_gpu = (torch.cuda.is_available() or asks_for_half or self.bits or stage) and not values.get("use_cpu")
-        is_mixed = is_half or bool(on_gpu and values.get("bf16") is None)
-        parallelism = parallelism_in(values.get("parallelism_config"))
-        return Hardware("cuda" if on_gpu else "cpu", self.processes, is_mixed, stage, bool(zero), **parallelism)
+        asks_for_a_gpu = (is_half and self.given & {"bf16", "fp16"}) or self.bits or (stage and not launched)
+        device = "cuda" if torch.cuda.is_available() or asks_for_a_gpu else "cpu"
+        device = "cpu" if values.get("use_cpu") else "mps" if device == "cpu" and torch.mps.is_available() else device
+        is_mixed = is_half or launched.get("is_half", False) or (device != "cpu" and values.get("bf16") is None)
+        parallelism = parallelism_in(values.get("parallelism_config") or launched.get("parallelism_config"))
+        return Hardware(device, self.processes, is_mixed, stage, bool(zero), **parallelism)
 
     def recipe(self, learning_rate: float) -> Row:
         """Return the options that repeat the run, as values that YAML can hold."""
@@ -251,6 +255,22 @@ class Options:
                 yield f"{name} has no effect, as {reason}."
         if context and config.max_length not in (None, AUTO) and context < settings.pack_length:
             yield f"max_length={config.max_length} is beyond the {context} positions that the model was made for."
+
+
+def _set_by_accelerate() -> Row:
+    """Return what the config of `accelerate launch` has put in the environment."""
+    found: Row = {}
+    if precision := os.environ.get("ACCELERATE_MIXED_PRECISION"):
+        found["is_half"] = precision != "no"
+    if parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        found["fsdp"] = True
+    if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+        stage = {"zero_optimization": {"stage": int(os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", 2))}}
+        file = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+        found["deepspeed"] = stage if file == "none" else file
+    if parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        found["parallelism_config"] = ParallelismConfig()
+    return found
 
 
 def _built(kind: type, values: Row) -> Any:

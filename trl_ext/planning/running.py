@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import torch
 import yaml
+from accelerate.utils import patch_environment
 from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from torch import nn
@@ -45,7 +46,9 @@ def train_here(request: Request, planned: Plan | None = None) -> Run:
     else:
         plan = make_plan(request, Purpose.TRAIN)
     run = Run(plan.config.output_dir)
-    with group_kept_alive(), locked(run.folder, plan.source.run.base):
+    # Without this variable, transformers would load the whole model in each process.
+    sharding = {"ACCELERATE_USE_FSDP": "true"} if plan.config.fsdp and not plan.config.fsdp_config.get("xla") else {}
+    with group_kept_alive(), locked(run.folder, plan.source.run.base), patch_environment(**sharding):
         if plan.failures:
             owner = Owner()  # on every rank
             if plan.config.should_save and getattr(plan.failures[0], "report", None):  # the guard's verdict

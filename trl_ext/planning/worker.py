@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import signal
 import sys
 import threading
 from pathlib import Path
@@ -20,7 +19,7 @@ def _end_with_the_command(folder: Path) -> None:
     """Each rank has a session of its own, so a `kill -9` on the command's process group doesn't reach it."""
     with FileLock(folder / ALIVE_FILE).acquire(poll_interval=0.2):
         (folder / REQUEST_FILE).unlink(missing_ok=True)  # it may hold a token
-        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(1)
 
 
 def main(folder: Path) -> int:

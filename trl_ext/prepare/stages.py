@@ -7,6 +7,7 @@ RawRows of ids -------------------------label------^
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -51,6 +52,7 @@ from trl_ext.prepare.tokens.examples import SCHEMA, Labelled
 from trl_ext.prepare.tokens.fitting import Fitted, fit, parted_from_its_image
 from trl_ext.prepare.tokens.from_texts import TextLabeller
 from trl_ext.prepare.tokens.images import with_image_files
+from trl_ext.prepare.tokens.over_ranks import labelled_over_ranks
 from trl_ext.prepare.tokens.pretokenized import IdLabeller
 from trl_ext.prepare.tokens.sources import count_sources
 from trl_ext.prepare.tokens.token_bytes import TokenBytes
@@ -176,9 +178,17 @@ class Pipeline:
         return by_content(self._read(RawRows(batch, 0), decodes=False), self.vision, self.settings, self.source_column)
 
     def run(
-        self, raw: RawRows, duplicates: DuplicateTracker | None = None, rendered: tuple[Texts, Counts] | None = None
+        self,
+        raw: RawRows,
+        duplicates: DuplicateTracker | None = None,
+        rendered: tuple[Texts, Counts] | None = None,
+        *,
+        over_ranks: bool = False,
     ) -> tuple[Fitted, Counts]:
-        """Take a batch through all stages. `rendered` is what `render` gave for it, if that ran ahead."""
+        """Take a batch through all stages. `rendered` is what `render` gave for it, if that ran ahead.
+
+        With `over_ranks`, all ranks must call this with the same batch.
+        """
         settings, total = self.settings, Counts()
 
         def counted(result: tuple[T, Counts]) -> T:
@@ -188,6 +198,8 @@ class Pipeline:
 
         if self.is_tokenized:
             labelled = counted(self._leave_out(counted(self._label_ids(raw))))
+        elif over_ranks:
+            labelled = counted(labelled_over_ranks(partial(self._read, raw, decodes=self._decodes), self._label))
         else:
             labelled = counted(self._label_texts(counted(rendered or self.render(raw))))
         if settings.weight_column:
@@ -211,6 +223,11 @@ class Pipeline:
             error = DataError(f"{self.split} {self.origin.name(bad.rows[0])}: {bad.problem}. {hint}")
             raise error.blaming_the_template(bad.rows[:1]) if bad.template_fix else error
         return fitted, total
+
+    def _label(self, read: ReadRows) -> tuple[Labelled, Counts]:
+        texts, rendering = self._renderer(read)
+        labelled, labelling = self._label_texts(texts)
+        return labelled, replace(rendering, columns=self._readings()) + labelling
 
     def _readings(self) -> dict[str, str]:
         """Say how each column was read, except those that loading made and reports under the user's names."""

@@ -1,11 +1,12 @@
 """Run the stages lazily over an `IterableDataset`.
 
 Every rank reads and packs the whole stream, and takes its share of each global batch. So all ranks see the same packs
-in the same order and reach the same verdict, however the stream is sharded.
+in the same order and reach the same verdict, however the stream is sharded. They divide rendering and tokenizing.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count, groupby, islice
@@ -14,7 +15,18 @@ import pyarrow as pa
 import torch
 from datasets import Features, IterableDataset
 
-from trl_ext.core import IGNORE, WEIGHTS, Batch, Row, numbered, read_batches, stream_of, table_rows
+from trl_ext.core import (
+    IGNORE,
+    WEIGHTS,
+    Batch,
+    RawRows,
+    Row,
+    failing_together,
+    numbered,
+    read_batches,
+    stream_of,
+    table_rows,
+)
 from trl_ext.errors import DataError, warn
 from trl_ext.legacy import has_digest
 from trl_ext.prepare.identity import DataDigest
@@ -33,6 +45,8 @@ _GOES_ON = "trl_ext_goes_on"
 
 
 class Stream:
+    is_read_in_lockstep = False  # by several ranks, which is only known while the trainer draws its batches
+
     def __init__(
         self,
         rows: IterableDataset,
@@ -116,8 +130,8 @@ class Stream:
             nonlocal read, has_ended
             dropped_in_a_row, duplicates = 0, DuplicateTracker(settings, self.training)
             unread: Counter[str] = Counter()
-            for rows in numbered(open_batches(unread) if open_batches else self.batches(0, unread)):
-                fitted, counts = self.pipeline.run(rows, duplicates)
+            for rows in self._in_step(numbered(open_batches(unread) if open_batches else self.batches(0, unread))):
+                fitted, counts = self.pipeline.run(rows, duplicates, over_ranks=self.is_read_in_lockstep)
                 counts += Counts(unused=dict(unread))
                 unread.clear()
                 if rows.first >= read.rows_in:  # else another source's reader has counted it
@@ -169,6 +183,15 @@ class Stream:
                 yield table
         if has_ended:
             check(scope="all")
+
+    def _in_step(self, batches: Iterator[RawRows]) -> Iterator[RawRows]:
+        """Reading may fail on one rank alone, and the others would wait for its part of the batch."""
+        while True:
+            with failing_together() if self.is_read_in_lockstep else nullcontext():
+                rows = next(batches, None)
+            if rows is None:
+                return
+            yield rows
 
     def endless_chats(self) -> Iterator[list[Row]]:
         """Yield pass after pass as one sequence, so that a step's number alone says where in it a run is."""

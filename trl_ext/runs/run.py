@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import yaml
+from accelerate import PartialState
 from huggingface_hub import ResolvedRevision, snapshot_download
 from peft import PeftModel
 from safetensors import SafetensorError
@@ -319,7 +320,8 @@ class Run(RunFolder):
         keep_4bit_weights_trainable(model)
         if record:
             record.require_match(model, self.name)
-        return model
+        is_left_on_the_host = "device_map" not in options and PartialState().device.type == "mps"  # as TRL does
+        return model.to("mps") if is_left_on_the_host else model
 
     def restore(self, model: nn.Module, load_as_stock: Callable[[], None]) -> None:
         """Put a checkpoint's weights into the model in memory, and hold that to the record."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache
 from weakref import WeakSet
@@ -20,6 +20,7 @@ from trl_ext.core import (
     Settings,
     column_names,
     failing_together,
+    is_distributed,
     plain_name,
     tokenizer_of,
 )
@@ -52,6 +53,7 @@ from trl_ext.runs import (
 from trl_ext.training.batches import sample_batches
 from trl_ext.training.collators import Collate
 from trl_ext.training.data_mode import DataMode
+from trl_ext.training.trl_seams import overridden
 
 EvalDatasets = AnyDataset | dict[str, AnyDataset] | str | None
 _SAMPLE_ROWS, _SAMPLE_ROWS_WITH_IMAGES = 256, 32
@@ -298,6 +300,12 @@ def _eval_name(name: str) -> str:
 
 def stream_in(dataset: object) -> Stream | None:
     return dataset.stream if isinstance(dataset, PreparedStream) else None
+
+
+def tokenizing_together(dataset: object) -> AbstractContextManager[None]:
+    """Let the ranks divide a stream's work in a block in which they all read equally far."""
+    stream = stream_in(dataset)
+    return overridden(stream, is_read_in_lockstep=is_distributed()) if stream else nullcontext()
 
 
 def has_weights(dataset: object) -> bool:

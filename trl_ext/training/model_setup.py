@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import pyarrow as pa
 import torch
 import trl
 from datasets import Dataset
@@ -10,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from trl_ext.config import SFTConfig
-from trl_ext.core import Hardware, Tokenizer, is_peft_model
+from trl_ext.core import Hardware, Tokenizer, failing_together, is_main_process, is_peft_model
 from trl_ext.errors import ModelError
 from trl_ext.fold import is_prompt_tuned
 from trl_ext.model import (
@@ -24,6 +25,7 @@ from trl_ext.model import (
     require_trainable,
     require_trained_weights_saved,
     teach_unlearned_tokens,
+    unlearned_tokens,
     upcast,
 )
 from trl_ext.prepare import Prepared
@@ -47,6 +49,7 @@ def complete_adapter(
     new_tokens: list[int],
     *,
     has_optimizer: bool,
+    is_sharded: bool,
 ) -> str | None:
     """Give the adapter the embedding rows that the `prepared` data needs. Return a note on that."""
     if not is_peft_model(model):
@@ -54,14 +57,30 @@ def complete_adapter(
     expose_output_bias(model)
     if prepared is None:
         return None
+    is_table = isinstance(prepared.dataset, Dataset)
+    tables = [prepared.dataset.data.table] if is_table else [table for table, _ in prepared.examples()]
+    if is_sharded:
+        if getattr(args, "train_unlearned_tokens", True):
+            _require_learned_tokens(model, tokenizer, tables)
+        return None
     obstacle = None
     if not getattr(args, "train_unlearned_tokens", True):
         obstacle = "train_unlearned_tokens is off."
     elif has_optimizer or not can_take_rows(model):
         obstacle = "Name them in the adapter's trainable_token_indices."
-    is_table = isinstance(prepared.dataset, Dataset)
-    tables = [prepared.dataset.data.table] if is_table else [table for table, _ in prepared.examples()]
     return teach_unlearned_tokens(model, tokenizer, tables, new_tokens, obstacle)
+
+
+def _require_learned_tokens(model: nn.Module, tokenizer: Tokenizer, tables: list[pa.Table]) -> None:
+    """Before it is sharded, only the main process may have the weights."""
+    with failing_together():
+        if is_main_process() and (ids := unlearned_tokens(model, tokenizer, tables)):
+            raise ModelError(
+                f"The base model never learned {', '.join(map(repr, tokenizer.convert_ids_to_tokens(ids[:10])))}, and "
+                "a sharded adapter can't train single rows of its embedding, so it might never write them. Start from "
+                "an instruct model, add lm_head to lora_modules_to_save, or train unsharded with load_in_4bit. "
+                "train_unlearned_tokens=False trains it as it is."
+            )
 
 
 def require_images_in_all_or_none(report: Report) -> None:

@@ -5,7 +5,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, wraps
 from itertools import islice
@@ -45,7 +45,7 @@ from trl_ext.core import (
 from trl_ext.errors import IncompatibleLibrary, warn
 from trl_ext.fold import FoldOptions, Scorer, SoftBatch, is_prompt_tuned, other_loss, takes_our_step
 from trl_ext.load import reading_options
-from trl_ext.memory import EvalMemory, Workload, keep_to, limit_of, plan_before_step_one
+from trl_ext.memory import EvalMemory, Workload, allocator_capped, keep_to, limit_of, plan_before_step_one
 from trl_ext.model import (
     add_stops,
     adopt_tower,
@@ -82,12 +82,14 @@ from trl_ext.training.data import (
     has_weights,
     planned_steps,
     stream_in,
+    tokenizing_together,
 )
 from trl_ext.training.data_mode import choose_data_mode
 from trl_ext.training.guards import AtTrainBegin, BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
 from trl_ext.training.joining import Joiner
 from trl_ext.training.judging import Judge, is_a_better_tie
 from trl_ext.training.loss import EvalLoss, SourceLosses, WeightedLoss, own_mean, recorded_scores
+from trl_ext.training.nodes import require_same_checkpoint, save_on_each_disk
 from trl_ext.training.pushing import PushingTrainer
 from trl_ext.training.replaying import Replayer, replay_alone
 from trl_ext.training.resuming import ResumingTrainer
@@ -122,7 +124,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             given["model"] = os.fspath(given["model"])
         config = given["args"] = as_sft_config(given.get("args"), given["model"])
         keep_to(limit_of(config), config.device)
-        self._owner = Owner()
+        self._owner, self._during_the_run = Owner(), ExitStack()
         self._reports = Reports(config, self._owner)
         self.data_reports = self._reports.by_split
         with self._reports.saving():
@@ -135,6 +137,9 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
         self._rows_of_loaders: WeakKeyDictionary[DataLoader, AnyDataset] = WeakKeyDictionary()
         self._add_callbacks()
         self._scorer = self._new_scorer()
+        if self._can_run_bare and getattr(self.model, "use_kernels", False):
+            with untouched(self.model, config.device):
+                self.model.train()  # which swaps in the Hub's kernels for this device, so that the probe tries those
         loading = {"was_given_loaded": not isinstance(given["model"], str), "can_run": self._can_run_bare}
         self._recorder = Recorder(self._scorer.model, self._tokenizer, config, self._data.vision, **loading)
         if self._can_run_bare:
@@ -156,6 +161,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             super().__init__(**constructor.with_rows(data.train_rows, data.eval_rows))
         self._hardware = Hardware.of(self.accelerator)
         hide_secrets(config)
+        save_on_each_disk(config, self._hardware)
 
         checkpoint = configured_checkpoint(config)
         model_setup.choose_default_rate(config, self.model, checkpoint)
@@ -175,9 +181,10 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             self.model,
             self._tokenizer,
             config,
-            None if self._hardware.is_sharded else prepared,
+            prepared,
             constructor.new_tokens,
             has_optimizer=self.optimizer is not None,
+            is_sharded=self._hardware.is_sharded,
         )
         self._reports.warn(*constructor.notes, note)
 
@@ -332,7 +339,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
         self, epoch_iterator: Iterator[ModelInputs], num_batches: int, device: torch.device
     ) -> tuple[list[ModelInputs], Tensor | None]:
         # A stream may fail on one rank alone, and the others would wait for it in the next collective.
-        with failing_together():
+        with failing_together(), tokenizing_together(self.train_dataset):
             drawn = list(map(self._without_filler_rows, islice(epoch_iterator, num_batches)))
         self._buffer.expect(len(drawn))
         self._batch_guard.observe(drawn, self.state.global_step + 1)
@@ -388,6 +395,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             plan = plan_before_step_one(
                 self._scorer, self._tokenizer, workload, args, self._hardware, optimizer, stored, **how
             )
+        self._during_the_run.enter_context(allocator_capped(limit_of(args), args.device))
         step = OptimizerStep(self._scorer, self.accelerator, self.compute_loss_context_manager, plan)
         self._stored_plan = step.stored_plan
         if plan and not is_ours and getattr(args, "join_batches", False):
@@ -400,7 +408,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
                 # Without a limit, a CPU's memory gives no error to catch.
                 if not self._hardware.is_sharded and (args.device.type != "cpu" or limit_of(args)):
                     step.try_the_largest(plan, has_optimizer_state=bool(optimizer and optimizer.state))
-                self.accelerator.print(plan.line(step.largest_micro_batch(plan)))
+                self.accelerator.print(plan.line(step.largest_micro_batch(plan), args.device.type))
         if self._replayer and not checkpoint:
             self._replayer.write_samples(Predictor(self._engine()))
         if self._judge.is_on:
@@ -672,9 +680,10 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             self._use_step(OptimizerStep(self._scorer, self.accelerator, around, None, most) if is_ours else None)
         self._eval_loss = eval_loss = EvalLoss()
         try:
-            output = super().evaluation_loop(
-                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
+            with tokenizing_together(self._rows_of_loaders.get(dataloader)):
+                output = super().evaluation_loop(
+                    dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+                )
         finally:
             self._eval_loss = None
             self._collate_for_our_step(self.is_in_train and bool(self._step or self._joiner))
@@ -695,11 +704,12 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
                     checkpoint = Run(self.args.output_dir).last_checkpoint()
                 elif resume_from_checkpoint:
                     checkpoint = Run(resume_from_checkpoint)
+            require_same_checkpoint(checkpoint)
             self._claim.checkpoint = checkpoint
             self._get_ready(checkpoint)
             gathering = model_setup.gathering_the_lm_head(self._bare_model) if self.is_fsdp_enabled else nullcontext()
             try:
-                with self._reports.saving(), gathering:
+                with self._reports.saving(), gathering, self._during_the_run:
                     return super().train(checkpoint.name if checkpoint else None, *args, **kwargs)
             finally:
                 self.is_in_train = False
