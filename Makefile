@@ -8,7 +8,7 @@ VOCABULARIES := dashscope llama-models mistral-common
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install quickstart test lint floors deepspeed architectures image-architectures round-trips stops templates gpu servers
+.PHONY: install quickstart test lint floors deepspeed architectures image-architectures round-trips stops templates gpu gpu-tests servers
 
 install: .venv/installed
 
@@ -49,14 +49,17 @@ stops: .venv/installed-dev
 templates: .venv/installed-dev
 	TEMPLATES="$(TEMPLATES)" $(BIN)/pytest --quiet -rs --numprocesses 2 tests/template_folder.py
 
-# The CUDA tests, then the benchmarks of optimizer steps and memory. DATA is the folder that docs/performance.md describes.
-gpu: .venv/installed-dev
+# Exactness, time and memory on one GPU, into gpu.json. It runs offline, with .venv or any PYTHON that has the dependencies.
+gpu:
+	$(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON)) -m benchmarks.gpu $(OPTIONS)
+
+# The tests of the step and of memory on a GPU, and those of ranks on two.
+gpu-tests: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU.')"
 	TEST_DEVICE=cuda $(BIN)/pytest --quiet tests/fold/test_attention.py tests/memory/test_memory.py tests/training/test_step.py \
 		tests/images/test_step.py
 	$(BIN)/python -c "import sys, torch; sys.exit(torch.cuda.device_count() < 2)" && gpus=cuda || gpus=cpu; \
 		TEST_DEVICE=$$gpus $(BIN)/pytest --quiet tests/training/test_step_on_ranks.py
-	$(BIN)/python -m benchmarks --data "$(DATA)" --only update other-updates hybrid predicted-memory memory longest-row
 
 # A tuned model in transformers serve, llama-server and Ollama, which must be on PATH. LLAMA_CPP is a checkout of llama.cpp.
 servers: .venv/installed-dev

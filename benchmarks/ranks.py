@@ -16,7 +16,10 @@ import trl_ext
 from benchmarks.common import build_trainer, chats, show, vocabularies
 from trl_ext.core import shared_prefixes
 from trl_ext.fold import deal, loads_of
+from trl_ext.prepare.tokens import engine
 from trl_ext.training import AtTrainBegin
+
+_STEPS = 200
 
 
 def _trainer(rows: object, **options: object) -> trl_ext.SFTTrainer:
@@ -40,20 +43,28 @@ def busy(data: Path, scale: float) -> None:
     examples = _trainer(_tool_chats(data)).train_dataset
     through_the_last_label = (np.flatnonzero(np.array(labels) != -100)[-1] for labels in examples["labels"])
     rows = [np.array(ids[:end]) for ids, end in zip(examples["input_ids"], through_the_last_label, strict=True)]
-    for ranks, batch in ((2, 4), (2, 16), (8, 32), (64, 256)):
-        before, after, start = [], [], time.perf_counter()
-        for seed in range(50):
-            drawn = [rows[index] for index in np.random.default_rng(seed).permutation(len(rows))[:batch]]
-            order, shared = map(np.array, shared_prefixes(drawn))
-            lengths, given = np.array([len(drawn[index]) for index in order]), order % ranks
-            before.append(loads_of(lengths, shared, given, ranks))
-            after.append(loads_of(lengths, shared, deal(lengths, shared, given, ranks), ranks))
-        seconds, loads = (time.perf_counter() - start) / 50, np.array([before, after])
-        speed_up = float(loads[0].max(1).sum() / loads[1].max(1).sum())
-        figures = {"as_drawn": _share(loads[0]), "dealt": _share(loads[1]), "speed_up": speed_up, "dealing": seconds}
-        show(f"busy, {ranks} ranks at a batch of {batch}", **figures)
+    for name, kept in (("all rows", rows), ("without the longest", sorted(rows, key=len)[:-1])):
+        for ranks, batch in ((2, 4), (2, 16), (8, 32), (64, 256)):
+            show(f"busy, {ranks} ranks at {batch}, {name}", **_dealt(kept, ranks, batch))
     loads = np.array(_on_ranks(2, "count_tokens", data)).T
-    show("busy, 2 real ranks at a batch of 16", steps=len(loads), dealt=_share(loads))
+    uneven = loads[loads.max(1).argmax()].tolist()
+    others = _share(np.delete(loads, loads.max(1).argmax(), 0))
+    show("busy, 2 real ranks at 16", steps=len(loads), dealt=_share(loads), longest_step=uneven, other_steps=others)
+
+
+def _dealt(rows: list[np.ndarray], ranks: int, batch: int) -> dict[str, float]:
+    """No rank can be less busy than the longest row makes it, which gives what is `possible`."""
+    before, after, least, start = [], [], 0.0, time.perf_counter()
+    for seed in range(_STEPS):
+        drawn = [rows[index] for index in np.random.default_rng(seed).permutation(len(rows))[:batch]]
+        order, shared = map(np.array, shared_prefixes(drawn))
+        lengths, given = np.array([len(drawn[index]) for index in order]), order % ranks
+        before.append(loads_of(lengths, shared, given, ranks))
+        after.append(loads_of(lengths, shared, deal(lengths, shared, given, ranks), ranks))
+        least += max(lengths.max(), after[-1].mean())
+    seconds, (drawn, dealt) = (time.perf_counter() - start) / _STEPS, np.array([before, after])
+    shares = {"as_drawn": _share(drawn), "dealt": _share(dealt), "possible": float(dealt.mean(1).sum() / least)}
+    return shares | {"speed_up": float(drawn.max(1).sum() / dealt.max(1).sum()), "seconds_to_deal": seconds}
 
 
 def stream(data: Path, scale: float) -> None:
@@ -79,16 +90,19 @@ def count_tokens(data: Path) -> list[int]:
     def count(_: object, inputs: tuple) -> None:
         tokens[trainer.state.global_step] = tokens.get(trainer.state.global_step, 0) + inputs[0].numel()
 
-    trainer.add_callback(AtTrainBegin(lambda: trainer.model.get_input_embeddings().register_forward_pre_hook(count)))
+    embedding = trainer.model.get_input_embeddings()
+    trainer.callback_handler.callbacks.append(AtTrainBegin(lambda: embedding.register_forward_pre_hook(count)))
     trainer.train()
     return list(tokens.values())
 
 
 def time_a_stream(data: Path) -> float:
     """Return the CPU seconds in which this rank draws its batches of 20,000 chats."""
-    rows = list(chats(data, 21_000))
+    rows = list(chats(data, 22_000))
+    engine.CHARACTERS_TO_REPAY_LOADING = 0  # as in a long run, which has loaded the fast tokenizer
     trainer = _trainer(IterableDataset.from_generator(lambda: iter(rows)), max_steps=1)
-    batches, start = iter(trainer.get_train_dataloader()), time.process_time()
+    trainer.get_batch_samples(batches := iter(trainer.get_train_dataloader()), 1, trainer.args.device)
+    start = time.process_time()
     for _ in range(0, 20_000, 5 * trainer.args.train_batch_size * trainer.args.world_size):
         trainer.get_batch_samples(batches, 5, trainer.args.device)
     return time.process_time() - start

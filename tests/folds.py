@@ -25,7 +25,7 @@ SGD = {
     "logging_steps": 1,
     "lr_scheduler_type": "constant",
 }
-ON_GPU = os.environ.get("TEST_DEVICE") == "cuda"  # as `make gpu` sets it
+ON_GPU = os.environ.get("TEST_DEVICE") == "cuda"  # as `make gpu-tests` sets it
 NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 
 

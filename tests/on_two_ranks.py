@@ -9,6 +9,8 @@ import sys
 import time
 import warnings
 from contextlib import suppress
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,13 +19,16 @@ import folds
 import torch
 import weights
 from datasets import IterableDataset
-from helpers import numbered_chats
+from helpers import dataset, numbered_chats
 from recording import Recording, sharded_stream, token_rows
 from transformers import TrainerCallback
 from vocabularies import chatml_tokenizer, tiny_model
 
 from trl_ext import SFTTrainer
+from trl_ext.core import Settings, main_first
 from trl_ext.errors import Interrupted
+from trl_ext.prepare import Preparation
+from trl_ext.render import Renderer
 
 RANK = int(os.environ.get("RANK", 0))
 MASKED = {"input_ids": [5, 6], "labels": [-100, -100]}
@@ -164,7 +169,36 @@ def breaks_on_rank_one():
     yield from token_rows(1500)
 
 
+def slow_to_prepare():
+    """Rank 0 takes longer than a collective may wait."""
+
+    def text(row):
+        time.sleep(2 * (RANK == 0))
+        return row["text"]
+
+    torch.distributed.barrier()
+    limit = partial(torch.distributed.distributed_c10d._set_pg_timeout, group=torch.distributed.group.WORLD)
+    preparation = Preparation(dataset([{"text": "a b"}] * 3), chatml_tokenizer(), Settings(), "train", text)
+    limit(timedelta(seconds=4))
+    try:
+        return len(main_first(preparation.run).dataset)
+    finally:
+        limit(timedelta(minutes=30))
+
+
+def rendered_of_a_stream():
+    """Return what this rank trains on, and how many rows it has rendered for that."""
+    rows, counted = numbered_chats(40), []
+    trainer = Recording(sharded_stream(rows), max_steps=2)
+    render = Renderer.__call__
+    with patch.object(Renderer, "__call__", lambda self, read: counted.append(len(read.rows)) or render(self, read)):
+        trainer.train()
+    return {"seen": trainer.seen, "rendered": counted, "rows": trainer.data_reports["train"].rows_in}
+
+
 SCENARIOS = {
+    "stream of chats": rendered_of_a_stream,
+    "slow to prepare": slow_to_prepare,
     "order": lambda: train(token_rows(38), num_train_epochs=1, **ORDERED),
     "order with workers": lambda: train(token_rows(38), num_train_epochs=1, dataloader_num_workers=2, **ORDERED),
     "uneven stream": lambda: train(

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import numbered_chats, python, two_ranks, write_jsonl
+from helpers import ROOT, numbered_chats, python, two_ranks, write_jsonl
 from vocabularies import chatml_tokenizer, tiny_model
 
 from trl_ext.cli import main
@@ -87,3 +87,20 @@ def test_a_run_that_is_stopped_in_an_evaluation_resumes_to_the_unbroken_log(stag
     write_config(stage)
     Path("stopped.py").write_text(STOPPED)
     python(*two_ranks(), "stopped.py", DS_ACCELERATOR="cpu")
+
+
+@pytest.mark.parametrize("by_recipe", [True, False])
+def test_under_zero_3_the_two_argument_form_has_a_memory_plan(by_recipe, model_folder):
+    write_config(3)
+    train = ["-m", "trl_ext", "train", model_folder, write_jsonl("data.jsonl", numbered_chats(24)), "--max_steps", "2"]
+    recipe = [
+        *(word for word in two_ranks() if word != "--multi_gpu"),
+        "--config_file",
+        ROOT / "recipes/accelerate/zero3.yaml",
+    ]
+    command = [*recipe, *train] if by_recipe else [*two_ranks(), *train, "--deepspeed", "zero.json"]
+    done = python(
+        *command, "--output_dir", "zero", "--replay_fraction", "0", "--optim", "adamw_torch", DS_ACCELERATOR="cpu"
+    )
+    assert "Memory: micro-batches of up to" in done.stdout and "can't be measured" not in done.stderr
+    assert list(Path("zero").glob("checkpoint-2/global_step2/*zero_pp_rank_1_*")) and main(["export", "zero"]) == 0

@@ -1,14 +1,20 @@
-"""`trl-ext` under `accelerate launch`, with FSDP on CPU ranks. accelerate only sets that up for GPUs.
+"""Run by `accelerate launch`: each argument is a command line of `trl-ext`, with FSDP on CPU ranks.
 
-With AS_ON_GPUS, the plan is made for GPUs with that many bytes too few for a whole copy of the model.
+accelerate only sets that up for GPUs. With TOO_LARGE, the plan is told that only a sharded model fits. With STOP_AT,
+rank 1 gets a SIGTERM at that step of the last command.
 """
 
+import os
+import signal
 import sys
 
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
 from trl_ext.cli import main
+from trl_ext.memory import Forecast
+from trl_ext.planning import choices
+from trl_ext.planning.progress import Progress
 
 start = AcceleratorState.__init__
 
@@ -22,6 +28,15 @@ def start_with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
             fsdp_plugin.set_mixed_precision(self.mixed_precision)
 
 
+def stop(self, args, state, *_, **__):
+    if args.process_index == 1 and str(state.global_step + 1) == os.environ.get("STOP_AT"):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 if __name__ == "__main__":
     AcceleratorState.__init__ = start_with_fsdp
-    sys.exit(main(sys.argv[1:]))
+    if os.environ.get("TOO_LARGE"):
+        choices._may_shard, Forecast.fits_in = lambda *_: True, lambda *_, sharded=False: sharded
+    statuses = [main(command.split()) for command in sys.argv[1:-1]]
+    Progress.on_step_begin = stop
+    print("Statuses:", *statuses, main(sys.argv[-1].split()), flush=True)

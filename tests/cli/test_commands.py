@@ -1,8 +1,11 @@
 """What `train`, `check` and `evaluate` say and leave behind."""
 
 import json
+import os
 import re
 import shlex
+import signal
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,9 +15,10 @@ from helpers import HOSTILE, ROOT, Page, call, chat, numbered_chats, say, write_
 from safetensors.torch import load_file
 from vocabularies import template
 
+import trl_ext
 from trl_ext import SFTTrainer
 from trl_ext.cli import main
-from trl_ext.planning.launch import launch_options
+from trl_ext.planning.launch import _run_forwarding_signals, launch_options
 
 LORA = {"use_peft": True, "lora_target_modules": "all-linear", "learning_rate": 2e-2}
 
@@ -279,3 +283,19 @@ def test_a_columns_name_cant_forge_a_line_of_the_output(run):
     for row in ({"x\ntrain: passes": "A"}, {"text": "", "x\ntrain: passes": "A"}):
         status, out, err = run("check", dataset_name=write_jsonl("a.jsonl", [row]), assistant_only_loss=False)
         assert status == 1 and "\ntrain: passes" not in out + err
+
+
+def test_the_launcher_needs_nothing_that_windows_lacks(monkeypatch):
+    monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
+    monkeypatch.delattr(signal, "SIGHUP")
+    monkeypatch.delattr(os, "killpg")
+    assert _run_forwarding_signals(["-c", "raise SystemExit(3)"], {}) == (3, [])
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert launch_options({}, 2) == []
+
+
+def test_a_mac_is_planned_as_a_gpu_and_promised_no_memory_figure(model_folder, monkeypatch):
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 16 << 30)
+    out = str(trl_ext.plan(model_folder, [chat("Q", "A")]))
+    assert "--dtype bfloat16" in out and "on MPS" in out and "Memory, predicted" not in out

@@ -195,3 +195,13 @@ def test_both_ranks_leave_an_evaluation_and_the_checkpoint_waits_for_the_slower(
 
 def test_the_main_process_alone_may_save(seen):
     assert seen("saved by the main process") == [True, True]
+
+
+def test_a_preparation_may_outlast_the_timeout_of_collectives(seen):
+    assert seen("slow to prepare") == [3, 3]
+
+
+def test_each_rank_renders_its_part_of_a_stream_and_all_train_on_the_whole(seen):
+    found = seen("stream of chats")
+    assert [(set(each["rendered"]), each["rows"]) for each in found] == [({20}, 40)] * 2
+    assert found[0]["seen"] != found[1]["seen"]

@@ -24,7 +24,9 @@ def run(arguments: list[str]) -> int:
         request, asked = parse("check", arguments)
         rows = _row_numbers(asked.rows) if asked.rows else None
         plan = make_plan(request, Purpose.CHECK, rows)
-        has_estimate = "train" in plan.splits and plan.config.memory_limit
+        has_estimate = (
+            "train" in plan.splits and plan.config.memory_limit and plan.options.hardware.device_type != "mps"
+        )
         memory = plan.estimate_memory(asked.tflops) if has_estimate else None
     reports = plan.reports
     shown = {sample.row for report in reports.values() for sample in report.samples}

@@ -1,5 +1,6 @@
 """Keep processes in step: what fails on one rank fails on all, so none is left waiting."""
 
+import atexit
 import gc
 import pickle
 import threading
@@ -89,13 +90,15 @@ def failing_together() -> Iterator[None]:
 
 @contextmanager
 def group_kept_alive() -> Iterator[None]:
-    """Keep the process group alive until any DDP model created in the block is gone.
+    """Keep the process group alive until any DDP model created in the block is gone, and destroy it only at exit.
 
-    If DDP drops the last reference to a Gloo group, it holds the GIL while it waits for a thread that needs the GIL.
+    A script may train again, and a group can't be made twice from one rendezvous. If DDP drops the last reference to
+    a Gloo group, it holds the GIL while it waits for a thread that needs the GIL.
     """
     group = torch.distributed.group.WORLD if is_distributed() else None
     yield
     if group:
+        atexit.register(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())
         gc.collect()  # a trainer is part of cycles, and a thread that outlives the interpreter aborts the process
     del group
 

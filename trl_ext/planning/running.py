@@ -196,7 +196,7 @@ class _Training(TrainerCallback):
             show_verdict(trainer, self.plan, self.run, findings, drift, self._setup_lines())
         if self.config.should_save:
             self.run.mark_as_unfinished(False)
-        trainer.end()
+        from_every_rank(None)  # so that no rank returns a run that the first is still writing
 
     def _setup_lines(self) -> list[str]:
         args, model, mixed = self.config, self.trainer.model, self.trainer.accelerator.mixed_precision
