@@ -234,6 +234,9 @@ def test_a_bad_row_stops_it_before_any_answer_or_is_left_unanswered(classifier, 
         trl_ext.predict(classifier, data, "out.csv")
     with pytest.raises(DataError, match="row 0: its 3,0.. tokens leave no room"):
         trl_ext.predict(classifier, [{"text": "x" * 3000}])
+    Path("noted.csv").write_text("id,text,,\n1,dog,,a note\n")
+    with pytest.raises(DataError, match="noted.csv:2: .* No row can be read"):
+        trl_ext.predict(classifier, "noted.csv")
     assert not seen and not list(Path().glob("out*"))
     with pytest.warns(DataWarning, match="2 of 4 rows are malformed"):
         found = trl_ext.predict(classifier, data, on_bad_rows="drop")

@@ -22,7 +22,7 @@ from trl_ext.core import (
     digest,
     tokenizer_of,
 )
-from trl_ext.errors import UsageError, require_choice, require_positive, usage_errors
+from trl_ext.errors import Interrupted, UsageError, require_choice, require_positive, usage_errors, warn
 from trl_ext.evaluation.evaluator import settings_of_run
 from trl_ext.evaluation.journal import Journal, Predict, PredictedRows, Spool
 from trl_ext.evaluation.served import server_predictions
@@ -113,7 +113,12 @@ def predict(
             source = _weights_of(run)
             answer = partial(_own_predictions, _answerer(run, renderer, task, vision, limit, trust), room)
         journal = stack.enter_context(closing(Journal(path, digest([source, room, task.branches]))))
-        journal.fill(prompts, answer)
+        try:
+            journal.fill(prompts, answer)
+        except (KeyboardInterrupt, Interrupted):
+            if path:
+                warn(f"The predictions so far are in {journal.path}. The same command continues from there.")
+            raise
 
         table = PredictedRows(cells, prompts, journal, task)
         table.warn_of_gaps(room)

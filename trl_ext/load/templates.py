@@ -77,7 +77,7 @@ class Templates:
         filled = {name: _filled(text, row, features) for name, text in self.texts.items()}
         for name in ("prompt", "answer"):
             if not filled[name]:
-                columns = from_data(str(list(row)[:50]))
+                columns = from_data(str([column for column in row if not column.startswith("trl_ext_")][:50]))
                 raise BadRow(f"its {name} {getattr(self, name)!r} is blank; the row has the columns {columns}")
         messages = [{"role": "user", "content": filled["prompt"]}, {"role": "assistant", "content": filled["answer"]}]
         if filled.get("reasoning"):

@@ -136,11 +136,14 @@ class UnansweredReader:
 
     def _first_row(self, data: object, names: ColumnNames) -> Row:
         with closing(self._inputs(data, names, None, lambda note: None)) as inputs:
-            rows = (row for _, records in inputs for _, row, _ in _records(records))
+            rows = ((f"{place}{line}", row) for place, records in inputs for line, row, _ in _records(records))
             first = next(rows, None)
             if first is None:
                 raise DataError(f"{data if isinstance(data, str | os.PathLike) else 'The data'} has no rows.")
-            return next((row for row in chain([first], rows) if not isinstance(row, BadRow)), {})
+            found = next((row for _, row in chain([first], rows) if not isinstance(row, BadRow)), None)
+        if found is None:
+            raise DataError(f"{first[0]}: {first[1]}. No row can be read.")
+        return found
 
     def _inputs(
         self, data: object, names: ColumnNames, intake: Intake | None, tell: Callable[[str], None]

@@ -1,7 +1,7 @@
 """Tell what kind of answers a run has, and judge a model's answers by that. All of it works on text."""
 
 from trl_ext.metrics.answer import Answer
-from trl_ext.metrics.faults import Fault, faults_among
+from trl_ext.metrics.faults import Fault, faults_among, likely_typos
 from trl_ext.metrics.figure import Figure, difference
 from trl_ext.metrics.forms import is_json
 from trl_ext.metrics.option import Metric, MetricOption, name_of, require_metric

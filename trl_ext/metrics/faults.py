@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from difflib import get_close_matches
 from typing import NamedTuple
 
 from trl_ext.metrics.forms import class_key, json_value, unfenced
@@ -13,6 +14,17 @@ _RARE = 1 / 4  # as often as the usual spelling. Two that are both common may be
 class Fault(NamedTuple):
     answer: str
     problem: str
+
+
+def likely_typos(classes: Counts) -> Iterator[tuple[str, str]]:
+    """Yield each class that comes once and is spelled nearly as a common one. It may be meant, as Iceland is.
+
+    >>> list(likely_typos({"timetable": 14, "billing": 9, "timetabel": 1, "pets": 1}))
+    [('timetabel', 'timetable')]
+    """
+    common = [name for name, count in classes.items() if count * _RARE >= 1]
+    for name in (name for name, count in classes.items() if count == 1):
+        yield from ((name, near) for near in get_close_matches(name, common, 1, 0.85))
 
 
 def faults_among(answers: Counts, kind: Kind) -> Iterator[Fault]:

@@ -19,7 +19,7 @@ from trl_ext.core import AnyDataset, ProcessingClass, Row, require_unused, token
 from trl_ext.errors import Refusal, UsageError, usage_errors
 from trl_ext.load import loadings_of, marked
 from trl_ext.memory import Forecast, MemoryEstimate, ModelShape, Workload
-from trl_ext.metrics import Metric, Task, leading_figure
+from trl_ext.metrics import Metric, Task, leading_figure, likely_typos
 from trl_ext.model import fit_adapter
 from trl_ext.planning.choices import choice_lines
 from trl_ext.planning.options import Choice, Options, Request
@@ -74,6 +74,8 @@ class Plan:
             counts[_CLASSES_LISTED:-_CLASSES_LISTED] = [f"{more:,} more"]
         if counts:
             yield f"  {', '.join(counts)}"
+        for name, near in likely_typos(task.classes):
+            yield f"  Only one row has {one_line(name)!r}. If it means {one_line(near)!r}, correct it."
 
     def holds_out(self, split: str) -> bool:
         """Whether the plan has this evaluation split, and none of its rows is known to be trained."""

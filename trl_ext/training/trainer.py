@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, wraps
@@ -15,27 +15,21 @@ from weakref import WeakKeyDictionary
 
 import torch
 import trl
-from accelerate.data_loader import DataLoaderShard
-from datasets import Dataset
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils import ModelOutput
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from trl_ext.answering import Engine, RowLosses
 from trl_ext.core import (
-    IMAGES,
-    SOURCES,
     WEIGHTS,
     AnyDataset,
     Hardware,
     ModelInputs,
-    ProcessingClass,
     Row,
-    acting_alone,
     chat_template_of,
     failing_together,
     is_peft_model,
@@ -43,18 +37,15 @@ from trl_ext.core import (
     untouched,
 )
 from trl_ext.errors import IncompatibleLibrary, warn
-from trl_ext.fold import FoldOptions, Scorer, SoftBatch, is_prompt_tuned, other_loss, takes_our_step
-from trl_ext.load import reading_options
+from trl_ext.fold import FoldOptions, Scorer, SoftBatch, is_prompt_tuned, takes_our_step
 from trl_ext.memory import EvalMemory, Workload, allocator_capped, keep_to, limit_of, plan_before_step_one
 from trl_ext.model import (
     add_stops,
     adopt_tower,
     can_take_rows,
     keep_4bit_weights_trainable,
-    require_finite,
     require_whole_stops,
     stop_ids_of,
-    writing_weights,
 )
 from trl_ext.prepare import Prepared
 from trl_ext.replay import Predictor, ReplayPlan, replay_obstacle
@@ -65,15 +56,13 @@ from trl_ext.runs import (
     Run,
     changes_since,
     configured_checkpoint,
-    data_seed,
     hide_secrets,
     locked,
     match_token_rows,
     require_same_batches,
-    run_state,
 )
 from trl_ext.training import batches, model_setup
-from trl_ext.training.collators import Collate, WithImages, WithTokenColumns, collator_for, marker_collator
+from trl_ext.training.collators import WithImages, marker_collator
 from trl_ext.training.data import (
     EvalDatasets,
     Reports,
@@ -85,36 +74,27 @@ from trl_ext.training.data import (
     tokenizing_together,
 )
 from trl_ext.training.data_mode import choose_data_mode
+from trl_ext.training.feeding import FeedingTrainer
 from trl_ext.training.guards import AtTrainBegin, BatchGuard, ChangeGuard, FolderClaim, SaveCheck, StepGuard
 from trl_ext.training.joining import Joiner
 from trl_ext.training.judging import Judge, is_a_better_tie
 from trl_ext.training.loss import EvalLoss, SourceLosses, WeightedLoss, own_mean, recorded_scores
 from trl_ext.training.nodes import require_same_checkpoint, save_on_each_disk
-from trl_ext.training.pushing import PushingTrainer
 from trl_ext.training.replaying import Replayer, replay_alone
-from trl_ext.training.resuming import ResumingTrainer
+from trl_ext.training.saving import SavingTrainer
 from trl_ext.training.step import BatchBuffer, OptimizerStep, stored_capacities, syncing_at_the_last
 from trl_ext.training.trl_seams import TrlConstructor, as_sft_config, check_seams, overridden
 
 _LOSS_ONLY = "Scoring"  # the description of an evaluation that generates no answers
 
 
-class SFTTrainer(ResumingTrainer, PushingTrainer):
+class SFTTrainer(SavingTrainer, FeedingTrainer):
     """`trl.SFTTrainer` with the same arguments. `data_reports` maps each split's name to its report."""
 
-    data_collator: Collate
-    train_dataset: AnyDataset
-    eval_dataset: EvalDatasets
-    _signature_columns: list[str]
-    model_accepts_loss_kwargs: bool
-    model_wrapped: nn.Module
-    _batches_take_chats = False
     _flops_of_a_token: int | None = None
-    _replayer: Replayer | None = None  # from the start of a run that has samples
     _planned: tuple[ModelSource, dict[Hashable, Prepared]] | None = None  # what a plan has loaded and prepared
     _last_engine: Engine | None = None
     _joiner: Joiner | None = None  # during a run that takes TRL's step with `join_batches`
-    _stored_plan: Callable[[], Row] | None = None
 
     @wraps(trl.SFTTrainer.__init__, assigned=())  # type: ignore[misc]  # for its signature
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -205,133 +185,11 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
         for callback in (self._buffer, *guards):
             self.add_callback(callback)
 
-    def _overridden_methods(self, *names: str) -> list[str]:
-        """Return those of the methods that a subclass or the instance has replaced."""
-        others = [vars(kind) for kind in type(self).__mro__ if kind not in SFTTrainer.__mro__]
-        return [name for name in names if any(name in own for own in [vars(self), *others])]
-
-    @property
-    def _bare_model(self) -> nn.Module:
-        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-
-    @property
-    def _wrapper(self) -> nn.Module | None:
-        """Return what must be called in place of a sharded model."""
-        return self.model_wrapped if self._hardware.is_sharded else None
-
-    @property
-    def _can_run_bare(self) -> bool:
-        """A sharded model only runs once it is wrapped, and one for `bf16_full_eval` is moved later."""
-        return not self._hardware.is_sharded and self.model.device.type == self.args.device.type
-
     @property
     def _must_isolate(self) -> bool:
         """Whether a pack's sequences must be kept apart. What a custom collator lets them see is its maker's choice."""
         is_checked = getattr(self.args, "check_packing_isolation", True)
         return is_checked and isinstance(self.data_collator, DataCollatorForLanguageModeling)
-
-    # The data
-
-    @property
-    def _splits(self) -> dict[str, AnyDataset]:
-        return {"train": self.train_dataset, **eval_splits(self.eval_dataset)}
-
-    def _prepare_dataset(
-        self,
-        dataset: AnyDataset,
-        processing_class: ProcessingClass,
-        args: trl.SFTConfig,
-        packing: bool,
-        formatting_func: Callable[[Row], str] | None,
-        dataset_name: str,
-    ) -> AnyDataset:
-        # A subclass with its own list of columns drops the others later.
-        has_own_list = bool(self._overridden_methods("_set_signature_columns_if_needed"))
-        keeps_columns = has_own_list or not args.remove_unused_columns
-        return self._data.prepare(dataset, dataset_name, processing_class, formatting_func, keeps_columns=keeps_columns)
-
-    def _adapt_collation(self, dataset: AnyDataset) -> None:
-        """Let the columns that our collators read reach them. The user may have replaced the collator since."""
-        self.data_collator = collator_for(dataset, self.data_collator, self._data.vision)
-        if (further := getattr(self.data_collator, "further_columns", ())) or self._signature_columns:
-            self._set_signature_columns_if_needed()
-            columns = [name for name in self._signature_columns if name not in (WEIGHTS, SOURCES, IMAGES)]
-            self._signature_columns = list(dict.fromkeys([*columns, *further]))
-        if has_weights(dataset):
-            self._require_weights_usable()
-
-    def _require_weights_usable(self) -> None:
-        obstacles = {
-            "a custom collator": not isinstance(self.data_collator, WithTokenColumns),
-            "compute_loss_func": self.compute_loss_func,
-            "prompt tuning": is_prompt_tuned(self.model),
-            "sequence parallelism": self._hardware.is_sequence_parallel,
-        }
-        if found := other_loss(self.args) or next((name for name, is_there in obstacles.items() if is_there), None):
-            raise ValueError(f"The data has loss weights, which {found} would ignore. Remove one or the other.")
-
-    def _check_collation(self, splits: dict[str, AnyDataset]) -> None:
-        for name, dataset in splits.items():
-            self._adapt_collation(dataset)
-            if self._data.mode.labels_come_late and isinstance(dataset, Dataset):
-                self._data.check_collated(name, self._remove_unused_columns(dataset), self.data_collator)
-            elif self._data.mode.labels_come_late:
-                self._data.check_collated(name, dataset, self._get_collator_with_removed_columns(self.data_collator))
-
-    def _get_train_sampler(self, train_dataset: AnyDataset | None = None) -> Sampler | None:
-        rows = self.train_dataset if train_dataset is None else train_dataset
-        stock = super()._get_train_sampler(batches.by_token_counts(rows, self.args, self.processing_class))
-        return batches.train_sampler(stock, rows, self._data.settings, data_seed(self.args), lambda: self.state.epoch)
-
-    def _get_eval_sampler(self, eval_dataset: AnyDataset) -> Sampler | None:
-        return super()._get_eval_sampler(batches.by_token_counts(eval_dataset, self.args, self.processing_class))
-
-    def _get_dataloader(
-        self,
-        dataset: AnyDataset,
-        description: str,
-        batch_size: int,
-        sampler_fn: Callable[[AnyDataset], Sampler] | None = None,
-        is_training: bool = False,
-        **kwargs: Any,
-    ) -> DataLoader:
-        loader = self._loader_of(dataset, description, batch_size, sampler_fn, is_training, **kwargs)
-        self._rows_of_loaders[loader] = dataset
-        sees_batches = self._overridden_methods("training_step", "get_batch_samples", "_get_num_items_in_batch")
-        if is_training and self.is_in_train and isinstance(loader, DataLoaderShard) and not sees_batches:
-            loader.device = None  # our step lays the batches out on the host, and TRL's moves them itself
-        return loader
-
-    def _loader_of(
-        self,
-        dataset: AnyDataset,
-        description: str,
-        batch_size: int,
-        sampler_fn: Callable[[AnyDataset], Sampler] | None,
-        is_training: bool,
-        **kwargs: Any,
-    ) -> DataLoader:
-        self._adapt_collation(dataset)
-        if stream := stream_in(dataset):
-            collate = self._get_collator_with_removed_columns(self.data_collator)
-            self.accelerator.dataloader_config.dispatch_batches = False
-            by_chat = is_training and not self._data.mode.collator
-            self._batches_take_chats |= by_chat
-            return self.accelerator.prepare(
-                batches.stream_loader(stream, collate, batch_size, self.args, is_training=is_training, by_chat=by_chat)
-            )
-        rows, sampler, prepared = dataset, None, self._data.prepared_as(dataset)
-        if is_training and sampler_fn and prepared and prepared.chats is not None:
-            chats = batches.Chats(self._remove_unused_columns(dataset, description), prepared.chats)
-            if (sampler := chats.sampler(dataset, sampler_fn)) is not None:
-                rows, self._batches_take_chats = chats, True
-        if sampler is None and sampler_fn and not isinstance(dataset, torch.utils.data.IterableDataset):
-            sampler = sampler_fn(dataset)
-        # Every held-out row counts.
-        with overridden(self.args, dataloader_drop_last=is_training and self.args.dataloader_drop_last):
-            loader = super()._get_dataloader(rows, description, batch_size, lambda _: sampler, is_training, **kwargs)
-            real_rows = batches.real_rows_in_last_batch(rows if sampler is None else sampler, batch_size, self.args)
-        return batches.adapt_loader(loader, real_rows, has_chats=rows is not dataset)
 
     # The step
 
@@ -694,7 +552,7 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
             output.metrics.update(self._task_metrics(dataloader, metric_key_prefix))
         return output
 
-    # Starting, resuming and saving
+    # Starting and resuming
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         with locked(Path(self.args.output_dir), self._bare_model.config.name_or_path):
@@ -748,19 +606,6 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
         with overridden(self.args, warmup_steps=0):
             return super().create_scheduler(num_training_steps, optimizer)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        load_as_stock = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
-        self._restore(Run(resume_from_checkpoint), load_as_stock)
-
-    def _load_best_model(self) -> None:
-        self._restore(Run(self.state.best_model_checkpoint), super()._load_best_model)
-
-    def _restore(self, checkpoint: Run, load_as_stock: Callable[[], None]) -> None:
-        if self._hardware.is_sharded:  # whose checkpoints have the model's own names
-            return load_as_stock()
-        with failing_together():
-            checkpoint.restore(self._bare_model, load_as_stock)
-
     def _match_checkpoint(self, checkpoint: Run) -> None:
         """Prepare again what the checkpoint's options change, and check that the run is the same."""
         data = self._data
@@ -787,42 +632,3 @@ class SFTTrainer(ResumingTrainer, PushingTrainer):
                 adopt_tower(self.model, checkpoint.adapter_config)
             if self._chooses_token_rows:
                 match_token_rows(self.model, checkpoint)
-
-    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
-        require_finite(self.model, f"At step {self.state.global_step}")
-        self._reports.save()
-        with writing_weights(Path(self._get_output_dir(trial))):
-            super()._save_checkpoint(model, trial)
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        run, model = Run(output_dir or self.args.output_dir), self._bare_model
-        is_checkpoint = bool(_internal_call and output_dir)
-        is_in_own_folder = run.step is not None and self._owner.owns(run.home.folder)  # as a callback may save
-        home = Run(run.folder.parent) if is_checkpoint or is_in_own_folder else run
-        is_main_alone = not (is_checkpoint or self._hardware.is_sharded)  # scripts often save on the main process only
-        if is_main_alone and not self.args.should_save:
-            return
-        with acting_alone() if is_main_alone else nullcontext(), locked(home.folder, model.config.name_or_path):
-            if not is_checkpoint:
-                require_finite(model, "When saving")
-                self._owner.claim(home.folder, model)
-                if is_in_own_folder and self.args.should_save and not self._loop.is_forced:
-                    run.mark_as_timed(False)
-            is_wrapped = self._wrapper is None or self.state.global_step > 0
-            can_run = is_wrapped and not self._hardware.is_sequence_parallel
-            with self._recorder.saving(model, run, home, wrapper=self._wrapper, can_run=can_run):
-                if self.args.should_save:
-                    rows, report = self.train_dataset, self.data_reports["train"]
-                    state = run_state(self._data.identity(rows), stream_in(rows), model, self.args, report)
-                    state["readings"] = reading_options(self._data.train_rows)
-                    state["prompt_form"] = self._judge.stored_prompt_form
-                    state["memory_plan"] = self._stored_plan and self._stored_plan()
-                    state["task"] = self._judge.stored_task(is_urgent=bool(self.signals.agreed))
-                    if self._row_losses:
-                        run.write_row_losses(self._row_losses)
-                    held_out = self._data.held_out(is_urgent=bool(self.signals.agreed))
-                    run.write_state(state, held_out, self._replayer.stored if self._replayer else None)
-                super().save_model(str(run.folder), _internal_call=True)
-        self._reports.save()
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
