@@ -69,7 +69,11 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
             "default": "error",
             "help": "drop leaves such a row unanswered.",
         },
-        "--encoding": {"metavar": "NAME", "help": "The encoding of text files, if not guessed rightly."},
+        "--dataset_encoding": {
+            "dest": "encoding",
+            "metavar": "NAME",
+            "help": "The encoding of text files, if not guessed rightly.",
+        },
         "--image_folder": {"metavar": "FOLDER", "help": "Where images' paths start, if not at the file."},
         "--memory_limit": {"metavar": "SIZE", "help": "What the process may use, such as 8GiB."},
         "--server": {"metavar": "URL", "help": "Ask this OpenAI-compatible server. TRL_EXT_SERVER_KEY has its key."},
