@@ -22,6 +22,7 @@ from benchmarks import (
     preparation,
     ranks,
     recipes,
+    simulated,
     update,
 )  # noqa: E402
 
@@ -48,6 +49,7 @@ BENCHMARKS = {
     "shared-prefix": update.shared_prefix,
     "busy-ranks": ranks.busy,
     "stream-on-ranks": ranks.stream,
+    "simulated-card": simulated.counts,
     "growth": growth.run,
     "learning": learning.run,
     "like-lengths": learning.like_lengths,
@@ -81,7 +83,7 @@ NEED_NO_DATA = {
     "whole-command",
     "recipes",
 }
-NEED_NO_DATA |= {"image-updates", "image-check", "image-learning", "small-step"}
+NEED_NO_DATA |= {"image-updates", "image-check", "image-learning", "small-step", "simulated-card"}
 NEED_NO_DATA |= {"quickstart", "replay-faqs", "replay-persona", "replay-larger", "replay-continued"}
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import warnings
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
@@ -196,7 +197,24 @@ def rendered_of_a_stream():
     return {"seen": trainer.seen, "rendered": counted, "rows": trainer.data_reports["train"].rows_in}
 
 
+def collator_fails_on_rank_one():
+    """It fails in the step in which rank 0 goes on to the stream's next 1,000 rows."""
+    trainer = Recording(
+        sharded_stream(token_rows(2000)), max_steps=9, per_device_train_batch_size=100, gradient_accumulation_steps=3
+    )
+    collate, calls = trainer.data_collator, count(1)
+
+    def failing(rows):
+        if RANK == 1 and next(calls) == 5:
+            raise ValueError("a bad batch")
+        return collate(rows)
+
+    trainer.data_collator = failing
+    trainer.train()
+
+
 SCENARIOS = {
+    "collator fails": collator_fails_on_rank_one,
     "stream of chats": rendered_of_a_stream,
     "slow to prepare": slow_to_prepare,
     "order": lambda: train(token_rows(38), num_train_epochs=1, **ORDERED),

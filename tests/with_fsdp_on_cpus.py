@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState
 
 from trl_ext.cli import main
 from trl_ext.memory import Forecast
-from trl_ext.planning import choices
+from trl_ext.planning import sharding
 from trl_ext.planning.progress import Progress
 
 start = AcceleratorState.__init__
@@ -36,7 +36,8 @@ def stop(self, args, state, *_, **__):
 if __name__ == "__main__":
     AcceleratorState.__init__ = start_with_fsdp
     if os.environ.get("TOO_LARGE"):
-        choices._may_shard, Forecast.fits_in = lambda *_: True, lambda *_, sharded=False: sharded
+        sharding.may_shard = lambda options, _: "fsdp" not in options.given
+        Forecast.fits_in = lambda *_, sharded=False: sharded
     statuses = [main(command.split()) for command in sys.argv[1:-1]]
     Progress.on_step_begin = stop
     print("Statuses:", *statuses, main(sys.argv[-1].split()), flush=True)

@@ -48,7 +48,7 @@ def choices_in(recipe: Row) -> Row:
     """Return what the two-argument form of 0.2.0 chose, where today's may choose otherwise."""
     unknown_then = {"replay_fraction": 0, "chat_template_kwargs": None, "router_aux_loss_coef": None}
     unknown_then |= {"join_batches": False}
-    kept = (*unknown_then, "learning_rate", "load_in_4bit")
+    kept = (*unknown_then, "learning_rate", "load_in_4bit", "dtype", "lora_dropout")
     return unknown_then | {name: recipe[name] for name in kept if name in recipe}
 
 

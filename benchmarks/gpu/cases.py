@@ -151,7 +151,9 @@ def lm_head(_: str, is_small: bool) -> Parts:
 
     for size, is_trained in product(("tiny",) if is_small else ("0.5B", "7B"), (False, True)):
         sides = {side: _attempted(partial(measure, side, size, is_trained)) for side in _SIDES}
-        yield f"{size}, {'trained' if is_trained else 'frozen'}", _beside(sides)
+        losses = [side["loss"] for side in sides.values() if "loss" in side]
+        check = {"passes": max(losses) < 1.01 * min(losses)} if len(losses) == 2 else {}
+        yield f"{size}, {'trained' if is_trained else 'frozen'}", _beside(sides) | check
 
 
 def command(family: str, is_small: bool) -> Parts:

@@ -2,6 +2,7 @@
 
 import folds
 import pytest
+import torch
 import trl
 from folds import adapter, assert_same_steps, model, stock
 from helpers import numbered_chats
@@ -39,10 +40,15 @@ def test_a_model_that_fails_the_probe_gets_micro_batches_as_large_as_fit(monkeyp
     assert_same_steps(run, stock())
 
 
-def test_rows_with_images_are_joined_too():
+def test_rows_with_images_are_joined_too(monkeypatch):
+    passes, step = [], trl.SFTTrainer.training_step
+    monkeypatch.setattr(
+        trl.SFTTrainer, "training_step", lambda *given: passes.append(len(given[2]["labels"])) or step(*given)
+    )
     options = {"share_prefixes": False, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 6}
     joined, apart = (with_images(join_batches=joins, **options) for joins in (True, False))
-    assert joined[0] == pytest.approx(apart[0], abs=1e-4)
+    assert joined[0] == pytest.approx(apart[0], abs=1e-4) and max(passes) > 1
+    torch.testing.assert_close(joined[1], apart[1], rtol=0, atol=1e-4)
 
 
 def test_the_plan_turns_the_router_loss_off_for_an_adapter_only():

@@ -205,3 +205,7 @@ def test_each_rank_renders_its_part_of_a_stream_and_all_train_on_the_whole(seen)
     found = seen("stream of chats")
     assert [(set(each["rendered"]), each["rows"]) for each in found] == [({20}, 40)] * 2
     assert found[0]["seen"] != found[1]["seen"]
+
+
+def test_a_collator_that_fails_on_one_rank_of_a_stream_stops_both(seen):
+    assert seen("collator fails", "error") == ["ValueError: a bad batch"] * 2

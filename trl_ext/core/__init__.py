@@ -49,6 +49,7 @@ from trl_ext.core.ranks import (
     failing_together,
     from_every_rank,
     group_kept_alive,
+    however_long,
     is_distributed,
     is_main_process,
     main_first,

@@ -82,10 +82,14 @@ def failing_together() -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if getattr(error, "is_on_every_rank", False):  # by a block inside this one, which another rank may have missed
+            raise
         failure = error
     if on_any_rank(failure is not None):
         rank, first = next((rank, error) for rank, error in enumerate(from_every_rank(_portable(failure))) if error)
-        raise failure if failure and rank == PartialState().process_index else first
+        failure = failure if failure and rank == PartialState().process_index else first
+        vars(failure)["is_on_every_rank"] = True
+        raise failure
 
 
 @contextmanager
@@ -117,18 +121,21 @@ def main_first(work: Callable[[], T]) -> T:
     state = PartialState()
     my_turn = 0 if state.is_main_process else 1 if state.is_local_main_process else 2
     for turn in range(3):
-        with failing_together(), _however_long(is_working=turn == my_turn):
+        with failing_together(), however_long(is_working=turn == my_turn):
             if turn == my_turn:
                 result = work()
     return result
 
 
 @contextmanager
-def _however_long(*, is_working: bool) -> Iterator[None]:
+def however_long(*, is_working: bool = True) -> Iterator[None]:
     """Leave the block together, without waiting in a collective, which `ddp_timeout` would end.
 
     The ranks that work show in the rendezvous store that they are alive. If none does, the next collective waits.
     """
+    if not is_distributed():
+        yield
+        return
     store, key = torch.distributed.group.WORLD.get_group_store(), from_every_rank(uuid.uuid4().hex)[0]
     is_done = threading.Event()
 

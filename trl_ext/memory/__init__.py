@@ -4,6 +4,7 @@ from trl_ext.memory.batching import Batcher
 from trl_ext.memory.device import (
     GPU_CONTEXT,
     allocator_capped,
+    host_memory,
     is_out_of_memory,
     keep_to,
     limit_of,

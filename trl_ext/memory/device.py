@@ -32,10 +32,10 @@ def total_memory(hardware: Hardware) -> int:
         return torch.cuda.get_device_properties(0).total_memory
     if hardware.device_type == "mps":
         return torch.mps.recommended_max_memory()
-    return _host_memory() // hardware.processes
+    return host_memory() // hardware.processes
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     total = psutil.virtual_memory().total
     return min(total, cgroup_limit() or total)
 
@@ -70,7 +70,7 @@ def room_on_the_host() -> int:
     """Return the most that this process could still get, with swap. macOS adds swap as it is needed."""
     if sys.platform == "darwin":
         return sys.maxsize
-    return _host_memory() - psutil.Process().memory_info().rss + psutil.swap_memory().free
+    return host_memory() - psutil.Process().memory_info().rss + psutil.swap_memory().free
 
 
 def used_and_free(device: torch.device) -> tuple[int, int]:
@@ -80,7 +80,7 @@ def used_and_free(device: torch.device) -> tuple[int, int]:
             _GLIBC.malloc_trim(0)
         used, free = psutil.Process().memory_info().rss, psutil.virtual_memory().available
         processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        free = min(free, _host_memory() - used * processes) // processes
+        free = min(free, host_memory() - used * processes) // processes
     elif device.type == "mps":
         used = torch.mps.current_allocated_memory()
         free = torch.mps.recommended_max_memory() - used

@@ -181,11 +181,12 @@ class Forecast:
                 yield f"{change} --max_length {tokens // 64 * 64}"
 
         yield f"--memory_limit {plan.enough_for(plan.least_tokens)}, if the device has that"
-        sharded = None
+        sharded, unquantized = None, replace(self.shape, bits=None)  # FSDP2 leaves quantized weights whole
         for processes in (2**n for n in range(1, 8) if 2**n >= self.hardware.processes):
-            sharded = self._plan(self.shape, replace(self.hardware, zero_stage=3, processes=processes), like=sharded)
+            sharded = self._plan(unquantized, replace(self.hardware, zero_stage=3, processes=processes), like=sharded)
             if _fits_with_drift(sharded):
-                yield f"FSDP or ZeRO-3 over {processes} GPUs ({in_units(_least_needed(sharded))} on each)"
+                how = ", unquantized" if self.shape.bits else ""
+                yield f"FSDP or ZeRO-3 over {processes} GPUs{how} ({in_units(_least_needed(sharded))} on each)"
                 return
 
     def _flops(self, plan: MemoryPlan) -> int | None:

@@ -32,11 +32,13 @@ from trl_ext.load import NothingToHoldOut, Seen, origin_of, readable_rows, rows_
 from trl_ext.memory import Forecast
 from trl_ext.model import adapter_rate, hidden_size_of
 from trl_ext.planning.options import Choice, Options, Request
+from trl_ext.planning.sharding import sharding
 from trl_ext.planning.templates import control_tokens_of
 from trl_ext.prepare import Prepared
 from trl_ext.render import Renderer
 from trl_ext.replay import USUAL_FRACTION, habit_of
 from trl_ext.runs import Run, configured_checkpoint
+from trl_ext.training import can_load_checkpoints
 
 _LEAST_ROWS_FOR_A_HOLD_OUT, _HELD_OUT_ROWS = 400, (40, 500)
 _LEAST_STEPS, _MOST_EPOCHS = 80, 12
@@ -45,7 +47,6 @@ _SHORT_RUN_ROWS, _SHORT_RUN_RATE = 2000, 2  # fewer rows than that get a few hun
 _BATCH_ROWS, _MOST_TRAINED_TOKENS = (4, 64), 1 << 16
 _ROWS_FOR_A_SHARED_ANSWER, _USUAL_SHARED_ANSWERS = 8, 16
 _EVALUATIONS, _LOGS = 5, 40
-_FSDP2 = {"version": 2, "cpu_ram_efficient_loading": True}  # one process reads the weights, and sends each its shard
 
 
 def left_open(choices: Iterable[Choice], given: Iterable[str]) -> tuple[Choice, ...]:
@@ -195,17 +196,22 @@ def from_the_answers(obstacle: str | None, answers: list[str], earlier_answers: 
 
 def from_the_experts(options: Options, config: PreTrainedConfig | None) -> Iterator[Choice]:
     text = config and config.get_text_config()
-    has_router_loss = hasattr(text, "output_router_logits") and bool(getattr(text, "router_aux_loss_coef", None))
-    if has_router_loss and (options.trains_lora or options.run.is_adapter):
+    if not (hasattr(text, "output_router_logits") and (options.trains_lora or options.run.is_adapter)):
+        return
+    if getattr(text, "router_aux_loss_coef", None):
         reason = "an adapter changes the routing little, and the router's loss would rule out prefix sharing"
         yield Choice({"router_aux_loss_coef": 0.0}, reason)
+    if not options.run.is_adapter:
+        yield Choice({"lora_dropout": 0.0}, "PEFT has no dropout for experts")
 
 
 def from_the_examples(
     options: Options, forecast: Forecast, *, is_prepared_folder: bool, eval_strategy: str | None
 ) -> Iterator[Choice]:
     """`eval_strategy` is None if the run doesn't evaluate."""
-    yield _precision(options, forecast)
+    if options.is_launched_in_float16 and not options.given & {"bf16", "fp16"}:
+        yield Choice({"fp16": True}, "the mixed precision that accelerate's config sets")
+    yield (precision := _precision(options, forecast))
     if options.trains_lora or options.run.is_adapter:
         yield from _adapter(options, forecast)
     else:
@@ -215,7 +221,10 @@ def from_the_examples(
     steps = yield from _batch_and_epochs(options, forecast.prepared)
     schedule = {"lr_scheduler_type": "linear", "warmup_steps": steps // 20, "logging_steps": max(steps // _LOGS, 1)}
     yield Choice(schedule, "a warm-up of 5% of the optimizer steps, rounded down; the learning rate then falls to 0")
-    yield _checkpoints(options, steps, eval_strategy)
+    is_sharded = options.hardware.is_sharded or "fsdp" in precision.values
+    yield _checkpoints(
+        options, steps, eval_strategy, can_load=can_load_checkpoints(options.config, is_sharded=is_sharded)
+    )
 
 
 def _precision(options: Options, forecast: Forecast) -> Choice:
@@ -223,7 +232,8 @@ def _precision(options: Options, forecast: Forecast) -> Choice:
     lacks_bfloat16 = (
         on_gpu and torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
     )
-    half = "float16" if lacks_bfloat16 else "bfloat16"
+    asks_for_float16 = options.values.get("fp16", options.is_launched_in_float16 and "bf16" not in options.given)
+    half = "float16" if lacks_bfloat16 or (on_gpu and asks_for_float16) else "bfloat16"
     room = f"an example of {forecast.workload.longest_sequence:,} tokens in {in_units(forecast.limit)}"
     is_open = not on_gpu and not options.given & {"bf16", "fp16", "dtype"}
     if is_open and options.values.get("bf16", cpu_has_bfloat16()):
@@ -233,11 +243,8 @@ def _precision(options: Options, forecast: Forecast) -> Choice:
         if base == "float32" or forecast.fits_in(base):
             reason = "this CPU has instructions for bfloat16; the trained weights stay in float32"
             return Choice({"dtype": base, "bf16": True}, reason)
-    dtype = options.values.get("dtype", half if options.trains_lora else "float32")
-    may_shard = dtype in ("float32", "bfloat16", "float16") and _may_shard(options, forecast)
-    if may_shard and not forecast.fits_in(dtype) and forecast.fits_in(dtype, sharded=True):
-        reason = f"FSDP2 shards the model over {options.processes} GPUs, as a whole copy doesn't fit with {room}"
-        return Choice({"dtype": dtype, "fsdp": True, "fsdp_config": _FSDP2}, reason)
+    if sharded := sharding(options, forecast, half, room):
+        return sharded
     if not options.trains_lora:
         return Choice({"dtype": "float32"}, "trained weights keep small updates only in float32")
     if "dtype" in options.given or options.bits or forecast.hardware.zero_stage:
@@ -249,16 +256,6 @@ def _precision(options: Options, forecast: Forecast) -> Choice:
     if find_spec("bitsandbytes") or "load_in_4bit" in options.given:
         return Choice({"dtype": half, "load_in_4bit": True}, f"QLoRA, as half precision doesn't fit with {room}")
     raise UsageError(f"The model doesn't fit in half precision with {room}. For QLoRA: pip install bitsandbytes")
-
-
-def _may_shard(options: Options, forecast: Forecast) -> bool:
-    """A sharded model can neither skip its vision tower on one rank, nor train single rows of its embedding."""
-    is_set = options.given & {"fsdp", "fsdp_config", "deepspeed", "parallelism_config"} or options.bits
-    is_set = is_set or options.hardware.is_sharded or "device_map" in (options.config.model_init_kwargs or {})
-    report, adapter = forecast.prepared.report, forecast.shape.adapter
-    needs_rows = adapter and (options.config.chat_template_path or getattr(adapter, "trainable_token_indices", None))
-    has_gpus = options.processes > 1 and options.hardware.device_type == "cuda"
-    return has_gpus and not (is_set or needs_rows or 0 < report.examples_with_images < report.examples)
 
 
 def _adapter(options: Options, forecast: Forecast) -> Iterator[Choice]:
@@ -311,7 +308,7 @@ def _batch_and_epochs(options: Options, prepared: Prepared) -> Generator[Choice,
     return steps
 
 
-def _checkpoints(options: Options, steps: int, eval_strategy: str | None) -> Choice:
+def _checkpoints(options: Options, steps: int, eval_strategy: str | None, *, can_load: bool) -> Choice:
     """The best checkpoint can only be kept if each one is evaluated, so what is unset follows what is set."""
     args, given = options.config, options.given
     kept = {} if given & {"save_strategy", "save_steps"} else {"save_total_limit": 1}
@@ -321,8 +318,9 @@ def _checkpoints(options: Options, steps: int, eval_strategy: str | None) -> Cho
     every = intervals[0] if intervals else math.ceil(steps / _EVALUATIONS)
     is_by_epoch = eval_strategy == "epoch"
     saves_alike = "save_strategy" not in given or args.save_strategy.value == eval_strategy
-    if not saves_alike or (intervals and intervals[-1] % every):
-        return Choice({} if is_by_epoch else {"eval_steps": every}, "the result is the last checkpoint")
+    if not (saves_alike and can_load) or (intervals and intervals[-1] % every):
+        reason = "the result is the last checkpoint" + ("" if can_load else ", as the nodes share no disk")
+        return Choice({} if is_by_epoch else {"eval_steps": every}, reason)
     values: Row = {"save_strategy": "epoch"} if is_by_epoch else {"eval_steps": every, "save_steps": every}
     values |= {"load_best_model_at_end": True} | kept
     return Choice(values, "the best checkpoint is kept, by the held-out loss unless a metric is named")

@@ -31,6 +31,7 @@ _NEED_HARDWARE = {
     **dict.fromkeys(("bf16", "fp16", "bf16_full_eval", "fp16_full_eval"), False),
     **dict.fromkeys(("tf32", "deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend"), None),
 }
+_OF_A_GPU = {"bf16", "fp16", "load_in_4bit", "load_in_8bit"}
 _NOT_REPEATED = ("resume_from_checkpoint", "local_rank")
 
 
@@ -212,6 +213,10 @@ class Options:
             return self.num_processes or self.config.world_size
         return 1 if self.values.get("use_cpu") else max(torch.cuda.device_count(), 1)
 
+    @property
+    def is_launched_in_float16(self) -> bool:
+        return self.hardware.device_type == "cuda" and _set_by_accelerate().get("precision") == "fp16"
+
     @cached_property
     def hardware(self) -> Hardware:
         """Return what the options ask for. Any that only a GPU has asks about one, also from a machine without."""
@@ -222,10 +227,12 @@ class Options:
             zero = zero if isinstance(zero, dict) else json.loads(Path(zero).read_bytes())
             stage = zero.get("zero_optimization", {}).get("stage", 0)
         is_half = bool(values.get("bf16") or values.get("fp16"))
-        asks_for_a_gpu = (is_half and self.given & {"bf16", "fp16"}) or self.bits or (stage and not launched)
+        asks_for_a_gpu = any(values[name] for name in self.given & _OF_A_GPU) or (stage and not launched)
         device = "cuda" if torch.cuda.is_available() or asks_for_a_gpu else "cpu"
         device = "cpu" if values.get("use_cpu") else "mps" if device == "cpu" and torch.mps.is_available() else device
-        is_mixed = is_half or launched.get("is_half", False) or (device != "cpu" and values.get("bf16") is None)
+        is_mixed = (
+            is_half or launched.get("precision", "no") != "no" or (device != "cpu" and values.get("bf16") is None)
+        )
         parallelism = parallelism_in(values.get("parallelism_config") or launched.get("parallelism_config"))
         return Hardware(device, self.processes, is_mixed, stage, bool(zero), **parallelism)
 
@@ -261,7 +268,7 @@ def _set_by_accelerate() -> Row:
     """Return what the config of `accelerate launch` has put in the environment."""
     found: Row = {}
     if precision := os.environ.get("ACCELERATE_MIXED_PRECISION"):
-        found["is_half"] = precision != "no"
+        found["precision"] = precision
     if parse_flag_from_env("ACCELERATE_USE_FSDP"):
         found["fsdp"] = True
     if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):

@@ -17,6 +17,7 @@ from trl_ext.core import (
     configured_tokenizer,
     context_length,
     failing_together,
+    however_long,
     is_distributed,
     tokenizer_of,
 )
@@ -94,7 +95,7 @@ class _Planner:
         plan, config, chooses = self.plan, self.plan.config, self.request.chooses
         needs_eval = config.eval_strategy != "no"
         spec = replace(plan.options.data, needs_eval=needs_eval and not chooses, takes_eval=chooses)
-        with usage_errors(), failing_together():
+        with usage_errors(), failing_together(), however_long():
             seen = HeldOut.seen_by(plan.source.run)
             plan.rows = load_splits(spec, Settings.from_args(config), seen=seen)
             if chooses:
@@ -225,6 +226,7 @@ class _Planner:
         if chooses := self.request.chooses and training:
             self._choose(choices.from_the_experts(options, plan.source.config_if_any))
             plan.config.router_aux_loss_coef = self.request.values.get("router_aux_loss_coef")
+            options.model.lora_dropout = self.request.values.get("lora_dropout", options.model.lora_dropout)
             strategy = self.request.values.get("eval_strategy", "no") if "eval" in plan.rows else "no"
             self._choose(
                 choices.from_the_examples(

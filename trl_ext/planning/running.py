@@ -27,7 +27,7 @@ from trl_ext.planning.plans import Plan
 from trl_ext.planning.progress import Progress
 from trl_ext.report import BRACKETS, Report, fact_lines, headline, printable, sample_title, shortened, visible_runs
 from trl_ext.runs import ModelSource, Owner, Run, checkpoint_to_resume, locked
-from trl_ext.training import PlannedTrainer, SaveCheck, overridden, planned_steps
+from trl_ext.training import NeedsAWholeModel, PlannedTrainer, SaveCheck, overridden, planned_steps
 
 _SAMPLED_TOKENS, _SAMPLED_ROWS = 4096, (4, 64)
 
@@ -54,13 +54,26 @@ def train_here(request: Request, planned: Plan | None = None) -> Run:
             if plan.config.should_save and getattr(plan.failures[0], "report", None):  # the guard's verdict
                 owner.write_reports(run, plan.reports)
             raise plan.failures[0]
-        training = _Training(plan, run)
-        anew = None if training.checkpoint else plan.anew
-        if not anew:
-            training.go()
-        del training
+        anew = _train_unless_planned_anew(plan, run)
         clear_device_cache(garbage_collection=True)  # the caller may load the model again, to evaluate it
     return train_here(anew) if anew else run
+
+
+def _train_unless_planned_anew(plan: Plan, run: Run) -> Request | None:
+    """Return the request to plan in this one's place, if the loaded model shows that a choice was wrong."""
+    try:
+        training = _Training(plan, run)
+    except NeedsAWholeModel:
+        if "fsdp" in plan.options.given or not plan.config.fsdp:
+            raise
+        warn("The adapter must train rows of the embedding, which sharding rules out. Planning again without it.")
+        return replace(
+            plan.options.request, given=plan.options.request.given | {"fsdp": False}, choices=(), chooses=True
+        )
+    if plan.anew and not training.checkpoint:
+        return plan.anew
+    training.go()
+    return None
 
 
 class _Training(TrainerCallback):

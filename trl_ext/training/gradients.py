@@ -1,7 +1,7 @@
 """Reduce and inspect a model's gradients in bulk. Each collective and each read by the host has a latency."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 
 import torch
@@ -50,10 +50,14 @@ def _by_kind(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
     return groups.values()
 
 
-def has_a_gradient(model: nn.Module) -> bool:
-    """Whether any is not zero. The last weight's usually isn't, which spares a look at the others."""
+def finite_and_not_flat(losses: Sequence[Tensor], model: nn.Module) -> tuple[bool, bool]:
+    """Return whether all losses are finite, and whether any gradient isn't zero.
+
+    The last weight's usually isn't, so one read by the host answers both.
+    """
     shards = (local_shard(weight.grad) for weight in model.parameters() if weight.grad is not None)
     gradients = [shard for shard in shards if shard.numel()]
-    if gradients and gradients[-1].any():
-        return True
-    return any(torch.stack([each.any() for each in alike]).any() for alike in _by_kind(gradients))
+    flags = [*(loss.isfinite().all() for loss in losses), *(each.any() for each in gradients[-1:])]
+    found = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist() if flags else []
+    others = (torch.stack([each.any() for each in alike]).any() for alike in _by_kind(gradients[:-1]))
+    return all(found[: len(losses)]), any(found[len(losses) :]) or any(others)

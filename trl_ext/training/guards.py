@@ -24,7 +24,7 @@ from trl_ext.report import Report, refusal
 from trl_ext.runs import Owner, Run
 from trl_ext.training.data_mode import DataMode
 from trl_ext.training.disk import lack_of_room
-from trl_ext.training.gradients import has_a_gradient
+from trl_ext.training.gradients import finite_and_not_flat
 from trl_ext.training.loss import trained_positions
 from trl_ext.training.trl_seams import as_stored
 
@@ -167,25 +167,24 @@ class StepGuard(TrainerCallback):
         self.accelerator = accelerator
         self.losses: list[Tensor] = []
         self._scale_before = 1.0
-        self.has_unlogged_nan = self._has_gradient = False
+        self.has_unlogged_nan = self._has_gradient = self._is_finite = False
         self._nan_steps = self._flat_steps = self._skipped_steps = 0
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         self._nan_steps = self._flat_steps = self._skipped_steps = 0
 
     def on_pre_optimizer_step(self, args: TrainingArguments, *_: object, model: nn.Module, **__: object) -> None:
-        self._scale_before = self._loss_scale()
+        self._scale_before, losses, self.losses = self._loss_scale(), self.losses, []
+        self._is_finite, has_gradient = finite_and_not_flat(losses, model)
         if self.accelerator.distributed_type == DistributedType.DEEPSPEED:
             self._has_gradient = self.accelerator.deepspeed_engine_wrapped.engine.get_global_grad_norm() != 0
         else:
-            self._has_gradient = not steps_after_backward(args) or has_a_gradient(model)
+            self._has_gradient = not steps_after_backward(args) or has_gradient
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, *_: object, model: nn.Module, **__: object
     ) -> None:
-        losses, self.losses = self.losses, []
-        is_nan = on_any_rank(bool(losses) and not torch.stack([loss.mean() for loss in losses]).isfinite().all())
-        has_gradient = on_any_rank(self._has_gradient)
+        is_nan, has_gradient = on_any_rank(not self._is_finite), on_any_rank(self._has_gradient)
         self.has_unlogged_nan |= is_nan
         self._nan_steps = self._nan_steps + 1 if is_nan else 0
         self._flat_steps = 0 if has_gradient else self._flat_steps + 1

@@ -33,6 +33,10 @@ from trl_ext.report import Report
 from trl_ext.runs import Run
 
 
+class NeedsAWholeModel(ModelError):
+    """The run would work without sharding."""
+
+
 def choose_default_rate(args: trl.SFTConfig, model: nn.Module, checkpoint: Run | None) -> None:
     """Give an unset learning rate the checkpoint's value, or an adapter's."""
     if isinstance(args, SFTConfig) and args.has_default_rate:
@@ -75,7 +79,7 @@ def _require_learned_tokens(model: nn.Module, tokenizer: Tokenizer, tables: list
     """Before it is sharded, only the main process may have the weights."""
     with failing_together():
         if is_main_process() and (ids := unlearned_tokens(model, tokenizer, tables)):
-            raise ModelError(
+            raise NeedsAWholeModel(
                 f"The base model never learned {', '.join(map(repr, tokenizer.convert_ids_to_tokens(ids[:10])))}, and "
                 "a sharded adapter can't train single rows of its embedding, so it might never write them. Start from "
                 "an instruct model, add lm_head to lora_modules_to_save, or train unsharded with load_in_4bit. "

@@ -14,15 +14,23 @@ def save_on_each_disk(args: TrainingArguments, hardware: Hardware) -> None:
     if args.save_on_each_node or args.save_strategy == "no":
         return
     nodes, disks = nodes_and_disks(Path(args.output_dir))
-    if disks == 1:
-        return
-    if disks == nodes and not hardware.is_sharded:
-        args.save_on_each_node = True
+    if _reaches_all(nodes, disks, is_sharded=hardware.is_sharded):
+        args.save_on_each_node = disks > 1
         return
     problem = f"Not all nodes share {args.output_dir}, so some can't load this run's checkpoints"
     if args.load_best_model_at_end:
         raise ModelError(f"{problem}. Put output_dir on a disk that all share, or unset load_best_model_at_end.")
     warn(f"{problem}. To resume it, first copy each node's checkpoint to the others.")
+
+
+def can_load_checkpoints(args: TrainingArguments, *, is_sharded: bool) -> bool:
+    """Every rank must call this."""
+    return _reaches_all(*nodes_and_disks(Path(args.output_dir)), is_sharded=is_sharded)
+
+
+def _reaches_all(nodes: int, disks: int, *, is_sharded: bool) -> bool:
+    """Only the first process has a sharded model's weights, and two nodes must never write to one disk."""
+    return disks == 1 or (disks == nodes and not is_sharded)
 
 
 def require_same_checkpoint(checkpoint: Run | None) -> None:

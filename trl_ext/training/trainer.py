@@ -201,6 +201,8 @@ class SFTTrainer(SavingTrainer, FeedingTrainer):
             drawn = list(map(self._without_filler_rows, islice(epoch_iterator, num_batches)))
         self._buffer.expect(len(drawn))
         self._batch_guard.observe(drawn, self.state.global_step + 1)
+        if self._hardware.processes == 1 and drawn and isinstance(labels := drawn[0].get("labels"), Tensor):
+            device = labels.device  # so that the count of batches on the host isn't copied there and back
         drawn, tokens = super().get_batch_samples(iter(drawn), num_batches, device)
         if drawn and has_weights(self.train_dataset):
             self._require_weights_usable()
@@ -256,7 +258,9 @@ class SFTTrainer(SavingTrainer, FeedingTrainer):
         self._during_the_run.enter_context(allocator_capped(limit_of(args), args.device))
         step = OptimizerStep(self._scorer, self.accelerator, self.compute_loss_context_manager, plan)
         self._stored_plan = step.stored_plan
-        if plan and not is_ours and getattr(args, "join_batches", False):
+        # Ranks that split one batch would have to join alike, and each has another amount of memory free.
+        splits_a_batch = self._hardware.is_sequence_parallel or self._hardware.is_tensor_parallel
+        if plan and not (is_ours or splits_a_batch) and getattr(args, "join_batches", False):
             self._joiner = Joiner.within(plan, step.splitter, self._tokenizer.pad_token_id)
         if on_any_rank(not (plan and self._joiner) or is_ours):
             self._joiner = None
