@@ -30,6 +30,7 @@ from trl_ext.core import Settings, main_first
 from trl_ext.errors import Interrupted
 from trl_ext.prepare import Preparation
 from trl_ext.render import Renderer
+from trl_ext.training import AtTrainBegin
 
 RANK = int(os.environ.get("RANK", 0))
 MASKED = {"input_ids": [5, 6], "labels": [-100, -100]}
@@ -187,14 +188,15 @@ def slow_to_prepare():
         limit(timedelta(minutes=30))
 
 
-def rendered_of_a_stream():
-    """Return what this rank trains on, and how many rows it has rendered for that."""
-    rows, counted = numbered_chats(40), []
-    trainer = Recording(sharded_stream(rows), max_steps=2)
+def rendered_of_a_stream(size=8):
+    """Return the losses, and how many rows this rank has rendered of each batch that it read in a step."""
+    options = {"per_device_train_batch_size": size, "logging_steps": 1, "save_strategy": "no"}
+    trainer, counted = Recording(sharded_stream(numbered_chats(40)), max_steps=2, **options), []
+    trainer.callback_handler.callbacks.append(AtTrainBegin(counted.clear))
     render = Renderer.__call__
     with patch.object(Renderer, "__call__", lambda self, read: counted.append(len(read.rows)) or render(self, read)):
         trainer.train()
-    return {"seen": trainer.seen, "rendered": counted, "rows": trainer.data_reports["train"].rows_in}
+    return {"losses": [entry["loss"] for entry in trainer.state.log_history[:2]], "rendered": counted}
 
 
 def collator_fails_on_rank_one():

@@ -68,7 +68,8 @@ def lopsided(kind=SFTTrainer, ranks=2, fails=False, **options):
         for n in range(16)
     ]
     batch = {"per_device_train_batch_size": (2 if options.get("packing") else 8) // ranks}
-    given = running_out(built := model(), 70, "backward") if fails else {}
+    built = model()
+    given = running_out(built, 70, "backward") if fails else {}
     return folds.run(kind, built, rows, given, **batch | IN_ORDER | options)._replace(trainer=None)
 
 

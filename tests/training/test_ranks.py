@@ -202,9 +202,10 @@ def test_a_preparation_may_outlast_the_timeout_of_collectives(seen):
 
 
 def test_each_rank_renders_its_part_of_a_stream_and_all_train_on_the_whole(seen):
-    found = seen("stream of chats")
-    assert [(set(each["rendered"]), each["rows"]) for each in found] == [({20}, 40)] * 2
-    assert found[0]["seen"] != found[1]["seen"]
+    alone = on_two_ranks.rendered_of_a_stream(16)
+    for found in seen("stream of chats"):
+        assert found["losses"] == pytest.approx(alone["losses"], abs=1e-4)
+        assert (set(found["rendered"]), set(alone["rendered"])) == ({20}, {40})
 
 
 def test_a_collator_that_fails_on_one_rank_of_a_stream_stops_both(seen):
