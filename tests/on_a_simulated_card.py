@@ -76,8 +76,8 @@ def steps():
     return {
         "dense": one_step("llama"),
         "experts": one_step("qwen3_moe"),
-        "experts, all weights": one_step("qwen3_moe", use_peft=False),
-        "eager attention": one_step("llama", attn_implementation="eager"),
+        "experts, all weights": one_step("qwen3_moe", 4, use_peft=False),
+        "eager attention": one_step("llama", 4, attn_implementation="eager"),
     }
 
 

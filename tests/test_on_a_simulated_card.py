@@ -50,7 +50,7 @@ def test_a_t4_trains_qlora_in_float16_through_export(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "kernels", "syncs"),
-    [("dense", 0.5, 0.5), ("experts", 0.6, 0.5), ("experts, all weights", 1.05, 1.25), ("eager attention", 1.05, 1.25)],
+    [("dense", 0.5, 0.5), ("experts", 0.6, 0.5), ("experts, all weights", 1.05, 1), ("eager attention", 1.05, 1)],
 )
 def test_an_optimizer_step_takes_few_kernels_and_syncs_beside_stocks(ampere, name, kernels, syncs):
     ours, stock = (ampere["steps"][name][side] for side in ("ours", "stock"))
@@ -59,7 +59,7 @@ def test_an_optimizer_step_takes_few_kernels_and_syncs_beside_stocks(ampere, nam
 
 
 def test_the_lm_head_keeps_to_its_tile_and_passes_over_it_few_times(ampere):
-    assert 200 << 20 < ampere["tile"]["peak"] <= 256 << 20 and ampere["tile"]["moved"] < 34
+    assert 200 << 20 < ampere["tile"]["peak"] <= 256 << 20 and ampere["tile"]["moved"] < 25
 
 
 def test_a_tiles_sum_does_not_overflow_in_float16(ampere):

@@ -37,7 +37,7 @@ def test_train_opens_with_what_will_run_and_ends_with_what_is_next(run, capsys):
     assert status == 0 and re.search(r"LoRA of rank 16 on cpu: [\d,]+ of [\d,]+ parameters are trainable", out)
     assert all(words in out for words in ("float32 weights", "Global batch: 16 (8", "Steps: 2", "tokens/s"))
     loss = float(re.search(r"held-out rows: \S+ before, (\S+) after", out)[1])
-    evaluating, exporting = (shlex.split(line)[1:] for line in out.splitlines()[-2:])
+    evaluating, exporting, _ = (shlex.split(line)[1:] for line in out.splitlines()[-3:])
     assert main([*evaluating, "--json", "--samples", "0"]) == 0
     assert json.loads(capsys.readouterr().out)["eval_loss"] == pytest.approx(loss, abs=1e-4)
     assert main(exporting) == 0

@@ -171,9 +171,9 @@ def test_an_export_whose_weights_or_template_change_on_the_way_is_not_kept(monke
     tune(None, max_steps=1)
     save_model, save_tokenizer = PreTrainedModel.save_pretrained, PreTrainedTokenizerBase.save_pretrained
 
-    def with_other_weights(model, folder):
+    def with_other_weights(model, folder, **options):
         model.model.norm.weight.data *= 1.01
-        save_model(model, folder)
+        save_model(model, folder, **options)
 
     def with_another_template(tok, folder, **options):
         save_tokenizer(tok, folder, **options)

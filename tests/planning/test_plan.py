@@ -78,8 +78,7 @@ def test_the_data_is_read_once_and_each_split_is_prepared_once(model_folder, mon
         trl_ext.train(model_folder, "faq.jsonl", **SHORT)
     else:
         trl_ext.train(trl_ext.plan(model_folder, "faq.jsonl", **SHORT))
-    # The closing answers lay the held-out prompts out once more, with only the answers labelled.
-    assert calls == {"read": 1, ("train", 360): 1, ("eval", 40): 2}
+    assert calls == {"read": 1, ("train", 360): 1, ("eval", 40): 1}
 
 
 def test_a_plan_needs_no_weights_writes_nothing_and_has_what_check_prints(model_folder, capsys):

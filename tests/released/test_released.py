@@ -60,7 +60,10 @@ def resume(source, rows=None, **options):
 def test_nothing_has_left_the_public_surface():
     now = surface(CHECKPOINT, sources(Path())["file"])
     now += [line.partition("=")[0] for line in now if line.startswith("argument")]  # one may gain a default
-    assert [line for line in Path(__file__).with_name("surface.txt").read_text().splitlines() if line not in now] == []
+    gone = [line for line in Path(__file__).with_name("surface.txt").read_text().splitlines() if line not in now]
+    upgrade_steps = {"argument of evaluate  *: samples=32": "`--samples 32`"}
+    assert gone == list(upgrade_steps)
+    assert all(step in (Path(__file__).parents[2] / "CHANGELOG.md").read_text() for step in upgrade_steps.values())
 
 
 def test_the_report_opens_whole_and_equals_todays():

@@ -25,6 +25,7 @@ _TOUCH_NO_VALUES |= {
     "unsafe_split",
 }
 _TOUCH_NO_VALUES |= {"_new_zeros_with_same_feature_meta", "unsafe_split_with_sizes"}
+_TOUCH_FEW_VALUES = {"gather", "scatter_", "copy_"}  # of their first argument, if any
 _ALREADY_APPLIED = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 _ALREADY_APPLIED = _ALREADY_APPLIED | DispatchKeySet(DispatchKey.Python) | DispatchKeySet(DispatchKey.PythonTLSSnapshot)
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -71,7 +72,9 @@ def _run(operator, name, args, kwargs, tensors, target):
         twins[id(kwargs[key])] = kwargs[key], options[key]
     if not name.startswith(("empty", "new_empty", "_local_scalar_dense")):
         counts.kernels[name] += 1
-        counts.moved[name] += sum(each.nbytes for each in [*tensors, *tree_leaves(result)] if torch.is_tensor(each))
+        read = args[1:] if kwargs.get("beta") == 0 or name in _TOUCH_FEW_VALUES else args
+        touched = tree_leaves((read, () if name == "scatter_" else result))
+        counts.moved[name] += sum(each.nbytes for each in touched if torch.is_tensor(each))
     given = {id(twin): tensor for tensor, twin in twins.values()} | {
         id(each): each for each in tensors if not each.is_cuda
     }

@@ -63,16 +63,17 @@ def test_check_shards_a_model_that_fits_no_card_before_it_quantizes(layers, more
 
 
 def test_the_cards_that_check_suggests_get_a_plan_that_fits(capsys):
-    Qwen2Config(**QWEN_72B).save_pretrained("large"), chatml_tokenizer().save_pretrained("large")
-    command = ["check", "large", "rows.jsonl", "--bf16", "true", "--memory_limit", "16GB", "--num_processes"]
+    sizes = {"num_hidden_layers": 16, "vocab_size": 1000}
+    Qwen2Config(**QWEN_72B | sizes).save_pretrained("large"), chatml_tokenizer().save_pretrained("large")
+    command = ["check", "large", "rows.jsonl", "--bf16", "true", "--memory_limit", "8GB", "--num_processes"]
     assert main([*command, "2"]) == 1
     assert main([*command, re.search(r"ZeRO-3 over (\d+) GPUs", capsys.readouterr().out)[1]]) == 0
 
 
 def test_a_model_that_is_stored_quantized_or_whose_copies_overfill_the_host_is_not_sharded(monkeypatch):
     def shards(**stored):
-        Qwen2Config(**QWEN_72B | {"num_hidden_layers": 4} | stored).save_pretrained("large")
-        plan = trl_ext.plan("large", "rows.jsonl", num_processes=8, bf16=True, memory_limit="11GB")
+        Qwen2Config(**QWEN_72B | {"num_hidden_layers": 16} | stored).save_pretrained("large")
+        plan = trl_ext.plan("large", "rows.jsonl", num_processes=8, bf16=True, memory_limit="24GB")
         return "fsdp" in plan.options.values
 
     chatml_tokenizer().save_pretrained("large")

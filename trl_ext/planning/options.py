@@ -72,6 +72,7 @@ def option_parser(**looks: Any) -> tuple[TrlParser, dict[str, argparse.Action]]:
     parser = TrlParser(OPTION_CLASSES, allow_abbrev=False, **looks)
     actions = {action.dest: action for action in reversed(parser._actions) if action.dest != "help"}
     actions["max_length"].type, actions["learning_rate"].type = as_length, learning_rate
+    actions["fsdp"].type = lambda text: {"true": True, "false": False}.get(text.lower(), text)  # else a list of words
     return parser, actions
 
 
