@@ -98,7 +98,7 @@ def test_under_zero_3_the_two_argument_form_has_a_memory_plan(by_recipe, model_f
         "--config_file",
         ROOT / "recipes/accelerate/zero3.yaml",
     ]
-    command = [*recipe, *train] if by_recipe else [*two_ranks(), *train, "--deepspeed", "zero.json"]
+    command = [*recipe, *train, "--bf16", "true"] if by_recipe else [*two_ranks(), *train, "--deepspeed", "zero.json"]
     done = python(
         *command, "--output_dir", "zero", "--replay_fraction", "0", "--optim", "adamw_torch", DS_ACCELERATOR="cpu"
     )

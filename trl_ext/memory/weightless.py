@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any, Self
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from trl_ext.core import Hardware, Tokenizer, transformers_class_of, without_weights
 from trl_ext.fold import FoldOptions, Scorer
@@ -102,4 +104,7 @@ def faked(model: nn.Module) -> Iterator[None]:
                         store[name] = fakes.setdefault(
                             tensor, nn.Parameter(fake, tensor.requires_grad) if is_weight else fake
                         )
+        if is_deepspeed_zero3_enabled():  # TRL's LM head then asks each weight whether it must be gathered
+            for weight in model.parameters():
+                weight.ds_status = import_module("deepspeed").zero.ZeroParamStatus.AVAILABLE
         yield
