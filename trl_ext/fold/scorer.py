@@ -103,7 +103,9 @@ class Scorer:
         soft: SoftTargets | None = None,
     ) -> Iterator[MicroBatchScores]:
         """Score a micro-batch, with a loss weight for each target. Its backward pass belongs in the block."""
-        soft = soft.named_by(batch.targets, self.device) if soft and batch.targets[-1] >= FIRST_SOFT_LABEL else None
+        # ZeRO-3 counts the outputs that reach the loss, and all ranks must agree on that.
+        uses_soft = wrapper is not None or batch.targets[-1] >= FIRST_SOFT_LABEL
+        soft = soft.named_by(batch.targets, self.device) if soft and uses_soft else None
         tile = self.tile_on(self.device.type) if self.uses_own_head(as_stock=wrapper is not None) else None
         with self._set_up(level, as_stock=wrapper is not None):
             with around_forward():
@@ -156,8 +158,9 @@ class Scorer:
             output = runnable(**inputs, use_cache=False, fused_lm_head=True)
         log_probs = output.log_probs
         if soft:
-            divergences = soft.divergence(output.score_log_probs[:, -len(soft.ids) :].to(self.device))
-            log_probs = torch.cat([log_probs[:, : -len(soft.ids)], -divergences.to(log_probs.device)], 1)
+            hard = len(targets) - len(soft.ids)
+            divergences = soft.divergence(output.score_log_probs[:, hard:].to(self.device))
+            log_probs = torch.cat([log_probs[:, :hard], -divergences.to(log_probs.device)], 1)
         values = [log_probs, torch.zeros_like(log_probs) if output.entropy is None else output.entropy, output.is_top1]
         loss = -(log_probs * loss_weights.to(log_probs.device)).sum()
         return MicroBatchScores(loss, torch.cat([value.detach().float() for value in values]))

@@ -33,6 +33,7 @@ from trl_ext.fold import (
     Scorer,
     Sequences,
     SoftBatch,
+    SoftTargets,
     Splitter,
     TokenScores,
 )
@@ -237,7 +238,9 @@ class OptimizerStep:
         """Each micro-batch gathers the weights, so all ranks run equally many, at the same checkpointing levels."""
         with failing_together():
             own = self._schedule(work.sequences, batches)
-        of_ranks = from_every_rank([level for _, level in own])
+        of_ranks, has_soft = zip(*from_every_rank(([level for _, level in own], bool(work.soft))), strict=True)
+        if any(has_soft) and not work.soft:
+            work = work._replace(soft=SoftTargets(torch.zeros(0, 1, dtype=torch.int64), torch.zeros(0, 1)))
         schedule = []
         for index in range(max(map(len, of_ranks))):
             wanted = [levels[index] for levels in of_ranks if index < len(levels)]
