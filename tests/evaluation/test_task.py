@@ -98,3 +98,15 @@ def test_a_rows_losses_over_the_run_are_the_steps_and_outlast_a_resume(packing):
     [question] = questions_in(resumed._data.splits["train"].examples(), None)
     for folder in ("out", "again"):
         assert trl_ext.Run(folder).row_losses.of(question) == pytest.approx((weights @ losses, weights.sum()), abs=1e-3)
+
+
+def test_a_rare_spelling_does_not_stop_a_run_that_an_earlier_release_began():
+    rows = [chat(f"Q{n}", "Health" if n % 2 else "Pets") for n in range(20)] + [chat("Q", "health"), chat("R", "Helth")]
+    run = trl_ext.train(save_base(), rows, output_dir="run", max_steps=1, replay_fraction=0, on_bad_answers="keep")
+    run.mark_as_unfinished(True)
+    with pytest.raises(DataError, match="rare spelling"):
+        trl_ext.plan("base", rows, output_dir="run")
+    Path("run/trl_ext_state.json").write_text(json.dumps({key: run.state[key] for key in run.state.keys() - {"task"}}))
+    assert "Only one row has 'Helth'. If it means 'Health'" in "".join(
+        trl_ext.plan("base", rows, output_dir="run").lines()
+    )

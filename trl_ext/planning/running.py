@@ -46,7 +46,7 @@ def train_here(request: Request, planned: Plan | None = None) -> Run:
     else:
         plan = make_plan(request, Purpose.TRAIN)
     run = Run(plan.config.output_dir)
-    # Without this variable, transformers would load the whole model in each process.
+    # accelerate would set this variable for good, and a script's next run would be sharded too.
     sharding = {"ACCELERATE_USE_FSDP": "true"} if plan.config.fsdp and not plan.config.fsdp_config.get("xla") else {}
     with group_kept_alive(), locked(run.folder, plan.source.run.base), patch_environment(**sharding):
         if plan.failures:
