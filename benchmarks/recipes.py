@@ -31,6 +31,8 @@ _BEARS_ON_MEMORY = re.compile(r"use_peft|lora_.*|load_in_.*|dtype|max_length|opt
 
 def run(data: Path | None, scale: float) -> None:
     for path in sorted((Path(__file__).parent.parent / "recipes").resolve().glob("*.yaml")):
+        if "# Predicted" not in path.read_text():  # as with images, whose tower the estimate lacks
+            continue
         recipe, launch = yaml.safe_load(path.read_text()), path.read_text().splitlines()[0]
         kind, *sizes = SHAPES[Path(recipe["model_name_or_path"]).name.removesuffix("-Instruct")]
         options = {name: value for name, value in recipe.items() if _BEARS_ON_MEMORY.fullmatch(name)}

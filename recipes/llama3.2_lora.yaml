@@ -1,7 +1,7 @@
 # accelerate launch --config_file recipes/accelerate/ddp.yaml -m trl_ext train --config recipes/llama3.2_lora.yaml
 #
 # LoRA on Llama 3.2 for chat, with a copy of the model on each GPU.
-# Predicted, not measured: 19.6 GiB on each of eight GPUs of 24, with gradient checkpointing on half of the layers.
+# Predicted, not measured: 18.8 GiB on each of eight GPUs of 24, with gradient checkpointing on half of the layers.
 
 model_name_or_path: meta-llama/Llama-3.2-3B-Instruct
 dtype: bfloat16

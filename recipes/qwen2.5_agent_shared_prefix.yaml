@@ -2,7 +2,7 @@
 #
 # Agent data, whose rows repeat a system prompt and a list of tools. Each pack computes those once.
 # A step holds many examples, so look at the steps that `trl-ext check` shows before you set the epochs.
-# Predicted, not measured: 17.6 GiB on a GPU of 24, with gradient checkpointing on all layers.
+# Predicted, not measured: 17.7 GiB on a GPU of 24, with gradient checkpointing on all layers.
 
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dtype: bfloat16

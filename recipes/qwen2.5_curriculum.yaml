@@ -2,7 +2,7 @@
 #
 # A curriculum: rows reach the optimizer in the order in which they are stored. GSM8K stands in for your data;
 # sort that from easy to hard and pass it as --dataset_name.
-# Predicted, not measured: 20.8 GiB on a GPU of 24, without gradient checkpointing.
+# Predicted, not measured: 19.6 GiB on a GPU of 24, without gradient checkpointing.
 
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
 dtype: bfloat16

@@ -1,7 +1,7 @@
 # trl-ext train --config recipes/qwen3.5_packed.yaml
 #
 # LoRA on a hybrid model, packed. Its linear attention is kept within each document, with no extra kernel.
-# Predicted, not measured: 20.2 GiB on a GPU of 24, with gradient checkpointing on all layers.
+# Predicted, not measured: 21.0 GiB on a GPU of 24, with gradient checkpointing on all layers.
 
 model_name_or_path: Qwen/Qwen3.5-4B
 dtype: bfloat16

@@ -2,7 +2,7 @@
 #
 # A base model under its instruct variant's template. The base never learned that template's stop token, so the
 # token's row of the embedding is trained with the adapter. `trl-ext export` then writes a model that stops.
-# Predicted, not measured: 11.7 GiB on a GPU of 24, without gradient checkpointing.
+# Predicted, not measured: 11.3 GiB on a GPU of 24, without gradient checkpointing.
 
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 chat_template_path: HuggingFaceTB/SmolLM2-135M-Instruct
